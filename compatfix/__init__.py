@@ -1,0 +1,39 @@
+"""Finds and mends the training faults of the installed transformers, accelerate and TRL releases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .errors import CompatfixError, PatchError, UnknownFixError
+from .report import FixStatus, Report
+
+__version__ = "0.1.0"
+__all__ = ["CompatfixError", "FixStatus", "PatchError", "Report", "UnknownFixError", "apply", "revert", "status"]
+
+
+def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = None, strict: bool = False) -> Report:
+    """Patch the faults that this stack has: now, or when the module that holds one is imported.
+
+    Calls add up. `only` adds those fixes and the ones they require; without it every fix is added. `exclude` and
+    COMPATFIX_EXCLUDE take fixes out, with those that require them. A patch that cannot be installed is rolled
+    back and warned of; under `strict` it raises PatchError, here or from the import that triggers it.
+    """
+    from . import activation
+
+    report = activation.apply(only, exclude, strict)
+    activation.announce()
+    return report
+
+
+def revert() -> None:
+    """Restore stock behaviour, and cancel the fixes that are still pending."""
+    from . import activation
+
+    activation.revert()
+
+
+def status() -> Report:
+    """The state of every fix in this process."""
+    from . import activation
+
+    return activation.status()

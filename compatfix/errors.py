@@ -1,0 +1,13 @@
+"""The exceptions that compatfix raises on its own account."""
+
+
+class CompatfixError(Exception):
+    """Base class. The command line prints the message and exits 2."""
+
+
+class UnknownFixError(CompatfixError, ValueError):
+    """No fix has that id."""
+
+
+class PatchError(CompatfixError, RuntimeError):
+    """A patch could not be installed."""

@@ -1,0 +1,61 @@
+"""What can be told about a model without running it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import sys
+from typing import Any
+
+from . import code
+
+_SHIFT = re.compile(r"labels\[(\.\.\.|:), 1:\]")
+_OWN_CROSS_ENTROPY = re.compile(r"CrossEntropyLoss\((ignore_index=-100|reduction=\w+|, )*\)")
+_DELEGATION = re.compile(r"self\.(\w+)\([^\n]*\blabels=labels\b")
+
+
+def unwrap(model: Any) -> Any:
+    """The model under DDP, FSDP, torch.compile and PEFT."""
+    while True:
+        children = model._modules
+        wrapper = type(model).__module__.partition(".")[0] in ("torch", "torch_xla")
+        inner = [children[name] for name in ("module", "_fsdp_wrapped_module", "_orig_mod") if name in children]
+        if inner and (wrapper or "_orig_mod" in children):
+            model = inner[0]
+        elif hasattr(type(model), "get_base_model") and model.get_base_model() is not model:
+            model = model.get_base_model()
+        else:
+            return model
+
+
+def pretrained_parts(model: Any) -> list[Any]:
+    """Every PreTrainedModel in a model, itself included."""
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+@functools.lru_cache(maxsize=64)
+def _text(tree: ast.AST | None) -> str:
+    return ast.unparse(tree) if tree else ""
+
+
+def token_loss(model: Any) -> str | None:
+    """How an upstream model's own loss pairs logits with labels: "shifted", "in place", or None if unknown.
+
+    Read from the source of its `forward`, for when there is no loss to look at.
+    """
+    if not code.is_upstream(model.forward):
+        return None
+    text = _text(code.syntax(model.forward))
+    if _SHIFT.search(text):
+        return "shifted"
+    if code.loss_calls(model.forward):
+        causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
+        if causal and "shift_labels=" not in text and not getattr(model.config, "is_encoder_decoder", False):
+            return "shifted"
+        return None
+    if _OWN_CROSS_ENTROPY.search(text):
+        return "in place"
+    inner = [model._modules.get(name) for name in _DELEGATION.findall(text)]
+    return token_loss(inner[0]) if inner and inner[0] is not None else None

@@ -1,0 +1,106 @@
+"""The state of one training run or one evaluation batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ... import notices
+from ...versions import Span, loaded_in
+from . import ACCUMULATION, TOKEN_COUNT
+from .ownership import Ownership
+from .reading import Reader, Reading
+from .running import RunningWindow
+from .window import LABELS, PRESHIFTED, SHIFTED, Batch, Window
+
+# By the trainer's id, and only while it runs: nothing is stored on a trainer, which may be pickled.
+OPEN: dict[int, Books] = {}
+
+
+class Books:
+    """What is known of the trainer, its current window and its latest loss."""
+
+    def __init__(self, trainer: Any, parts: frozenset[str], training: bool) -> None:
+        self.trainer, self.parts, self.training = trainer, parts, training
+        self.reader = Reader(trainer.model)
+        self.owner = Ownership(trainer, self.reader.model)
+        averaged = getattr(trainer.args, "average_tokens_across_devices", False)
+        self.ranks: int = trainer.accelerator.num_processes if averaged else 1
+        self.window: Window | None = None
+        self.running: RunningWindow | None = None
+        self.stock_count: Any = None
+        self.reading: Reading | None = None
+        self.old_style = False  # set while an override from before 4.46 runs
+        self._counts_differ: Any = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Make these the trainer's books. An evaluation in the middle of a run has its own."""
+        key = id(self.trainer)
+        outer, OPEN[key] = OPEN.get(key), self
+        try:
+            yield
+        finally:
+            if outer is None:
+                del OPEN[key]
+            else:
+                OPEN[key] = outer
+
+    def open_window(self, batches: Any, count: Any) -> Any:
+        """Note the batches of a step. Returns the count to hand out with them."""
+        self.window = None
+        if not batches or (count is None and not self.training):
+            return count
+        window = self.window = Window(batches[:], self.trainer.accelerator if self.ranks > 1 else None)
+        window.count, window.count_is_stock = count, count is self.stock_count
+        labels = window.batches[0].labels
+        if not window.count_is_stock or labels is None:
+            return count
+        # 4.46.2, 4.47.0 and 4.48.0 count nothing for a compute_loss_func unless the model takes a count too.
+        withheld = count is None and self.owner.has_loss_func and ACCUMULATION in self.parts
+        shifts = self.owner.shifts if TOKEN_COUNT in self.parts else None
+        if shifts is None and TOKEN_COUNT in self.parts and labels.dim() == 1 and loaded_in("transformers", _SHIFTS_ALL):
+            shifts = False  # one label a row: there is nothing to shift
+        if withheld or (count is not None and shifts is not None):
+            targets = LABELS if not shifts else PRESHIFTED if window.sizes(PRESHIFTED) else SHIFTED
+            if window.sizes(targets):
+                window.count = window.total(targets)
+        return window.count
+
+    def batch_with(self, labels: Any) -> Batch | None:
+        """The running micro-batch, if these are its labels."""
+        window = self.running or self.window
+        return window.batch if window is not None and window.batch.holds(labels) else None
+
+    def multiplier(self, count: Any) -> int:
+        """What upstream's `compute_loss` multiplies by, to undo the averaging of gradients over the ranks."""
+        if self.ranks == 1:
+            return 1
+        accepts = self.trainer.model_accepts_loss_kwargs
+        if loaded_in("transformers", Span(fixed="4.49.0")):
+            return self.ranks if accepts else 1
+        return self.ranks if count is not None and (accepts or self.owner.has_loss_func) else 1
+
+    def note_user_count(self) -> None:
+        """A loss that the user wrote was divided by the stock count. Note whether shifting would change that count."""
+        window = self.window
+        if TOKEN_COUNT not in self.parts or self.owner.shifts is not None or self._counts_differ is None:
+            return
+        if window is None or window.index > 0 or window.count is None or not window.count_is_stock:
+            return
+        if window.sizes(LABELS) and window.batch.labels.dim() > 1 and window.batch.shift_labels is None:
+            self._counts_differ = (window.total(LABELS) != window.total(SHIFTED)) | self._counts_differ
+
+    def report_counts(self) -> None:
+        """Warn if it would. Called when Trainer logs, so it has just waited for the device anyway."""
+        if self._counts_differ:
+            self._counts_differ = None
+            notices.say_once(
+                f"{self.owner.name} is your own, so compatfix cannot tell whether it scores labels or "
+                "labels[..., 1:], and leaves num_items_in_batch as released. The two counts differ on your data. "
+                "Set `trainer.loss_shifts_labels = True` if the loss predicts the next token, or False if not."
+            )
+
+
+_SHIFTS_ALL = Span("4.46.0", "4.46.2")

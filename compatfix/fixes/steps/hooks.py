@@ -1,0 +1,166 @@
+"""Connects the mechanism to Trainer. The training loop itself stays upstream's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from ... import notices
+from ...patching import Patcher, intercept
+from ...versions import Span, loaded_in
+from ..common import code
+from . import ACCUMULATION, COUNT, EVAL_RANKS, PARTS, WINDOW, backends, losses, ownership, share
+from .books import OPEN, Books
+from .running import RunningWindow
+
+
+def install(patcher: Patcher, trainer_class: Any) -> None:
+    """Wrap the methods of Trainer that the mechanism needs."""
+    ownership.install(patcher, trainer_class)
+    patcher.around(trainer_class, "_inner_training_loop", _training)
+    patcher.wrap(trainer_class, "training_step", _upstream_step, takes=("model", "inputs"))
+    patcher.wrap(trainer_class, "compute_loss", losses.upstream_loss, takes=("model", "inputs", "return_outputs"))
+    if hasattr(trainer_class, "get_batch_samples"):
+        patcher.wrap(trainer_class, "prediction_step", _prediction_step)
+        counter = "_get_num_items_in_batch"
+        patcher.wrap(trainer_class, counter if hasattr(trainer_class, counter) else "get_batch_samples", _stock_count)
+
+
+def _stock_count(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Remember upstream's own count, to tell it from one that a subclass makes."""
+    result = stock(trainer, *args, **kwargs)
+    if books := OPEN.get(id(trainer)):
+        books.stock_count = result[1] if isinstance(result, tuple) else result
+    return result
+
+
+@contextmanager
+def _training(trainer: Any) -> Iterator[None]:
+    parts = backends.in_force(trainer, (*PARTS, WINDOW))
+    with ExitStack() as stack:
+        if parts:
+            books = Books(trainer, parts, training=True)
+            stack.enter_context(books.opened())
+            stack.enter_context(intercept(trainer, "training_step", partial(_outer_step, books)))
+            stack.enter_context(intercept(trainer, "log", partial(_log, books)))
+            if loaded_in("transformers", Span("4.46.0")):
+                stack.enter_context(intercept(trainer, "get_batch_samples", partial(_draw, books)))
+            elif _can_rescale(trainer):
+                books.running = running = RunningWindow(trainer)
+                accumulate = partial(_accumulate, trainer.accelerator, running)
+                stack.enter_context(intercept(trainer.accelerator, "accumulate", accumulate))
+            if ACCUMULATION in parts and loaded_in("transformers", Span(fixed="4.52.0")):
+                stack.enter_context(intercept(trainer.callback_handler, "on_train_begin", partial(_begin, trainer)))
+        yield
+
+
+def _can_rescale(trainer: Any) -> bool:
+    """Whether the gradient within a window is local, and made only of what upstream's step put there."""
+    each_batch = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    steps = (vars(parent).get("training_step") for parent in type(trainer).__mro__)
+    own_backward = any(code.mentions(step, "backward") and not code.is_upstream(step) for step in steps)
+    return not (each_batch or own_backward or "lomo" in str(trainer.args.optim).lower())
+
+
+def _accumulate(accelerator: Any, running: RunningWindow, stock: Any, *models: Any) -> Any:
+    """Have accelerate reduce gradients on the batch that Trainer steps after; they differ in a very short epoch."""
+    accelerator.step = accelerator.gradient_accumulation_steps - 1 if running.next_is_last() else 0
+    return stock(*models)
+
+
+def _begin(trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Warn where the plan, which these releases round down, ends short of the epochs asked for."""
+    steps = trainer.args.gradient_accumulation_steps
+    if trainer.args.max_steps <= 0:
+        batches = len(trainer.callback_handler.train_dataloader)
+        spanning = loaded_in("transformers", Span(fixed="4.46.0")) and trainer.args.num_train_epochs > 1
+        if batches % steps and (batches > steps or spanning):
+            notices.say_once(
+                f"an epoch has {batches} batches, which {steps} accumulation steps do not divide. This release "
+                f"rounds its plan down to {trainer.state.max_steps} optimizer steps, so training ends short of the "
+                f"{trainer.args.num_train_epochs:g} epochs asked for. Set max_steps to train for longer."
+            )
+    return stock(*args, **kwargs)
+
+
+def _draw(books: Books, get_batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
+    batches, count = get_batch_samples(*args, **kwargs)
+    if not isinstance(batches, list) or len(batches) > books.trainer.args.gradient_accumulation_steps:
+        books.window = None  # an override draws something other than one window
+        return batches, count
+    return batches, books.open_window(batches, count)
+
+
+def _log(books: Books, log: Any, *args: Any, **kwargs: Any) -> Any:
+    books.report_counts()
+    return log(*args, **kwargs)
+
+
+def _outer_step(books: Books, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs once a micro-batch, however often an override calls upstream's step."""
+    if books.window:
+        books.window.index = (books.window.index + 1) % len(books.window.batches)
+    if books.running:
+        books.running.enter(inputs)
+    logged = training_step(model, inputs, *args, **kwargs)
+    books.reading, books.old_style = None, False
+    if books.running:
+        logged = logged + books.running.correction
+        books.running.leave(logged)
+    return logged
+
+
+def _upstream_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `Trainer.training_step`: whatever it does to the loss, `backward` and the log get the right share."""
+    books = OPEN.get(id(trainer))
+    if books is None or not books.training:
+        return stock(trainer, *args, **kwargs)
+    accelerator = trainer.accelerator
+    count = args[2] if len(args) > 2 else kwargs.get(COUNT)
+    own_share: Any = None
+
+    def compute_loss(method: Any, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        nonlocal own_share
+        dropped = count is not None and not rest and COUNT not in options  # by 4.47.0 and 4.48.0
+        if dropped and ACCUMULATION in books.parts and losses.accepts_count(method):
+            options[COUNT] = count
+        loss = losses.final_loss(books, method, model, inputs, *rest, **options)
+        own_share = share.of_training(books, loss)
+        return loss
+
+    def backward(method: Any, loss: Any, **options: Any) -> Any:
+        if own_share is not None:
+            divides_by = accelerator.gradient_accumulation_steps
+            loss = own_share if divides_by == 1 else own_share * divides_by
+        return method(loss, **options)
+
+    with intercept(trainer, "compute_loss", compute_loss), intercept(accelerator, "backward", backward):
+        logged = stock(trainer, *args, **kwargs)
+    return logged if own_share is None else own_share.detach()
+
+
+def _prediction_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer = OPEN.get(id(trainer))
+    parts = outer.parts if outer else backends.in_force(trainer, PARTS)
+    if not parts:
+        return stock(trainer, *args, **kwargs)
+    books = Books(trainer, parts, training=False)
+
+    def count(method: Any, batches: Any, *rest: Any, **options: Any) -> Any:
+        return books.open_window(batches, method(batches, *rest, **options))
+
+    def compute_loss(method: Any, *rest: Any, **options: Any) -> Any:
+        result = losses.final_loss(books, method, *rest, **options)
+        reading = books.reading
+        if EVAL_RANKS in parts and reading and isinstance(result, tuple) and reading.is_of(result[0]):
+            return (share.of_evaluation(books, reading), *result[1:])
+        return result
+
+    with ExitStack() as stack:
+        stack.enter_context(books.opened())
+        stack.enter_context(intercept(trainer, "compute_loss", compute_loss))
+        if hasattr(trainer, "_get_num_items_in_batch"):
+            stack.enter_context(intercept(trainer, "_get_num_items_in_batch", count))
+        return stock(trainer, *args, **kwargs)

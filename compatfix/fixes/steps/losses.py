@@ -1,0 +1,95 @@
+"""The two places where a loss is seen: as upstream's `compute_loss` returns it, and as an override does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from ...patching import Shadow
+from ..common import code
+from . import COUNT, share
+from .books import OPEN, Books
+from .reading import COUNTED, MEAN, UNKNOWN, Reading
+from .window import LABELS, SHIFTED, field
+
+
+def upstream_loss(stock: Any, trainer: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `Trainer.compute_loss`: reads the loss, and corrects its count."""
+    books = OPEN.get(id(trainer))
+    if books is None:
+        return stock(trainer, model, inputs, *args, **kwargs)
+    kwargs.update(zip(("return_outputs", COUNT), args))
+    with_outputs, count = kwargs.pop("return_outputs", False), kwargs.get(COUNT)
+    labels = field(inputs, "labels")
+    smoothing = _Smoothing(trainer.label_smoother) if trainer.label_smoother is not None else None
+    with books.reader.witness, Shadow(trainer, "label_smoother", smoothing) if smoothing else nullcontext():
+        loss, outputs = stock(trainer, model, inputs, return_outputs=True, **kwargs)
+        ranks, batch = books.multiplier(count), books.batch_with(labels)
+        if books.owner.has_loss_func:
+            reading = Reading(loss, UNKNOWN, ranks=ranks)
+        elif smoothing and smoothing.called:
+            reading = smoothing.read(loss, ranks, batch is not None)
+        else:
+            given = count if getattr(trainer, "model_accepts_loss_kwargs", False) else None
+            reading = books.reader.read(loss, outputs, batch, given, ranks, books.owner.opted_out)
+    _keep(books, reading, count)
+    loss = books.reading.loss if books.reading else loss
+    return (loss, outputs) if with_outputs else loss
+
+
+def _keep(books: Books, reading: Reading, count: Any) -> None:
+    if reading.kind == COUNTED and (books.window is None or count is not books.window.count):
+        reading = Reading(reading.loss, UNKNOWN, ranks=reading.ranks)  # an override passed a count of its own
+    books.reading = share.recounted(books, reading)
+
+
+class _Smoothing:
+    """Stands in for the label smoother during one call, to see how it is used."""
+
+    def __init__(self, smoother: Any) -> None:
+        self._smoother, self.called = smoother, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._smoother, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.called, self._options = True, kwargs
+        return self._smoother(*args, **kwargs)
+
+    def read(self, loss: Any, ranks: int, own_labels: bool) -> Reading:
+        if not code.is_upstream(type(self._smoother).__call__):
+            return Reading(loss, UNKNOWN, ranks=ranks)
+        targets = (SHIFTED if self._options.get("shift_labels") else LABELS) if own_labels else None
+        return Reading(loss, MEAN if self._options.get(COUNT) is None else COUNTED, targets, ranks)
+
+
+def final_loss(books: Books, compute_loss: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the trainer's `compute_loss`, override and all, and leave a reading of what the model gave it."""
+    books.reading = None
+    # A hook on a module that is compiled in place would be traced, and recompiled at every step.
+    if not books.owner.overridden or getattr(model, "_compiled_call_impl", None) is not None:
+        return compute_loss(model, inputs, *args, **kwargs)
+    direct: list[tuple[Reading, Any]] = []
+
+    def on_output(module: Any, positional: Any, keywords: Any, outputs: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs[0] if type(outputs) is tuple else None
+        if loss is not None:
+            batch, count = books.batch_with(field(keywords, "labels")), keywords.get(COUNT)
+            direct.append((books.reader.read(loss, outputs, batch, count, 1, books.owner.opted_out), count))
+
+    with books.reader.witness, model.register_forward_hook(on_output, with_kwargs=True):
+        result = compute_loss(model, inputs, *args, **kwargs)
+    loss = result[0] if isinstance(result, tuple) else result
+    if books.reading is None and len(direct) == 1 and direct[0][0].is_of(loss):
+        _keep(books, *direct[0])
+        loss = books.reading.loss if books.reading else loss
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+    return result
+
+
+def accepts_count(compute_loss: Any) -> bool:
+    """Whether the method can be given `num_items_in_batch`."""
+    parameters = inspect.signature(compute_loss, follow_wrapped=False).parameters
+    return COUNT in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())

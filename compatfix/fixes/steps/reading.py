@@ -1,0 +1,173 @@
+"""What a loss that came out of the model is: divided by the window's count, a micro-batch mean, or unknown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..common import code, models
+from . import COUNT, graph
+from .window import IGNORED, LABELS, PRESHIFTED, ROWS, SHIFTED, Batch, Targets, field
+from .witness import Call, Witness
+
+COUNTED, MEAN, SUM, UNKNOWN = "counted", "mean", "sum", "unknown"
+
+_TOKEN_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification")
+
+
+@dataclass
+class Reading:
+    """A loss and what is known of it.
+
+    `targets` is None where they are not known. `ranks` is what Trainer has multiplied the loss by. `main` is set
+    where a router's loss was added: it is the counted part, without that factor.
+    """
+
+    loss: Any
+    kind: str
+    targets: Targets | None = None
+    ranks: int = 1
+    main: Any = None
+
+    def __post_init__(self) -> None:
+        self._version = _version(self.loss)
+
+    def is_of(self, loss: Any) -> bool:
+        """Whether this is the same loss, not changed since."""
+        return loss is self.loss and _version(loss) == self._version
+
+
+def _version(loss: Any) -> int:
+    return loss._version if isinstance(loss, torch.Tensor) and not loss.is_inference() else 0
+
+
+class Reader:
+    """Reads the losses of one model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = models.unwrap(model)
+        parts = models.pretrained_parts(self.model)
+        self.witness = Witness(parts)
+        scoring = [part for part in parts if "labels" in _names(part.forward)]
+        self.upstream = all(code.is_upstream(part.forward) for part in (self.model, *scoring))
+        self.takes_count = code.takes_any_keyword(self.model.forward)
+
+    def read(self, loss: Any, outputs: Any, batch: Batch | None, count: Any, ranks: int, opted_out: bool) -> Reading:
+        """Read the loss of a forward pass that was given `count`. `batch` is None if its labels were replaced."""
+        calls = self.witness.calls()
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            return Reading(loss, UNKNOWN)
+        if calls and all(code.is_upstream(call.function) for call in calls):
+            if self.upstream or self._hands_back(calls, loss, ranks):
+                return self._read_calls(calls, loss, outputs, batch, ranks)
+        elif self.upstream and not calls and not self.witness.saw_module:
+            return self._read_mean(loss, outputs, batch, ranks)
+        if graph.count_factors(loss, count) is not None:
+            return Reading(loss, UNKNOWN, ranks=ranks)
+        if opted_out or not self.takes_count or self._assigned_loss_is_a_mean(calls, count):
+            return self._read_mean(loss, outputs, batch, ranks)
+        return Reading(loss, UNKNOWN, ranks=ranks)
+
+    def _hands_back(self, calls: list[Call], loss: Any, ranks: int) -> bool:
+        """Whether a user's `forward` returned upstream's loss as it was. A fused graph hides changes in place."""
+        if len(calls) != 1 or loss is not calls[0].handed:
+            return False
+        found = graph.terms(loss)
+        if found is None:
+            return not loss.requires_grad or calls[0].divisor is not None
+        stock = graph.terms(calls[0].loss) or []
+        scaling = [[one for one in term.factors if graph.on_host(one) not in (1, ranks)] for term in found + stock]
+        return not any(scaling) and [len(term.divisors) for term in found] == [len(term.divisors) for term in stock]
+
+    def _assigned_loss_is_a_mean(self, calls: list[Call], count: Any) -> bool:
+        module = self.model._modules.get("loss_function")
+        if module is not None and (calls or self.witness.saw_module):
+            return count is None or not code.reads(module.forward, COUNT)
+        return False
+
+    def _read_calls(self, calls: list[Call], loss: Any, outputs: Any, batch: Batch | None, ranks: int) -> Reading:
+        uses = {_uses_count(call) for call in calls}
+        if None in uses:
+            return Reading(loss, UNKNOWN, ranks=ranks)
+        targets = _targets_of(calls[0], batch) if len(calls) == 1 and batch else None
+        if True not in uses:
+            return self._read_mean(loss, outputs, batch, ranks, targets)
+        routed = len(calls) == 1 and field(outputs, "aux_loss") is not None
+        return Reading(loss, COUNTED, targets, ranks, calls[0].loss if routed else None)
+
+    def _read_mean(
+        self, loss: Any, outputs: Any, batch: Batch | None, ranks: int, targets: Targets | None = None
+    ) -> Reading:
+        if targets is not None:
+            return Reading(loss, MEAN, targets, ranks)
+        found = graph.terms(loss)
+        if self.upstream and (self._is_summed_ctc() or (found and graph.is_sum(found))):
+            return Reading(loss, SUM, ranks=ranks)
+        if batch is not None and found is not None:
+            targets = self._targets_in_graph(found, batch)
+        elif batch is not None and self.upstream:
+            targets = self._targets_in_source(outputs, batch)
+        return Reading(loss, MEAN, targets or ROWS, ranks)
+
+    def _is_summed_ctc(self) -> bool:
+        return code.mentions(self.model.forward, "ctc_loss_reduction") and self.model.config.ctc_loss_reduction == "sum"
+
+    def _targets_in_graph(self, found: list[graph.Term], batch: Batch) -> Targets | None:
+        entropy = graph.mean_cross_entropy(found, IGNORED)
+        if entropy is None:
+            return None
+        positions, class_weights = entropy
+        targets = _by_positions(positions, batch)
+        if targets is None and models.token_loss(self.model) == "shifted":  # it dropped the padding first
+            targets = SHIFTED
+        return targets if targets is None or class_weights is None else Targets(targets.kind, class_weights)
+
+    def _targets_in_source(self, outputs: Any, batch: Batch) -> Targets | None:
+        logits = field(outputs, "logits")
+        if logits is None or logits.dim() != batch.labels.dim() + 1:
+            return None
+        return {"shifted": SHIFTED, "in place": LABELS, None: None}[models.token_loss(self.model)]
+
+
+def _names(function: Any) -> tuple[str, ...]:
+    inner = code.innermost(function)
+    return () if inner is None else inner.__code__.co_varnames
+
+
+def _uses_count(call: Call) -> bool | None:
+    """Whether one of upstream's loss functions divided by the count; None if that is not known."""
+    name = call.function.__name__
+    if call.divisor is None:
+        return False
+    if name == "ForSequenceClassificationLoss":
+        return bool(call.owner.config.problem_type == "single_label_classification")
+    if name in _TOKEN_LOSSES or code.mentions(call.function, "fixed_cross_entropy") or COUNT in _names(call.function):
+        return True
+    return None if code.reads(call.function, COUNT) else False
+
+
+def _targets_of(call: Call, batch: Batch) -> Targets | None:
+    name = call.function.__name__
+    if name == "ForSequenceClassificationLoss":
+        return LABELS if call.owner.config.problem_type == "single_label_classification" else ROWS
+    if name not in _TOKEN_LOSSES:
+        return None
+    if call.shift_labels is not None and name != "ForTokenClassification":
+        return PRESHIFTED if batch.shift_labels is not None else _by_positions(call.shift_labels.numel(), batch)
+    if not isinstance(call.labels, torch.Tensor):
+        return None
+    positions = call.labels.numel()
+    return _by_positions(_less_first(call.labels) if name == "ForCausalLMLoss" else positions, batch)
+
+
+def _less_first(labels: Any) -> int:
+    return int(labels.numel() - labels.shape[:-1].numel())
+
+
+def _by_positions(positions: int, batch: Batch) -> Targets | None:
+    """The labels that a loss over so many positions scores. More positions than labels means an ignored prefix."""
+    if positions >= batch.labels.numel():
+        return LABELS
+    return SHIFTED if positions == _less_first(batch.labels) else None

@@ -1,0 +1,115 @@
+"""What a micro-batch's loss should be, so that a step has the gradient of its window's mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ... import notices
+from ..common import code
+from . import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT, graph
+from .books import Books
+from .reading import COUNTED, MEAN, SUM, Reading
+from .window import BATCHES, ROWS, Targets, beside
+
+
+def recounted(books: Books, reading: Reading) -> Reading:
+    """Upstream's loss as if it had been divided by the number of targets that it scores."""
+    window, targets = books.window, reading.targets
+    if TOKEN_COUNT not in books.parts or reading.kind != COUNTED or window is None or targets is None:
+        return reading
+    if not window.count_is_stock or not window.sizes(targets):
+        return reading
+    ratio = beside(reading.loss, window.recount(targets))
+    if reading.main is None:
+        return Reading(reading.loss * ratio, COUNTED, targets, reading.ranks)
+    main = beside(reading.loss, reading.main)
+    return Reading(reading.loss + main * ((ratio - 1) * reading.ranks), COUNTED, targets, reading.ranks, main * ratio)
+
+
+def of_evaluation(books: Books, reading: Reading) -> Any:
+    """An evaluation batch's loss, without the factor for the ranks on any part that was not counted over them."""
+    if reading.ranks == 1:
+        return reading.loss
+    if reading.kind == COUNTED:
+        if reading.main is None:
+            return reading.loss
+        return reading.loss / reading.ranks + beside(reading.loss, reading.main) * (reading.ranks - 1)
+    owner, window = books.owner, books.window
+    plain = reading.kind in (MEAN, SUM) or owner.scaled is False or window is None
+    return reading.loss / reading.ranks if plain else reading.loss
+
+
+def of_training(books: Books, loss: Any) -> Any:
+    """The micro-batch's share of the window's loss, or None to leave it as the release treats it."""
+    if not isinstance(loss, torch.Tensor):
+        return None
+    owner, window = books.owner, books.window
+    reading = books.reading if books.reading is not None and books.reading.is_of(loss) else None
+    kind = reading and reading.kind
+    ranks = reading.ranks if reading else 1
+    count = window.count if window else None
+    factors = None if kind in (COUNTED, MEAN, SUM) else graph.count_factors(loss, count)
+    if kind != COUNTED and (factors or owner.has_loss_func or owner.scaled):
+        books.note_user_count()
+    if ACCUMULATION not in books.parts:
+        return None
+
+    if owner.scaled is False:
+        mean = loss / ranks if ranks > 1 and kind != COUNTED else loss
+        return _of_mean(books, mean, reading.targets if reading and kind == MEAN else ROWS)
+    if owner.scaled or owner.has_loss_func:
+        if books.running and code.reads(type(books.trainer).compute_loss, COUNT):
+            notices.say_once(f"this release has no {COUNT} for {owner.name} to scale by, so it is taken as a mean.")
+            return None
+        if reading and owner.has_loss_func and count is not None:
+            return loss * (books.ranks / ranks)
+        return loss.clone()
+    if reading and kind == MEAN:
+        return _of_mean(books, loss / ranks if ranks > 1 else loss, reading.targets)
+    if reading and kind == COUNTED:
+        return _of_counted(books, reading)
+    if kind == SUM:
+        return None
+    if owner.known and owner.known.divides_by_count and count is not None:
+        return loss.clone()
+    if owner.opted_out or owner.known:
+        return _of_mean(books, loss / ranks if ranks > 1 else loss, ROWS)
+    if factors:
+        # Only the bare quotient surely lacks the factor for the ranks; and only the stock count is surely over them.
+        lacks_ranks = factors == {1.0} and window is not None and window.count_is_stock
+        return loss * (books.ranks if lacks_ranks else 1)
+    if books.old_style or (books.running and books.running.mended):
+        return _of_mean(books, loss / ranks if ranks > 1 else loss, BATCHES)
+    if window and (books.trainer.args.gradient_accumulation_steps > 1 or books.ranks > 1):
+        notices.say_once(
+            f"cannot tell whether {owner.name} returns one micro-batch's mean or is already scaled for gradient "
+            "accumulation, so it is left as this release treats it. Set `trainer.loss_is_scaled_for_ga = False` if it "
+            "is a plain mean, or True if it is divided by num_items_in_batch or the accumulation steps."
+        )
+    return None
+
+
+def _of_mean(books: Books, mean: Any, targets: Targets | None) -> Any:
+    window = books.running or books.window
+    return window.share(mean, targets or ROWS) if window else None
+
+
+def _of_counted(books: Books, reading: Reading) -> Any:
+    window, loss = books.window, reading.loss
+    if window is None:
+        return None
+    if reading.main is not None and ROUTER in books.parts:
+        main = beside(loss, reading.main)
+        return _or_zero(main * books.ranks, window.count) + window.share(loss / reading.ranks - main, ROWS)
+    if window.count_is_stock and reading.ranks != books.ranks:
+        loss = loss * (books.ranks / reading.ranks)
+    return _or_zero(loss, window.count)
+
+
+def _or_zero(loss: Any, count: Any) -> Any:
+    """A window without a single target is 0/0. Its gradient is zero already."""
+    if isinstance(count, torch.Tensor):
+        return loss.masked_fill(beside(loss, count.logical_not().reshape(())), 0)
+    return loss.clone() if count else loss.nan_to_num(0.0)

@@ -1,0 +1,47 @@
+"""What `apply()` and `status()` return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+PENDING = "pending"
+APPLIED = "applied"
+NOT_NEEDED = "not needed"
+EXCLUDED = "excluded"
+FAILED = "failed"
+DISPLACED = "displaced"
+
+
+@dataclass(frozen=True)
+class FixStatus:
+    """One fix in this process. `affected` is None where the versions do not tell."""
+
+    id: str
+    state: str
+    affected: bool | None
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.id}: {self.state}" + (f" ({self.detail})" if self.detail else "")
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every fix's status: iterate over it, or index it by fix id."""
+
+    packages: Mapping[str, str | None]
+    fixes: tuple[FixStatus, ...]
+
+    def __iter__(self) -> Iterator[FixStatus]:
+        return iter(self.fixes)
+
+    def __getitem__(self, fix_id: str) -> FixStatus:
+        return {fix.id: fix for fix in self.fixes}[fix_id]
+
+    def ids(self, *states: str) -> list[str]:
+        """The ids of the fixes that are in one of these states."""
+        return [fix.id for fix in self.fixes if fix.state in states]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.fixes))
