@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .errors import CompatfixError, PatchError, UnknownFixError
+from .errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
 from .report import FixStatus, Report
 
 __version__ = "0.1.0"
-__all__ = ["CompatfixError", "FixStatus", "PatchError", "Report", "UnknownFixError", "apply", "revert", "status"]
+__all__ = [
+    "CompatfixError",
+    "FixStatus",
+    "NotRestoredError",
+    "OldArgumentError",
+    "PatchError",
+    "Report",
+    "UnknownFixError",
+    "apply",
+    "revert",
+    "status",
+]
 
 
 def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = None, strict: bool = False) -> Report:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import logging
-import os
 import sys
 import threading
 from collections.abc import Iterable
@@ -32,8 +31,8 @@ _recorded: dict[str, str | None] = {}
 
 def apply(only: Iterable[str] | None, exclude: Iterable[str] | None, strict: bool) -> Report:
     """See `compatfix.apply`."""
-    chosen = catalogue.with_requirements(catalogue.BY_ID if only is None else _ids(only))
-    excluded = dict.fromkeys(_ids(exclude or ()), "by exclude=") | excluded_by_environment()
+    chosen = catalogue.with_requirements(catalogue.BY_ID if only is None else catalogue.ids(only))
+    excluded = dict.fromkeys(catalogue.ids(exclude or ()), "by exclude=") | catalogue.excluded_by_environment()
     _watch(hook.module for fix in catalogue.FIXES for hook in fix.hooks)
     with _lock:
         if not _wanted:
@@ -48,6 +47,18 @@ def apply(only: Iterable[str] | None, exclude: Iterable[str] | None, strict: boo
             _strict.update(chosen)
         _settle()
         return status()
+
+
+def apply_at_startup() -> None:
+    """`apply()` for `compatfix run`. Launchers and workers come here too, so only a main process that trains speaks."""
+
+    def announce_in_main_process(module: object) -> None:
+        workers = sys.modules.get("multiprocessing")
+        if _wanted and (workers is None or workers.current_process().name == "MainProcess"):
+            announce()
+
+    apply(None, None, strict=False)
+    wrapt.register_post_import_hook(announce_in_main_process, "transformers.modeling_utils")
 
 
 def revert() -> None:
@@ -66,13 +77,6 @@ def status() -> Report:
         return Report(stack, tuple(_status(fix, stack) for fix in catalogue.FIXES))
 
 
-def excluded_by_environment() -> dict[str, str]:
-    """The fixes that COMPATFIX_DISABLE and COMPATFIX_EXCLUDE turn off, each with the reason."""
-    if os.environ.get("COMPATFIX_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
-        return dict.fromkeys(catalogue.BY_ID, "by COMPATFIX_DISABLE")
-    return dict.fromkeys(_ids(os.environ.get("COMPATFIX_EXCLUDE", "")), "by COMPATFIX_EXCLUDE")
-
-
 def announce() -> None:
     """Log the one line that tells what is applied; as a warning, which shows by default, if numbers change."""
     report = status()
@@ -87,11 +91,6 @@ def announce() -> None:
         notices.say_once(f"{line} Losses and gradient norms can differ from an unpatched run's.")
     else:
         notices.say_once(line, logging.INFO)
-
-
-def _ids(given: Iterable[str]) -> list[str]:
-    names = given.replace(",", " ").split() if isinstance(given, str) else given
-    return [catalogue.find(name).id for name in names]
 
 
 def _stack() -> dict[str, str | None]:
@@ -127,7 +126,7 @@ def _obstacle(fix: Fix, stack: versions.Stack) -> tuple[str, str] | None:
         return EXCLUDED, _excluded.get(fix.id, "not asked for")
     if affected is None:
         return NOT_NEEDED, "cannot tell from the version, so nothing is changed"
-    if not fix.hooks:
+    if not fix.mends(stack):
         return FAILED, f"no patch is sound. {fix.advice}"
     if fix.id in _failed:
         return FAILED, _failed[fix.id]

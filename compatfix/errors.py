@@ -11,3 +11,11 @@ class UnknownFixError(CompatfixError, ValueError):
 
 class PatchError(CompatfixError, RuntimeError):
     """A patch could not be installed."""
+
+
+class NotRestoredError(CompatfixError, RuntimeError):
+    """A checkpoint lacks trainable tensors of the model that it is loaded into."""
+
+
+class OldArgumentError(CompatfixError, ValueError, TypeError):
+    """An argument of an earlier release contradicts its successor, or cannot be honoured."""

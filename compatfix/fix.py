@@ -39,7 +39,8 @@ class Fix:
     """One fault. Doctor, `explain`, the docs and the test matrix all read this record.
 
     `affects` lists alternatives, each a span for every package that must match. The fix counts as applied once
-    its first hook is installed. A record without hooks has no sound patch, and gives `advice` instead.
+    its first hook is installed. Where no patch is sound (there are no hooks, or the stack matches `beyond_repair`),
+    `advice` says what to install instead.
     """
 
     id: str
@@ -52,6 +53,7 @@ class Fix:
     hooks: tuple[Hook, ...]
     requires: tuple[str, ...] = ()
     kind: str = FAULT
+    beyond_repair: Mapping[str, Span] | None = None
     advice: str = ""
     stand_in: str = ""
     changes_numbers: bool = False
@@ -65,6 +67,15 @@ class Fix:
         """Whether the stack has the fault, or None if its versions do not tell."""
         verdicts = [_matches(spans, stack) for spans in self.affects]
         return True if True in verdicts else None if None in verdicts else False
+
+    def mends(self, stack: Stack) -> bool:
+        """Whether there is a sound patch for this stack."""
+        return bool(self.hooks) and not (self.beyond_repair and _matches(self.beyond_repair, stack))
+
+    @property
+    def packages(self) -> list[str]:
+        """The packages whose versions decide whether a stack is affected."""
+        return list(dict.fromkeys(package for spans in self.affects for package in spans))
 
     def releases(self) -> str:
         """The affected releases, in words."""

@@ -12,7 +12,9 @@ from packaging.version import InvalidVersion, Version
 
 from .releases import NEWEST_TESTED, OLDEST_SUPPORTED, RELEASES
 
-PACKAGES = ("transformers", "accelerate", "torch", "trl", "peft", "torch_xla")
+CORE = ("transformers", "accelerate", "torch")
+OPTIONAL = ("trl", "peft", "torch_xla")
+PACKAGES = CORE + OPTIONAL
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ def _keywords(model_class: type, module_class: Any) -> str:
             signature.bind(None, *call.args, **{keyword.arg: None for keyword in call.keywords if keyword.arg})
         except TypeError:
             return _MISFITS
-    return " ".join(signature.parameters) if passes_extras and not code.takes_any_keyword(module_class.forward) else _FITS
+    return (
+        " ".join(signature.parameters) if passes_extras and not code.takes_any_keyword(module_class.forward) else _FITS
+    )
 
 
 def _without_extras(module: Any, keywords: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,11 @@ def innermost(function: Any) -> Any:
     return next(reversed(list(layers(function))), None)
 
 
+def bare(wrapper: Any) -> Any:
+    """The object under any that stand in for it."""
+    return bare(wrapper.__wrapped__) if "__wrapped__" in getattr(wrapper, "__dict__", ()) else wrapper
+
+
 def package_of(function: Any) -> str:
     """The top-level package that a plain function was written in; `functools.wraps` cannot disguise it."""
     return str(function.__globals__.get("__name__", "")).partition(".")[0]

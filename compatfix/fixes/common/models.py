@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any
 
-from . import code
+from . import code, stock_loss
 
 _SHIFT = re.compile(r"labels\[(\.\.\.|:), 1:\]")
 _OWN_CROSS_ENTROPY = re.compile(r"CrossEntropyLoss\((ignore_index=-100|reduction=\w+|, )*\)")
@@ -40,6 +40,13 @@ def _text(tree: ast.AST | None) -> str:
     return ast.unparse(tree) if tree else ""
 
 
+def _has_causal_loss(model: Any) -> bool:
+    """Without reading the property, which may log, and which a witness may be wrapping."""
+    losses = stock_loss.mapping()
+    loss_type = vars(model).get("loss_type") or stock_loss.named_in(type(model))
+    return vars(model).get("_loss_function", losses.get(loss_type, losses["ForCausalLM"])) is losses["ForCausalLM"]
+
+
 def token_loss(model: Any) -> str | None:
     """How an upstream model's own loss pairs logits with labels: "shifted", "in place", or None if unknown.
 
@@ -51,8 +58,11 @@ def token_loss(model: Any) -> str | None:
     if _SHIFT.search(text):
         return "shifted"
     if code.loss_calls(model.forward):
-        causal = getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
-        if causal and "shift_labels=" not in text and not getattr(model.config, "is_encoder_decoder", False):
+        if (
+            _has_causal_loss(model)
+            and "shift_labels=" not in text
+            and not getattr(model.config, "is_encoder_decoder", False)
+        ):
             return "shifted"
         return None
     if _OWN_CROSS_ENTROPY.search(text):

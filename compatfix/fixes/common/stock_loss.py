@@ -9,7 +9,7 @@ from ... import notices
 from .code import compile_time
 
 
-def mapping() -> dict[str, Any]:
+def mapping() -> dict[Any, Any]:
     """Upstream's LOSS_MAPPING."""
     return sys.modules["transformers.modeling_utils"].LOSS_MAPPING  # type: ignore[no-any-return]
 

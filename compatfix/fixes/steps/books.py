@@ -8,11 +8,12 @@ from typing import Any
 
 from ... import notices
 from ...versions import Span, loaded_in
+from ..common import code
 from . import ACCUMULATION, TOKEN_COUNT
 from .ownership import Ownership
 from .reading import Reader, Reading
 from .running import RunningWindow
-from .window import LABELS, PRESHIFTED, SHIFTED, Batch, Window
+from .window import LABELS, PRESHIFTED, SHIFTED, Batch, Window, field
 
 # By the trainer's id, and only while it runs: nothing is stored on a trainer, which may be pickled.
 OPEN: dict[int, Books] = {}
@@ -33,6 +34,7 @@ class Books:
         self.reading: Reading | None = None
         self.old_style = False  # set while an override from before 4.46 runs
         self._counts_differ: Any = False
+        self._only_moves = code.is_upstream(trainer._prepare_inputs)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -60,7 +62,12 @@ class Books:
         # 4.46.2, 4.47.0 and 4.48.0 count nothing for a compute_loss_func unless the model takes a count too.
         withheld = count is None and self.owner.has_loss_func and ACCUMULATION in self.parts
         shifts = self.owner.shifts if TOKEN_COUNT in self.parts else None
-        if shifts is None and TOKEN_COUNT in self.parts and labels.dim() == 1 and loaded_in("transformers", _SHIFTS_ALL):
+        if (
+            shifts is None
+            and TOKEN_COUNT in self.parts
+            and labels.dim() == 1
+            and loaded_in("transformers", _SHIFTS_ALL)
+        ):
             shifts = False  # one label a row: there is nothing to shift
         if withheld or (count is not None and shifts is not None):
             targets = LABELS if not shifts else PRESHIFTED if window.sizes(PRESHIFTED) else SHIFTED
@@ -72,6 +79,12 @@ class Books:
         """The running micro-batch, if these are its labels."""
         window = self.running or self.window
         return window.batch if window is not None and window.batch.holds(labels) else None
+
+    def note_moved(self, drawn: Any, prepared: Any) -> None:
+        """Trainer has made `prepared` of the inputs `drawn`. Unless a subclass had a hand in that, it only moved them."""
+        batch, labels = self.batch_with(field(drawn, "labels")), field(prepared, "labels")
+        if batch and labels is not None and (self._only_moves or labels.device != batch.labels.device):
+            batch.moved = labels
 
     def multiplier(self, count: Any) -> int:
         """What upstream's `compute_loss` multiplies by, to undo the averaging of gradients over the ranks."""

@@ -123,6 +123,7 @@ def _upstream_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> An
 
     def compute_loss(method: Any, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         nonlocal own_share
+        books.note_moved(args[1] if len(args) > 1 else kwargs.get("inputs"), inputs)
         dropped = count is not None and not rest and COUNT not in options  # by 4.47.0 and 4.48.0
         if dropped and ACCUMULATION in books.parts and losses.accepts_count(method):
             options[COUNT] = count

@@ -49,17 +49,17 @@ class _Smoothing:
     """Stands in for the label smoother during one call, to see how it is used."""
 
     def __init__(self, smoother: Any) -> None:
-        self._smoother, self.called = smoother, False
+        self.__wrapped__, self.called = smoother, False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._smoother, name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.called, self._options = True, kwargs
-        return self._smoother(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def read(self, loss: Any, ranks: int, own_labels: bool) -> Reading:
-        if not code.is_upstream(type(self._smoother).__call__):
+        if not code.is_upstream(type(code.bare(self)).__call__):
             return Reading(loss, UNKNOWN, ranks=ranks)
         targets = (SHIFTED if self._options.get("shift_labels") else LABELS) if own_labels else None
         return Reading(loss, MEAN if self._options.get(COUNT) is None else COUNTED, targets, ranks)

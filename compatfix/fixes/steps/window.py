@@ -48,11 +48,12 @@ def rows_in(batch: Any) -> int | None:
 class Batch:
     """What is needed of one micro-batch, noted before Trainer or the model can change it."""
 
-    __slots__ = ("labels", "rows", "shift_labels")
+    __slots__ = ("labels", "moved", "rows", "shift_labels")
 
     def __init__(self, batch: Any) -> None:
         self.labels, self.shift_labels = field(batch, "labels"), field(batch, "shift_labels")
         self.rows = rows_in(batch)
+        self.moved: Any = None  # the labels once Trainer has put them on the device
 
     def _scored(self, targets: Targets) -> Any:
         labels = self.shift_labels if targets.kind == PRESHIFTED.kind else self.labels
@@ -74,10 +75,7 @@ class Batch:
 
     def holds(self, labels: Any) -> bool:
         """Whether these are the batch's own labels, rather than ones that an override made from them."""
-        own = self.labels
-        if own is None or labels is None:
-            return False
-        return labels is own or (labels.device != own.device and labels.shape == own.shape)
+        return labels is not None and (labels is self.labels or labels is self.moved)
 
 
 class Window:

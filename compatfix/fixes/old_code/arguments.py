@@ -1,0 +1,88 @@
+"""Lets a class, and every subclass of it, take the arguments of an earlier release."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ...patching import Patcher, Wrapper
+from .renames import Removed, translate
+
+
+def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wrapper:
+    """A wrapper for a method that translates the old keywords which it does not have itself.
+
+    With `keep`, old values stay on the object as plain attributes, where the code that gave them will read them.
+    """
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters)
+    if any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values()):
+        rows = {}  # it takes them as they are, and its parent translates what it passes on
+    own = {name: row for name, row in rows.items() if name not in parameters and row.new in ("", *parameters)}
+
+    def wrapper(stock: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        old = {name: kwargs.pop(name) for name in own if name in kwargs}
+        if not old:
+            return stock(instance, *args, **kwargs)
+        given = dict(zip(parameters[1:], args))
+        caller = type(instance).__name__ + ("" if stock.__name__ == "__init__" else f".{stock.__name__}")
+        for name, value in old.items():
+            for new, translated in translate(own[name], value, {**given, **kwargs}, f"{caller}()").items():
+                (given if new in given else kwargs)[new] = translated
+        result = stock(instance, *given.values(), *args[len(given) :], **kwargs)
+        if keep:
+            remember(instance, old)
+        return result
+
+    return wrapper
+
+
+def remember(arguments: Any, old: dict[str, Any]) -> None:
+    """Keep old values as plain attributes, which unpickle anywhere. A token is not kept a second time."""
+    vars(arguments).update({name: value for name, value in old.items() if not name.endswith("_token")})
+
+
+def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any], Wrapper]) -> Callable[[type], None]:
+    """Wrap the `__init__` of a class and of its subclasses, present and future. Returns the function that does it."""
+    done: weakref.WeakSet[type] = weakref.WeakSet()
+
+    def adapt(cls: type) -> None:
+        init = vars(cls).get("__init__")
+        if patcher.on and cls not in done and inspect.isfunction(init):
+            done.add(cls)
+            patcher.wrap(cls, "__init__", make_wrapper(init))
+        for subclass in cls.__subclasses__():
+            adapt(subclass)
+
+    def init_subclass(cls: Any, /, **options: Any) -> None:
+        super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+        adapt(cls)
+        # @dataclass writes __init__ only after this hook, so that one is wrapped when the class is first called.
+        # CPython cannot take a __new__ away again, which is why upstream's own classes get hooks instead.
+        foreign = not cls.__module__.startswith("transformers.")
+        if patcher.on and foreign and dataclasses.is_dataclass(cls) and cls.__new__ is object.__new__:
+            cls.__new__ = _adapting_new(cls, lambda: adapt(cls))
+
+    if "__init_subclass__" in vars(base):
+        raise TypeError(f"{base.__name__} has an __init_subclass__ of its own")
+    patcher.set(base, "__init_subclass__", classmethod(init_subclass))
+    adapt(base)
+    return adapt
+
+
+def _adapting_new(owner: Any, adapt: Callable[[], None]) -> Any:
+    class New:
+        """A `__new__` that shows the signature of the class's `__init__`, which `inspect` would hide behind it."""
+
+        @property
+        def __signature__(self) -> inspect.Signature:
+            return inspect.signature(owner.__init__)
+
+        def __call__(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            adapt()
+            return object.__new__(cls)
+
+    return staticmethod(New())

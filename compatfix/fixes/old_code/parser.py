@@ -1,0 +1,78 @@
+"""Old flags and config keys for HfArgumentParser.
+
+The flags are taken off the command line rather than added to the parser, so `--help`, abbreviations and a script's
+own flags of the same name stay as they are.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import sys
+from typing import Any
+
+from ...patching import Patcher, Shadow
+from .arguments import remember
+from .renames import Removed, translate
+
+_CALLER = "HfArgumentParser"
+_TAKEN = "_compatfix_old_flags"
+
+
+def _is_training_arguments(cls: type) -> bool:
+    return any(base.__module__ == "transformers.training_args" for base in cls.__mro__)
+
+
+def install(patcher: Patcher, module: Any, rows: dict[str, Removed]) -> None:
+    """Teach the parser the rows, wherever it fills a TrainingArguments."""
+
+    def unclaimed(parser: Any) -> dict[str, Removed]:
+        if not any(map(_is_training_arguments, parser.dataclass_types)):
+            return {}
+        claimed = {field.name for cls in parser.dataclass_types for field in dataclasses.fields(cls)}
+        claimed |= {action.dest for action in parser._actions}
+        return {name: row for name, row in rows.items() if name not in claimed}
+
+    def parse_known_args(stock: Any, parser: Any, /, args: Any = None, namespace: Any = None) -> Any:
+        own = unclaimed(parser)
+        flags = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+        for name, row in own.items():
+            spellings = {f"--{name}", f"--{name.replace('_', '-')}"} - set(parser._option_string_actions)
+            kind: Any = {"type": module.string_to_bool, "nargs": "?", "const": True} if row.type is bool else {}
+            if spellings:
+                flags.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **{"type": row.type, **kind})
+        old, words = flags.parse_known_args(sys.argv[1:] if args is None else args)
+        if not vars(old):
+            return stock(parser, args, namespace)
+        parsed, rest = stock(parser, words, namespace)
+        typed = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+        for name, value in vars(old).items():
+            given = {new: value for new, value in vars(parsed).items() if new in typed}
+            translated = translate(own[name], value, given, _CALLER)
+            vars(parsed).update(translated)
+            typed.update(translated)
+        vars(parser).get(_TAKEN, {}).update(vars(old))
+        return parsed, rest
+
+    def parse_args_into_dataclasses(stock: Any, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
+        old: dict[str, Any] = {}
+        with Shadow(parser, _TAKEN, old):
+            return _remembering(stock(parser, *args, **kwargs), old)
+
+    def parse_dict(stock: Any, parser: Any, /, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        own = unclaimed(parser)
+        old = {name: value for name, value in args.items() if name in own}
+        new = {name: value for name, value in args.items() if name not in own}
+        for name, value in old.items():
+            new.update(translate(own[name], value, new, _CALLER))
+        return _remembering(stock(parser, new, *rest, **kwargs), old)
+
+    for wrapper in (parse_known_args, parse_args_into_dataclasses, parse_dict):
+        patcher.wrap(module.HfArgumentParser, wrapper.__name__, wrapper)
+
+
+def _remembering(outputs: Any, old: dict[str, Any]) -> Any:
+    for output in outputs:
+        if _is_training_arguments(type(output)):
+            remember(output, old)
+    return outputs

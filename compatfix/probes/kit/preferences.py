@@ -1,0 +1,50 @@
+"""A real TRL trainer on a tiny model. Needs trl and datasets."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import inspect
+from typing import Any
+
+import datasets
+import tokenizers
+import transformers
+import trl
+
+from . import data, models, training
+
+
+def tokenizer() -> Any:
+    """One token a word, for the words t4, t5 and so on."""
+    words = {f"t{number}": number for number in range(data.WORDS)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="t3"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "t0", "bos_token": "t1", "eos_token": "t2"}
+    names = ["input_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **special)
+
+
+def _text(ids: Any) -> str:
+    return "".join(f" t{int(one)}" for one in ids)
+
+
+def trainer_for(method: str, model: Any = None, **options: Any) -> Any:
+    """TRL's trainer for "SFT", "DPO", "CPO" and so on, with eight rows of data."""
+    rows = [row["input_ids"] for row in data.tokens(8)]
+    if method == "SFT":
+        table = [{"text": _text(ids[: 3 + number])} for number, ids in enumerate(rows)]
+    else:
+        table = [{"prompt": _text(ids[:2]), "chosen": _text(ids[2:6]), "rejected": _text(ids[6:])} for ids in rows]
+    home = trl if hasattr(trl, f"{method}Trainer") else importlib.import_module(f"trl.experimental.{method.lower()}")
+    cls, config = getattr(home, f"{method}Trainer"), getattr(home, f"{method}Config")
+    wishes = {"bf16": False, "gradient_checkpointing": False, "dataset_text_field": "text", "max_prompt_length": 8}
+    wishes.update(max_length=24, max_seq_length=24, remove_unused_columns=method == "SFT")
+    known = {name: value for name, value in wishes.items() if name in config.__dataclass_fields__}
+    model = model or models.llama()
+    takes = inspect.signature(cls.__init__).parameters
+    parts = {"processing_class" if "processing_class" in takes else "tokenizer": tokenizer()}
+    if "ref_model" in takes:
+        parts["ref_model"] = copy.deepcopy(model)
+    arguments = training.arguments(cls=config, **known, **options)
+    return cls(model=model, args=arguments, train_dataset=datasets.Dataset.from_list(table), **parts)

@@ -1,0 +1,21 @@
+"""A resumed run beside an unbroken one."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any
+
+from .. import Finding
+from . import models, training
+
+
+def same_batches(rows: Any, stop: int, **options: Any) -> Finding:
+    """Whether a run that resumes after step `stop` trains on the batches that the unbroken run does."""
+    folder = tempfile.mkdtemp()
+    whole = training.record(models.llama(), rows, output_dir=folder, save_strategy="steps", save_steps=stop, **options)
+    checkpoint = training.without_rng_state(f"{folder}/checkpoint-{stop}")
+    resumed = training.record(models.llama(), rows, resume=checkpoint, **options)
+    wanted, seen = ([step.rows for step in steps] for steps in (whole[stop:], resumed))
+    if seen == wanted:
+        return Finding(False, f"the {len(seen)} resumed steps have the unbroken run's rows")
+    return Finding(True, f"the resumed run goes on with rows {seen[:1]}, the unbroken run with {wanted[:1]}")

@@ -1,0 +1,36 @@
+"""`compatfix run` puts this folder first on PYTHONPATH, so Python imports this file as it starts.
+
+It must not fail: every Python process under the command runs it, also those of other environments.
+"""
+
+import importlib
+import os
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
+    try:
+        _run_the_hidden_sitecustomize()
+    finally:
+        try:
+            from compatfix import activation
+
+            activation.apply_at_startup()
+        except Exception as error:
+            sys.stderr.write("compatfix: the fixes are not applied in " + sys.executable + ": " + str(error) + "\n")
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        importlib.import_module("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+_start()

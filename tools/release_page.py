@@ -1,0 +1,107 @@
+"""Writes docs/releases.md and its picture from what a sweep observed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from compatfix import catalogue
+from compatfix.fix import SEVERITIES
+
+DOCS = Path(__file__).parents[1] / "docs"
+_COLOURS = dict(zip(SEVERITIES, ("#7a0177", "#d7301f", "#fc8d59", "#2b8cbe", "#969696")))
+_CELL, _ROW, _LEFT, _TOP = 6, 18, 190, 74
+Measured = dict[str, Any]
+
+
+def _broken(kept: Measured) -> list[str]:
+    return [fix.id for fix in catalogue.FIXES if kept["results"].get(f"{fix.id} unpatched", [""])[0] == "broken"]
+
+
+def _picture(releases: list[Measured]) -> str:
+    faults = [set(_broken(kept)) for kept in releases]
+    fixes = [fix for fix in catalogue.FIXES if any(fix.id in found for found in faults)]
+    fixes.sort(key=lambda fix: list(SEVERITIES).index(fix.severity))
+    width, height = _LEFT + _CELL * len(releases) + 12, _TOP + _ROW * len(fixes) + 8
+    parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
+    for place, (severity, colour) in enumerate(_COLOURS.items()):
+        x = _LEFT + 120 * place
+        parts.append(f'<rect x="{x}" y="8" width="12" height="12" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 16}" y="18">{severity}</text>')
+    for row, fix in enumerate(fixes):
+        y, column = _TOP + _ROW * row, 0
+        parts.append(f'<text x="{_LEFT - 6}" y="{y + 12}" text-anchor="end">{fix.id}</text>')
+        for broken, run in groupby(fix.id in found for found in faults):
+            length = len(list(run))
+            box = f'x="{_LEFT + _CELL * column}" y="{y + 1}" width="{_CELL * length}" height="{_ROW - 3}"'
+            parts.append(f'<rect {box} fill="{_COLOURS[fix.severity] if broken else "#f3f3f3"}"/>')
+            column += length
+    column, labelled = 0, -2
+    for minor, run_of_minor in groupby(kept["stack"]["transformers"].rpartition(".")[0] for kept in releases):
+        x = _LEFT + _CELL * column
+        parts.append(f'<path d="M{x} {_TOP}V{height - 8}" stroke="#fff"/>')
+        if column - labelled >= 2:
+            parts.append(f'<text transform="translate({x + 8} {_TOP - 4}) rotate(-90)" font-size="10">{minor}</text>')
+            labelled = column
+        column += len(list(run_of_minor))
+    parts.append(f'<text x="{_LEFT - 6}" y="{_TOP - 8}" text-anchor="end" font-weight="bold">transformers</text>')
+    frame = f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#222"'
+    title = "<title>The faults of each transformers release</title>"
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', title, *parts, "</svg>\n"])
+
+
+def _release_rows(releases: list[Measured]) -> list[str]:
+    rows, before = [], list[str]()
+    for (accelerate, found), run in groupby(releases, lambda kept: (kept["stack"]["accelerate"], _broken(kept))):
+        versions = [kept["stack"]["transformers"] for kept in run]
+        span = versions[0] + (f" to {versions[-1]}" if len(versions) > 1 else "")
+        changes = ([one for one in found if one not in before], [one for one in before if one not in found])
+        cells = [span, accelerate, str(len(found)), *(", ".join(f"`{one}`" for one in ids) for ids in changes)]
+        rows.append(f"| {' | '.join(cells)} |")
+        before = found
+    return rows
+
+
+def _boundary_rows(boundaries: list[Measured]) -> list[str]:
+    rows = []
+    for fix in catalogue.FIXES:
+        for kept in boundaries:
+            if f"{fix.id} unpatched" in kept["results"]:
+                stack = ", ".join(f"{name} {version}" for name, version in kept["stack"].items() if version)
+                verdicts = [kept["results"][f"{fix.id} {mode}"][0] for mode in ("unpatched", "patched")]
+                rows.append(f"| `{fix.id}` | {stack} | {' | '.join(verdicts)} |")
+    return rows
+
+
+def write(releases: list[Measured], boundaries: list[Measured]) -> None:
+    """Write both files."""
+    runs = Counter(verdict for kept in releases + boundaries for verdict, _ in kept["results"].values())
+    page = [
+        "# Faults by release",
+        "",
+        "<!-- Written by `python -m tools.sweep`. -->",
+        "",
+        "![The faults of each transformers release](releases.svg)",
+        "",
+        "A coloured cell is a probe that failed on the unpatched release and passed with `apply()`. The sweep ran",
+        f"{len(releases)} transformers releases on the CPU with torch {releases[0]['stack']['torch']}, each with an",
+        f"accelerate of its time, and {len(boundaries)} more stacks at the other packages' boundaries: {sum(runs.values())}",
+        "probe runs, all of which agree with the ranges in [the table of fixes](fixes.md). For your own combination,",
+        "run `compatfix doctor`. [Development](development.md#the-sweep) says how to repeat the sweep.",
+        "",
+        "## What each release changes",
+        "",
+        "| transformers | accelerate | faults | new | gone |",
+        "| --- | --- | --- | --- | --- |",
+        *_release_rows(releases),
+        "",
+        "## The other packages' boundaries",
+        "",
+        "| fix | stack | unpatched | patched |",
+        "| --- | --- | --- | --- |",
+        *_boundary_rows(boundaries),
+    ]
+    (DOCS / "releases.md").write_text("\n".join(page) + "\n")
+    (DOCS / "releases.svg").write_text(_picture(releases))
