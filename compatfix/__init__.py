@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from .errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
 from .report import FixStatus, Report
+from .verdict import Verdict
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 __all__ = [
     "CompatfixError",
     "FixStatus",
@@ -16,7 +18,9 @@ __all__ = [
     "PatchError",
     "Report",
     "UnknownFixError",
+    "Verdict",
     "apply",
+    "check",
     "revert",
     "status",
 ]
@@ -48,3 +52,14 @@ def status() -> Report:
     from . import activation
 
     return activation.status()
+
+
+def check(trainer: Any) -> Verdict:
+    """Take a few of the trainer's rows as accumulated micro-batches and as one batch, and compare the two steps.
+
+    Works with or without `apply()`. Weights, buffers, optimizer, random state, callbacks, logs and files are left
+    as they were. On several ranks, call it on all of them.
+    """
+    from . import checking
+
+    return checking.check(trainer)

@@ -24,6 +24,7 @@ _MODULES = (
     "eval_loss_ranks",
     "router_loss_weight",
     "evaluate_before_train",
+    "evaluate_before_compiled_train",
     "xla_state",
     "nvidia_smi_once",
     "xla_checkpoint_cache",

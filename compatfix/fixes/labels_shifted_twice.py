@@ -26,8 +26,10 @@ MODELS = {
 def _is_aligned(model_class: type) -> bool:
     """Whether the `forward` that calls this class's loss is one in the table; a subclass's own is not."""
     forward = code.innermost(code.loss_forward(model_class))
-    span = forward and code.package_of(forward) == "transformers" and MODELS.get(forward.__qualname__.split(".")[0])
-    return bool(span) and loaded_in("transformers", span)
+    if forward is None or code.package_of(forward) != "transformers":
+        return False
+    span = MODELS.get(forward.__qualname__.partition(".")[0])
+    return span is not None and loaded_in("transformers", span)
 
 
 def _patch(patcher: Patcher, modeling_utils: Any) -> None:

@@ -20,7 +20,7 @@ def _numpy_arrays_allowed(trainer: Any) -> Iterator[None]:
     import numpy
     from torch import serialization
 
-    array = numpy.zeros(1, numpy.uint32)
+    array: Any = numpy.zeros(1, numpy.uint32)
     needed = [array.__reduce__()[0], numpy.ndarray, numpy.dtype, type(array.dtype)]
     # Leaving the context takes its types off the list, also those that the user had put there.
     with serialization.safe_globals([one for one in needed if one not in serialization.get_safe_globals()]):

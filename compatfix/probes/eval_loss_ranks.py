@@ -13,7 +13,7 @@ from .kit import data, models, ranks, training
 def _fault(model: Any, rows: list[data.Row], objective: training.Objective) -> str | None:
     wanted = objective(model, data.collate(rows)).item()
     option = {"average_tokens_across_devices": True}
-    known = {name: value for name, value in option.items() if hasattr(transformers.TrainingArguments, name)}
+    known: Any = {name: value for name, value in option.items() if hasattr(transformers.TrainingArguments, name)}
     trainer = training.trainer_for(model, None, per_device_eval_batch_size=2, **known)
     ratio = trainer.evaluate(rows)["eval_loss"] / wanted
     return f"eval loss x{ratio:.3f}" if abs(ratio - 1) > 1e-3 else None

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
 from . import Finding, crashes
-from .kit import data, training
-
-
-class _Plain(torch.nn.Embedding):
-    def forward(self, input_ids: Any, labels: Any) -> Any:
-        return {"loss": super().forward(input_ids).mean()}
+from .kit import data, models, training
 
 
 def _train_and_save() -> None:
-    trainer = training.trainer_for(_Plain(data.WORDS, 2), data.tokens(2), max_steps=1)
+    trainer = training.trainer_for(models.Plain(), data.tokens(2), max_steps=1)
     trainer.train()
     trainer.save_model()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import transformers
 from accelerate import DistributedType, PartialState
@@ -20,7 +21,13 @@ def probe() -> Finding:
     row = data.tokens(1)[0]
     rows = [{**row, "attention_mask": (row["input_ids"] > 0).long()}] * 4
     sharding = {"xla": True, "xla_fsdp_grad_ckpt": True, "transformer_layer_cls_to_wrap": ["LlamaDecoderLayer"]}
-    options = {"fsdp": "full_shard", "fsdp_config": sharding, "use_cpu": False, "optim": "sgd", "learning_rate": 1.0}
+    options: Any = {
+        "fsdp": "full_shard",
+        "fsdp_config": sharding,
+        "use_cpu": False,
+        "optim": "sgd",
+        "learning_rate": 1.0,
+    }
     trainer = training.trainer_for(model, rows, max_steps=1, **options)
     if error := crash(trainer.train, "Check failed", "must match the size", "Attention mask should be of size"):
         return Finding(True, error.partition(": ")[0] + " in the recomputed attention")

@@ -100,6 +100,17 @@ def _syntax(code: CodeType) -> ast.AST | None:
         return None
 
 
+def divides_by(function: Any, number: int) -> bool:
+    """Whether the function's source divides something by this literal."""
+    tree = syntax(function)
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, (ast.BinOp, ast.AugAssign)) and isinstance(node.op, ast.Div):
+            divisor = node.right if isinstance(node, ast.BinOp) else node.value
+            if isinstance(divisor, ast.Constant) and divisor.value == number:
+                return True
+    return False
+
+
 def loss_calls(function: Any) -> list[ast.Call]:
     """The calls of `self.loss_function` in a function."""
     tree = syntax(function) if mentions(function, "loss_function") else None

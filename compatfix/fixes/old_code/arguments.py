@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...errors import PatchError
 from ...patching import Patcher, Wrapper
 from .renames import Removed, translate
 
@@ -45,11 +45,11 @@ def remember(arguments: Any, old: dict[str, Any]) -> None:
     vars(arguments).update({name: value for name, value in old.items() if not name.endswith("_token")})
 
 
-def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any], Wrapper]) -> Callable[[type], None]:
-    """Wrap the `__init__` of a class and of its subclasses, present and future. Returns the function that does it."""
+def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any], Wrapper]) -> None:
+    """Wrap the `__init__` of a class and of its subclasses, present and future."""
     done: weakref.WeakSet[type] = weakref.WeakSet()
 
-    def adapt(cls: type) -> None:
+    def adapt(cls: Any) -> None:
         init = vars(cls).get("__init__")
         if patcher.on and cls not in done and inspect.isfunction(init):
             done.add(cls)
@@ -63,14 +63,13 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any]
         # @dataclass writes __init__ only after this hook, so that one is wrapped when the class is first called.
         # CPython cannot take a __new__ away again, which is why upstream's own classes get hooks instead.
         foreign = not cls.__module__.startswith("transformers.")
-        if patcher.on and foreign and dataclasses.is_dataclass(cls) and cls.__new__ is object.__new__:
+        if patcher.on and foreign and hasattr(cls, "__dataclass_fields__") and cls.__new__ is object.__new__:
             cls.__new__ = _adapting_new(cls, lambda: adapt(cls))
 
     if "__init_subclass__" in vars(base):
-        raise TypeError(f"{base.__name__} has an __init_subclass__ of its own")
+        raise PatchError(f"{base.__name__} has an __init_subclass__ of its own")
     patcher.set(base, "__init_subclass__", classmethod(init_subclass))
     adapt(base)
-    return adapt
 
 
 def _adapting_new(owner: Any, adapt: Callable[[], None]) -> Any:

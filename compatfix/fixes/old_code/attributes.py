@@ -10,7 +10,7 @@ from ...patching import Patcher
 from .renames import Removed, translate
 
 # How the old value follows from its successor's, where it is not simply the same.
-_BACKWARDS = {
+_BACKWARDS: dict[str, Any] = {
     "warmup_ratio": lambda steps: steps if 0 < steps < 1 else 0.0,
     "group_by_length": lambda strategy: strategy == "group_by_length",
     "adafactor": lambda optim: optim == "adafactor",

@@ -53,11 +53,11 @@ FIX = Fix(
     severity="lost-work",
     summary="resume_from_checkpoint and load_best_model_at_end do not restore the trained weights of some models.",
     symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
-    "the initial weights. Vision-language models from 4.52, mixtures of experts from 5.0, and later ViT and others.",
+    "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
     remedy="Keys and tensors are converted as from_pretrained converts them. If a trainable tensor is still not "
     "restored, the run stops with an error that names it. What is saved does not change.",
     upstream=issue(43701),
-    affects=({"transformers": Span("4.52.0")},),
+    affects=({"transformers": Span("4.52.4")},),
     hooks=(Hook("transformers.trainer", _patch),),
     changes_numbers=True,
 )

@@ -43,7 +43,7 @@ class _Renaming(Conversion):
 
     def place(self, key: str, tensor: Any) -> str | None:
         name = self.model._get_key_renaming_mapping([key], self.model._checkpoint_conversion_mapping)[key]
-        return name if name in self.own else key  # type: ignore[no-any-return]
+        return name if name in self.own else key
 
 
 class _Transforming(Conversion):
@@ -57,7 +57,7 @@ class _Transforming(Conversion):
         self._kept: dict[str, tuple[str, Any, str, Any]] = {}
         # Saving reverses the rules that this model was loaded with, which a key_mapping can have added to.
         rule_sets = (get_model_conversion_mapping(model), getattr(model, "_weight_conversions", None) or [])
-        self._rules = [
+        self._rules: list[Any] = [
             [[rule for rule in rules if isinstance(rule, kind)] for kind in self._kinds()] for rules in rule_sets
         ]
 

@@ -81,7 +81,7 @@ class Books:
         return window.batch if window is not None and window.batch.holds(labels) else None
 
     def note_moved(self, drawn: Any, prepared: Any) -> None:
-        """Trainer has made `prepared` of the inputs `drawn`. Unless a subclass had a hand in that, it only moved them."""
+        """Trainer made `prepared` of the inputs `drawn`. Unless a subclass had a hand in it, it only moved them."""
         batch, labels = self.batch_with(field(drawn, "labels")), field(prepared, "labels")
         if batch and labels is not None and (self._only_moves or labels.device != batch.labels.device):
             batch.moved = labels

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from transformers.trainer_utils import has_length
+
 from ... import notices
 from ...patching import Patcher, intercept
 from ...versions import Span, loaded_in
@@ -52,7 +54,7 @@ def _training(trainer: Any) -> Iterator[None]:
                 accumulate = partial(_accumulate, trainer.accelerator, running)
                 stack.enter_context(intercept(trainer.accelerator, "accumulate", accumulate))
             if ACCUMULATION in parts and loaded_in("transformers", Span(fixed="4.52.0")):
-                stack.enter_context(intercept(trainer.callback_handler, "on_train_begin", partial(_begin, trainer)))
+                stack.enter_context(intercept(trainer, "get_train_dataloader", partial(_loader, trainer)))
         yield
 
 
@@ -70,19 +72,18 @@ def _accumulate(accelerator: Any, running: RunningWindow, stock: Any, *models: A
     return stock(*models)
 
 
-def _begin(trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+def _loader(trainer: Any, get_train_dataloader: Any) -> Any:
     """Warn where the plan, which these releases round down, ends short of the epochs asked for."""
-    steps = trainer.args.gradient_accumulation_steps
-    if trainer.args.max_steps <= 0:
-        batches = len(trainer.callback_handler.train_dataloader)
-        spanning = loaded_in("transformers", Span(fixed="4.46.0")) and trainer.args.num_train_epochs > 1
-        if batches % steps and (batches > steps or spanning):
-            notices.say_once(
-                f"an epoch has {batches} batches, which {steps} accumulation steps do not divide. This release "
-                f"rounds its plan down to {trainer.state.max_steps} optimizer steps, so training ends short of the "
-                f"{trainer.args.num_train_epochs:g} epochs asked for. Set max_steps to train for longer."
-            )
-    return stock(*args, **kwargs)
+    loader, arguments = get_train_dataloader(), trainer.args
+    steps, epochs = arguments.gradient_accumulation_steps, arguments.num_train_epochs
+    batches = len(loader) if arguments.max_steps <= 0 and has_length(loader) else 0
+    spanning = loaded_in("transformers", Span(fixed="4.46.0")) and epochs > 1
+    if batches % steps and (batches > steps or spanning):
+        notices.say_once(
+            f"an epoch has {batches} batches, which {steps} accumulation steps do not divide. This release rounds its "
+            f"plan down, so training ends short of the {epochs:g} epochs asked for. Set max_steps to train for longer."
+        )
+    return loader
 
 
 def _draw(books: Books, get_batch_samples: Any, *args: Any, **kwargs: Any) -> Any:

@@ -76,3 +76,13 @@ def own_model(name: str) -> Any:
 
     torch.manual_seed(0)
     return type(name, (Own,), {})(transformers.BertConfig(num_labels=WORDS))
+
+
+class Plain(torch.nn.Embedding):
+    """The smallest model that Trainer can train."""
+
+    def __init__(self) -> None:
+        super().__init__(WORDS, 2)
+
+    def forward(self, input_ids: Any, labels: Any) -> Any:
+        return {"loss": self.weight[input_ids].mean()}

@@ -72,6 +72,6 @@ def as_if_on_gpus(**fsdp: str) -> None:
     """Make accelerate use FSDP in this rank. It enters FSDP only from a state that is labelled multi-GPU."""
     from accelerate import DistributedType, PartialState
 
-    PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+    PartialState._shared_state.update(distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu"))
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_SYNC_MODULE_STATES="false", **fsdp)
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
