@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -77,7 +76,7 @@ def _boundary_rows(boundaries: list[Measured]) -> list[str]:
 
 def write(releases: list[Measured], boundaries: list[Measured]) -> None:
     """Write both files."""
-    runs = Counter(verdict for kept in releases + boundaries for verdict, _ in kept["results"].values())
+    runs = sum(len(kept["results"]) for kept in releases + boundaries)
     page = [
         "# Faults by release",
         "",
@@ -87,8 +86,8 @@ def write(releases: list[Measured], boundaries: list[Measured]) -> None:
         "",
         "A coloured cell is a probe that failed on the unpatched release and passed with `apply()`. The sweep ran",
         f"{len(releases)} transformers releases on the CPU with torch {releases[0]['stack']['torch']}, each with an",
-        f"accelerate of its time, and {len(boundaries)} more stacks at the other packages' boundaries: {sum(runs.values())}",
-        "probe runs, all of which agree with the ranges in [the table of fixes](fixes.md). For your own combination,",
+        f"accelerate of its time, and {len(boundaries)} more stacks at the other packages' boundaries.",
+        f"All {runs} probe runs agree with the ranges in [the table of fixes](fixes.md). For your own combination,",
         "run `compatfix doctor`. [Development](development.md#the-sweep) says how to repeat the sweep.",
         "",
         "## What each release changes",

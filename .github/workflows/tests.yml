@@ -1,0 +1,47 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  environments:
+    runs-on: ubuntu-latest
+    outputs:
+      names: ${{ steps.list.outputs.names }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: list
+        # Weekly, the unpinned newest releases: a probe that disagrees with its record means that a range must move.
+        run: |
+          if [ "$GITHUB_EVENT_NAME" = schedule ]; then
+            names='["latest-suite", "latesttrl"]'
+          else
+            names=$(pipx run tox list --no-desc -d -qq | grep -E '^[a-z0-9-]+$' | jq -Rnc '[inputs]')
+          fi
+          echo "names=$names" >> "$GITHUB_OUTPUT"
+
+  tox:
+    needs: environments
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        name: ${{ fromJSON(needs.environments.outputs.names) }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install tox tox-uv
+      - run: tox -e "$NAME"
+        env:
+          NAME: ${{ matrix.name }}

@@ -1,0 +1,129 @@
+"""check(trainer)."""
+
+import random
+from functools import partial
+
+import numpy
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix.probes.kit import data, models, training
+
+from .test_ownership import mean, overriding
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+newest = pytest.mark.on(transformers=("5.19.0",))
+trainer_for = partial(training.trainer_for, gradient_accumulation_steps=4, max_steps=2)
+NOISY = partial(models.bert, hidden_dropout_prob=0.5, attention_probs_dropout_prob=0.5)
+
+
+def masking(rows):
+    batch = data.collate(rows)
+    batch["labels"][torch.rand(batch["labels"].shape) < 0.5] = -100
+    return batch
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_checkpointing": True}, {"bf16": True}, {"gradient_accumulation_steps": 1}], ids=str
+)
+def test_dropout_and_a_random_collator_raise_no_false_alarm(options):
+    compatfix.apply()
+    verdict = compatfix.check(
+        trainer_for(NOISY("ForMaskedLM"), data.tokens(8), parts={"data_collator": masking}, **options)
+    )
+    assert verdict.ok, verdict
+    assert "right" not in str(verdict) and not verdict.unmended
+
+
+@newest
+def test_without_apply_a_causal_model_is_consistent_and_the_known_faults_are_listed():
+    verdict = compatfix.check(trainer_for(models.llama(), data.tokens(8, ragged=True)))
+    assert verdict.ok and "resume-weights" in str(verdict)
+    assert compatfix.status().ids("applied") == []
+
+
+@newest
+def test_a_classifiers_factor_is_named_with_the_line_that_mends_it():
+    trainer = trainer_for(NOISY("ForSequenceClassification"), data.classes(8))
+    verdict = compatfix.check(trainer)
+    assert (verdict.outcome, verdict.gradient_factor) == ("off by a factor", pytest.approx(4, rel=1e-3))
+    assert "gradient x4," in str(verdict) and "compatfix.apply()" in verdict.advice
+    compatfix.apply()
+    assert compatfix.check(trainer).ok
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+def test_the_advice_settles_a_plain_mean():
+    compatfix.apply()
+    trainer = trainer_for(models.llama(), data.tokens(8), overriding(mean))
+    verdict = compatfix.check(trainer)
+    assert (verdict.outcome, verdict.loss_factor) == ("off by a factor", pytest.approx(4, rel=1e-3))
+    exec(verdict.advice.partition("with: ")[2])
+    assert compatfix.check(trainer).ok
+
+
+def test_a_mean_of_means_is_off_in_direction():
+    compatfix.apply()
+    cls = overriding(mean, loss_is_scaled_for_ga=False)
+    assert compatfix.check(trainer_for(models.llama(), data.tokens(8, ragged=True), cls)).outcome == "off in direction"
+
+
+@newest
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda *args: mean(*args) / 4, "divided by 4"),
+        (lambda *args: mean(*args) * (1 + torch.rand(())), "random"),
+        (lambda *args: {}["missing"], "KeyError"),
+    ],
+)
+def test_it_says_why_it_cannot_tell(loss, reason):
+    verdict = compatfix.check(trainer_for(models.llama(), data.tokens(8), overriding(loss)))
+    assert (verdict.ok, verdict.outcome) == (False, "cannot tell")
+    assert reason in verdict.detail
+
+
+def test_a_stream_that_can_be_read_once_is_not_used_up():
+    stream = data.Stream(row for row in data.tokens(8))
+    assert compatfix.check(trainer_for(models.llama(), stream)).outcome == "cannot tell"
+    assert len(list(stream)) == 8
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "bf16": True}], ids=str)
+def test_training_after_it_equals_training_without_it(patched, options, tmp_path):
+    def run(folder, checked):
+        events, sizes = [], []
+
+        class Events(transformers.TrainerCallback):
+            def __getattribute__(self, name):
+                return (
+                    (lambda *args, **kwargs: events.append(name))
+                    if name.startswith("on_")
+                    else object.__getattribute__(self, name)
+                )
+
+        model = NOISY("ForMaskedLM")
+        model.register_buffer("calls", torch.zeros(()))
+
+        def count(module, args, kwargs):
+            module.calls += 1
+            sizes.append(len(kwargs["input_ids"]))
+
+        model.register_forward_pre_hook(count, with_kwargs=True)
+        parts = {"callbacks": [Events()], "data_collator": masking}
+        trainer = trainer_for(model, data.tokens(16), parts=parts, output_dir=str(folder), **options)
+        for _ in range(2):
+            if checked:
+                assert compatfix.check(trainer).outcome != "cannot tell"
+            trainer.train()
+        assert max(sizes) <= 4
+        history = [entry.get("loss") for entry in trainer.state.log_history]
+        weights = torch.cat([one.flatten().float() for one in model.state_dict().values()]).tolist()
+        return weights, history, events, random.random(), numpy.random.rand(), [file.name for file in folder.glob("*")]
+
+    if patched:
+        compatfix.apply()
+    assert run(tmp_path / "checked", True) == run(tmp_path / "plain", False)

@@ -1,0 +1,243 @@
+"""Code written for an earlier release."""
+
+import dataclasses
+import inspect
+import json
+import runpy
+from pathlib import Path
+from types import MethodType
+
+import pytest
+import transformers
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+
+import compatfix
+from compatfix.probes.kit import data, models, training
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+renamed = pytest.mark.on(transformers=("5.15.0",))
+HERE = Path(__file__).parent
+
+
+def fault(cls):
+    return training.against_one_batch(
+        models.llama(), data.tokens(8), training.next_token, cls=cls, gradient_accumulation_steps=4
+    )
+
+
+class OldMixin:
+    def compute_loss(self, model, inputs, return_outputs=False):
+        return super().compute_loss(model, inputs, return_outputs) * 1.0
+
+    def training_step(self, model, inputs):
+        return super().training_step(model, inputs)
+
+    def log(self, logs):
+        super().log({**logs, "mine": 1})
+
+    def _get_train_sampler(self):
+        return super()._get_train_sampler()
+
+
+class DefinedBefore(OldMixin, Trainer):
+    pass
+
+
+@dataclasses.dataclass
+class ConfigBefore(TrainingArguments):
+    beta: float = 0.1
+
+
+def test_a_script_written_for_4_40_gives_the_losses_that_it_gives_there():
+    compatfix.apply()
+    losses = runpy.run_path(str(HERE / "script_for_4_40.py"))["main"]()
+    # Measured on 4.40.2. The matrix runs this test there too, so the figures cannot drift from it.
+    assert losses == pytest.approx(json.loads((HERE / "script_for_4_40.json").read_text()), abs=2e-4)
+
+
+@pytest.mark.on(transformers=("4.52.0",))
+def test_mixins_defined_before_apply_warn_once_each(said):
+    compatfix.apply()
+    assert fault(DefinedBefore) is None
+    assert fault(DefinedBefore) is None
+    assert [len(said(f"OldMixin.{name} ")) for name in vars(OldMixin) if not name.startswith("__")] == [1] * 4
+    compatfix.revert()
+    with pytest.raises(TypeError):
+        fault(DefinedBefore)
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+def test_new_code_can_call_old_code_through_super():
+    compatfix.apply()
+
+    class New(DefinedBefore):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch=num_items_in_batch)
+
+    assert fault(New) is None
+
+
+def test_an_old_function_assigned_to_a_trainer():
+    class Assigns(Trainer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.compute_loss = MethodType(lambda self, model, inputs: training.next_token(model, inputs), self)
+
+    compatfix.apply()
+    assert fault(Assigns) is None
+
+
+@pytest.mark.on(transformers=("4.47.0",))
+def test_private_methods_of_4_46():
+    class Old(Trainer):
+        def _maybe_log_save_evaluate(self, tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval):
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval)
+
+        def _save_checkpoint(self, model, trial, metrics=None):
+            super()._save_checkpoint(model, trial, metrics=metrics)
+
+        def get_batch_samples(self, epoch_iterator, num_batches):
+            return super().get_batch_samples(epoch_iterator, num_batches)
+
+    compatfix.apply()
+    options = {"cls": Old, "save_strategy": "steps", "save_steps": 1}
+    assert training.against_one_batch(models.llama(), data.tokens(2), training.next_token, **options) is None
+
+
+@pytest.mark.on(transformers=("4.48.1",))
+def test_without_the_accumulation_fix_an_old_override_still_crashes():
+    compatfix.apply(exclude=["gradient-accumulation"])
+    with pytest.raises(TypeError):
+        fault(DefinedBefore)
+
+
+@renamed
+def test_new_code_passes_untouched(said):
+    stock = training.arguments(output_dir="out", eval_strategy="epoch", warmup_steps=0.1).to_dict()
+    signatures = [inspect.signature(cls) for cls in (TrainingArguments, ConfigBefore, Trainer)]
+    compatfix.apply()
+    assert training.arguments(output_dir="out", eval_strategy="epoch", warmup_steps=0.1).to_dict() == stock
+    assert [inspect.signature(cls) for cls in (TrainingArguments, ConfigBefore, Trainer)] == signatures
+    assert not hasattr(TrainingArguments, "evaluation_strategy") and not hasattr(Trainer, "tokenizer")
+    assert fault(None) is None
+    assert not said("")
+
+
+@renamed
+def test_every_kind_of_subclass_takes_old_arguments(said):
+    compatfix.apply()
+
+    @dataclasses.dataclass
+    class ConfigAfter(ConfigBefore):
+        gamma: int = 1
+
+    class Plain(TrainingArguments):
+        def __init__(self, *args, delta=0, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    assert "gamma" in inspect.signature(ConfigAfter).parameters
+    for cls in (TrainingArguments, transformers.Seq2SeqTrainingArguments, ConfigBefore, ConfigAfter, Plain):
+        made = training.arguments(cls=cls, evaluation_strategy="epoch", warmup_ratio=0.25, warmup_steps=0)
+        assert (made.eval_strategy, made.get_warmup_steps(40), made.warmup_ratio) == ("epoch", 10, 0.25)
+        assert len(said(f": {cls.__name__}(): evaluation_strategy is eval_strategy")) == 1
+        assert dataclasses.replace(made, seed=1).warmup_steps == 0.25
+    compatfix.revert()
+    assert training.arguments(cls=ConfigAfter, gamma=2).gamma == 2
+
+
+@renamed
+@pytest.mark.parametrize(
+    ("old", "read", "wanted"),
+    [
+        ({"warmup_ratio": 1.0}, lambda made: made.get_warmup_steps(40), 40),
+        ({"warmup_ratio": 0.0, "warmup_steps": 7}, lambda made: made.get_warmup_steps(40), 7),
+        ({"group_by_length": True}, lambda made: made.train_sampling_strategy, "group_by_length"),
+        ({"group_by_length": False}, lambda made: made.train_sampling_strategy, "random"),
+        ({"adafactor": True}, lambda made: made.optim, "adafactor"),
+        ({"no_cuda": True}, lambda made: made.use_cpu, True),
+        ({"per_gpu_eval_batch_size": 3}, lambda made: made.eval_batch_size, 3),
+        ({"split_batches": True, "dispatch_batches": False}, lambda made: made.accelerator_config.split_batches, True),
+        ({"include_inputs_for_metrics": True}, lambda made: made.include_for_metrics, ["inputs"]),
+        ({"overwrite_output_dir": True, "save_safetensors": True}, lambda made: made.overwrite_output_dir, True),
+        ({}, lambda made: (made.overwrite_output_dir, made.evaluation_strategy), (False, "no")),
+    ],
+)
+def test_old_arguments_take_effect(old, read, wanted):
+    compatfix.apply()
+    assert read(TrainingArguments("out", **old)) == wanted
+
+
+@renamed
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"evaluation_strategy": "epoch", "eval_strategy": "no"}, "evaluation_strategy and eval_strategy"),
+        ({"warmup_ratio": 0.1, "warmup_steps": 5}, "warmup_ratio and warmup_steps"),
+        ({"save_safetensors": False}, "only safetensors"),
+        ({"past_index": 2}, "past_index=2"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(given, message):
+    compatfix.apply()
+    with pytest.raises(compatfix.OldArgumentError, match=message):
+        TrainingArguments("out", **given)
+
+
+@renamed
+def test_old_names_as_fields_and_assignments():
+    compatfix.apply()
+
+    @dataclasses.dataclass
+    class Defaults(TrainingArguments):
+        warmup_ratio: float = 0.5
+
+    assert [Defaults("out", **given).get_warmup_steps(10) for given in ({}, {"warmup_steps": 2})] == [5, 2]
+    made = TrainingArguments("out")
+    made.warmup_ratio = 0.3
+    assert made.get_warmup_steps(10) == 3
+
+
+@renamed
+def test_flags_and_config_files(tmp_path):
+    compatfix.apply()
+    parser = HfArgumentParser([ConfigBefore])
+    flags = "--output_dir out --no_cuda --evaluation_strategy=epoch --overwrite_output_dir --warmup-ratio 0.5 --beta 2"
+    keys = {
+        "no_cuda": True,
+        "evaluation_strategy": "epoch",
+        "overwrite_output_dir": True,
+        "warmup_ratio": 0.5,
+        "beta": 2,
+    }
+    (tmp_path / "old.json").write_text(json.dumps(keys))
+    parsed = [parser.parse_args_into_dataclasses(flags.split()), parser.parse_json_file(tmp_path / "old.json")]
+    for (made,) in [*parsed, parser.parse_yaml_file(tmp_path / "old.json")]:
+        assert (made.use_cpu, made.eval_strategy, made.overwrite_output_dir) == (True, "epoch", True)
+        assert (made.warmup_steps, made.beta) == (0.5, 2)
+    with pytest.raises(compatfix.OldArgumentError):
+        parser.parse_args_into_dataclasses([*flags.split(), "--eval_strategy", "no"])
+    with pytest.raises(ValueError, match="--unheard_of"):
+        parser.parse_args_into_dataclasses([*flags.split(), "--unheard_of"])
+
+
+@pytest.mark.on(transformers=("5.15.0",), tensorboard=())
+def test_logging_dir_still_gets_the_logs(tmp_path):
+    compatfix.apply()
+    options = {"logging_dir": str(tmp_path), "report_to": ["tensorboard"], "max_steps": 1}
+    training.trainer_for(models.llama(), data.tokens(2), **options).train()
+    assert list(tmp_path.glob("events.*"))
+
+
+@pytest.mark.on(transformers=("5.0.0",))
+@pytest.mark.parametrize("seq2seq", [False, True])
+def test_tokenizer(seq2seq):
+    compatfix.apply()
+    cls = transformers.Seq2SeqTrainer if seq2seq else Trainer
+    arguments, tokenizer = training.arguments(cls=transformers.Seq2SeqTrainingArguments), object()
+    trainer = cls(models.llama(), arguments, tokenizer=tokenizer)
+    assert trainer.tokenizer is trainer.processing_class is tokenizer
+    trainer = cls(models.llama(), arguments)
+    trainer.tokenizer = tokenizer
+    assert trainer.processing_class is tokenizer
+    with pytest.raises(compatfix.OldArgumentError, match="tokenizer and processing_class"):
+        cls(models.llama(), arguments, tokenizer=tokenizer, processing_class=object())

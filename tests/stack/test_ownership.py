@@ -1,0 +1,221 @@
+"""Whose loss it is decides what is done with it."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+from transformers import Trainer
+
+import compatfix
+from compatfix.probes.kit import data, models, training
+from compatfix.probes.kit.training import next_token, same_position
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+with_counts = pytest.mark.on(transformers=("4.46.0",))
+EVEN, RAGGED = data.tokens(8, prompt=1), data.tokens(8, ragged=True)
+accumulated = partial(training.against_one_batch, gradient_accumulation_steps=4)
+
+
+def overriding(loss, **attributes):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return loss(self, model, inputs, num_items_in_batch)
+
+    return type("Mine", (Trainer,), {"compute_loss": compute_loss, **attributes})
+
+
+def mean(self, model, inputs, count):
+    return next_token(model, inputs)
+
+
+def counted(self, model, inputs, count):
+    return next_token(model, inputs, reduction="sum") / count
+
+
+def halved_in_place(self, model, inputs, count):
+    loss = Trainer.compute_loss(self, model, inputs)
+    loss /= 4
+    return loss
+
+
+class Bag(torch.nn.Embedding):
+    def __init__(self, divisor=1):
+        torch.manual_seed(0)
+        super().__init__(data.WORDS, data.WORDS)
+        self.divisor = divisor
+
+    def forward(self, input_ids, labels, **kwargs):
+        logits = super().forward(input_ids)
+        return {"loss": cross_entropy(logits.flatten(0, 1), labels.flatten()) / self.divisor, "logits": logits}
+
+
+AMBIGUOUS = {
+    "a plain mean": (models.llama, overriding(mean)),
+    "divided by hand": (models.llama, overriding(lambda *args: mean(*args) / 4)),
+    "upstream's, divided in place": (models.llama, overriding(halved_in_place)),
+    "a forward that ignores the count": (Bag, None),
+    "a forward that divides": (partial(Bag, 4), None),
+}
+
+
+@pytest.mark.parametrize("case", AMBIGUOUS)
+def test_an_ambiguous_loss_is_left_exactly_as_released(case, said):
+    make, cls = AMBIGUOUS[case]
+    run = partial(
+        training.record, rows=data.tokens(16, ragged=True), cls=cls, gradient_accumulation_steps=4, max_steps=2
+    )
+    stock = run(make())
+    compatfix.apply()
+    for before, after in zip(stock, run(make())):
+        assert torch.equal(before.gradient, after.gradient) and before.loss == after.loss
+    assert len(said("trainer.loss_is_scaled_for_ga = False")) == models.has_shared_losses()
+
+
+def opts_out_in_init(self, *args, **kwargs):
+    Trainer.__init__(self, *args, **kwargs)
+    self.model_accepts_loss_kwargs = False
+
+
+DECLARED = {
+    "not scaled": overriding(mean, loss_is_scaled_for_ga=False),
+    "opted out in __init__": overriding(mean, __init__=opts_out_in_init),
+    "opted out in the class": overriding(mean, model_accepts_loss_kwargs=False),
+}
+
+
+@pytest.mark.parametrize("case", DECLARED)
+@pytest.mark.parametrize("make", [models.llama, partial(models.bert, "ForMaskedLM")], ids=["llama", "bert"])
+def test_a_declared_mean_is_weighted_by_rows(case, make, said):
+    compatfix.apply()
+    assert accumulated(make(), EVEN[:7], next_token, cls=DECLARED[case]) is None
+    assert not said("cannot tell")
+
+
+def test_a_loss_declared_as_scaled_is_used_as_it_is():
+    class Scaled(Trainer):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return next_token(model, inputs) / 4
+
+    compatfix.apply()
+    assert accumulated(models.bert("ForMaskedLM"), EVEN, next_token, cls=Scaled) is None
+
+
+def test_a_model_can_opt_out():
+    compatfix.apply()
+    model = Bag()
+    model.accepts_loss_kwargs = False
+    assert accumulated(model, RAGGED, same_position) is None
+
+
+@pytest.mark.parametrize("case", ["llama", "bert"])
+def test_upstreams_loss_handed_back_untouched_is_mended(case):
+    class PassesOn(Trainer):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    compatfix.apply()
+    make, objective = (
+        (models.llama, next_token) if case == "llama" else (partial(models.bert, "ForMaskedLM"), same_position)
+    )
+    calls_the_model = overriding(lambda self, model, inputs, count: model(**inputs).loss)
+    for cls in (PassesOn, calls_the_model):
+        assert accumulated(make(), RAGGED, objective, cls=cls) is None
+
+
+@with_counts
+def test_an_override_that_adds_to_upstreams_loss_gets_the_right_count():
+    compatfix.apply()
+    doubled = overriding(lambda self, model, inputs, n: 2 * Trainer.compute_loss(self, model, inputs, False, n))
+    assert accumulated(models.llama(), RAGGED, lambda *args: 2 * next_token(*args), cls=doubled) is None
+
+
+@with_counts
+def test_a_loss_seen_to_be_divided_by_the_count_is_mended(said):
+    compatfix.apply()
+    assert (
+        accumulated(models.llama(), data.tokens(8, ragged=True, prompt=1), next_token, cls=overriding(counted)) is None
+    )
+    assert not said("cannot tell")
+
+
+@with_counts
+@pytest.mark.parametrize("shifts", [True, False])
+def test_a_users_loss_keeps_the_stock_count_until_it_declares(shifts, said):
+    counts = []
+
+    def loss(outputs, labels, num_items_in_batch):
+        counts.append(int(num_items_in_batch))
+        logits, labels = (outputs.logits[:, :-1], labels[:, 1:]) if shifts else (outputs.logits, labels)
+        return cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / num_items_in_batch
+
+    run = partial(accumulated, rows=RAGGED, objective=next_token if shifts else same_position)
+    compatfix.apply(exclude=["shifted-token-count"])
+    run(models.llama(), parts={"compute_loss_func": loss})
+    compatfix.apply()
+    run(models.llama(), parts={"compute_loss_func": loss})
+    assert len(set(counts)) == 1
+    assert len(said("loss_shifts_labels")) == 1
+    loss.loss_shifts_labels = shifts
+    assert run(models.llama(), parts={"compute_loss_func": loss}) is None
+
+
+@with_counts
+def test_a_subclasss_own_count_is_not_replaced():
+    class Counts(Trainer):
+        loss_shifts_labels = True
+
+        def get_batch_samples(self, *args):
+            return super().get_batch_samples(*args)[0], torch.tensor(1000)
+
+    compatfix.apply()
+    over_1000 = lambda *args: next_token(*args, reduction="sum") / 1000  # noqa: E731
+    assert accumulated(models.llama(), RAGGED, over_1000, cls=Counts) is None
+
+
+def test_batches_need_not_be_dicts():
+    class OnTuples(Trainer):
+        loss_is_scaled_for_ga = False
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return next_token(model, dict(zip(("input_ids", "labels"), inputs)))
+
+        def floating_point_ops(self, inputs):
+            return 0
+
+    compatfix.apply()
+    parts = {"data_collator": lambda rows: tuple(data.collate(rows).values())}
+    trainer = training.trainer_for(
+        models.llama(), EVEN[:7], OnTuples, parts, gradient_accumulation_steps=4, max_steps=1
+    )
+    wanted = next_token(trainer.model, data.collate(EVEN[:7])).item()
+    assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
+
+
+def test_a_summed_ctc_loss_is_not_taken_for_a_mean():
+    sizes = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [5], "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(**models.LAYERS, **sizes, mask_time_prob=0.0, ctc_loss_reduction="sum")
+    rows = [{"input_values": torch.randn(100), "labels": torch.tensor([1, 2, 3])} for _ in range(8)]
+
+    def loss():
+        model = models.build("Wav2Vec2ForCTC", config)
+        return training.trainer_for(model, rows, gradient_accumulation_steps=4, max_steps=1).train().training_loss
+
+    stock = loss()
+    compatfix.apply()
+    assert loss() == stock
+
+
+def test_a_hidden_nan_is_warned_of_once_and_a_finite_loss_never(said):
+    compatfix.apply()
+    model = models.llama()
+    training.record(model, EVEN, max_steps=2)
+    assert not said("NaN")
+    model.lm_head.weight.data[0, 0] = torch.inf
+    training.record(model, EVEN, max_steps=2)
+    assert len(said("NaN")) == 1

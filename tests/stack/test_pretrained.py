@@ -1,0 +1,38 @@
+"""Pretrained models, downloaded from the hub once (about 600 MB)."""
+
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix.probes.kit import training
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+def test_a_pretrained_vit_resumes_to_the_weights_of_an_unbroken_run():
+    compatfix.apply()
+    rows = [{"pixel_values": torch.randn(3, 224, 224), "labels": torch.tensor(number)} for number in range(3)]
+
+    def run(resume=None, **options):
+        model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+        options.update(per_device_train_batch_size=1, max_steps=3, optim="sgd", learning_rate=0.01)
+        trainer = training.trainer_for(model, rows, **options)
+        trainer.train(resume)
+        return trainer
+
+    whole = run(save_strategy="steps", save_steps=2)
+    resumed = run(f"{whole.args.output_dir}/checkpoint-2")
+    assert all(torch.equal(*pair) for pair in zip(whole.model.parameters(), resumed.model.parameters()))
+
+
+@pytest.mark.on(transformers=("4.46.0", "4.46.1"))
+def test_the_example_fine_tunes_a_compiled_model(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "compiled_fine_tune.py"
+    os.chdir(tmp_path)
+    plain, losses = runpy.run_path(str(example))["main"]()
+    assert losses[0] == pytest.approx(plain, rel=1e-3)
+    assert losses[-1] < losses[0]

@@ -1,0 +1,38 @@
+"""In every environment, each fix is broken unpatched and fine patched, or not applied and fine."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import compatfix
+from compatfix import verification
+from tools import expectations
+
+from .conftest import STACK
+
+
+def test_every_expected_probe_runs_and_agrees_with_its_record():
+    expected = expectations.expected(expectations.runnable(STACK), STACK)
+    results = list(verification.run(expected))
+    assert {result.task for result in results} == set(expected)
+    wrong = [expectations.disagreement(task, expected[task], *outcome, STACK) for task, *outcome in results]
+    assert not any(wrong), "\n".join(filter(None, wrong))
+
+
+@pytest.mark.on(transformers=(None, "5.0.0"))
+def test_fixes_are_applied_exactly_where_they_are_needed():
+    compatfix.apply(strict=True)
+    import transformers.trainer  # noqa: F401
+
+    for fix in compatfix.status():
+        assert fix.state == ("applied" if fix.affected else "not needed"), fix
+
+
+@pytest.mark.on(peft=("0.16.0", "0.18.0"), transformers=("5.0.0",))
+def test_doctor_names_a_clash_that_has_no_patch():
+    doctor = subprocess.run([sys.executable, "-m", "compatfix", "doctor", "--json"], capture_output=True, text=True)
+    clash = next(fix for fix in json.loads(doctor.stdout)["fixes"] if fix["id"] == "peft-hybrid-cache")
+    assert (doctor.returncode, clash["affected"], clash["mended"]) == (1, True, False)
+    assert "peft>=0.18" in clash["note"]

@@ -1,0 +1,152 @@
+"""Stop, resume, finish, and end with the weights of an unbroken run."""
+
+import pickle
+import tempfile
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import compatfix
+from compatfix.probes.kit import data, models, training
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+converts = pytest.mark.on(transformers=("4.52.4",))
+TEXT = data.tokens(20, ragged=True)
+PICTURES = [{"pixel_values": torch.randn(3, 8, 8), "labels": row["labels"]} for row in data.classes(20)]
+SAVING = {"save_strategy": "steps", "save_steps": 1, "learning_rate": 0.01}
+CASES = {
+    "tied, with dropout": (partial(models.llama, tie_word_embeddings=True, attention_dropout=0.3), TEXT),
+    "mixtral": (partial(models.mixtral, num_local_experts=12), TEXT),
+    "vit": (models.vit, PICTURES),
+    "llava": (models.llava, TEXT),
+}
+FAMILIES = [pytest.param(name, marks=converts) if name == "llava" else name for name in CASES]
+
+
+def same_weights(one, other):
+    return all(torch.equal(*pair) for pair in zip(one.state_dict().values(), other.state_dict().values()))
+
+
+def in_shards(model):
+    model.save_pretrained = partial(model.save_pretrained, max_shard_size=2000)
+    return model
+
+
+def trained(model, rows, resume=None, **options):
+    trainer = training.trainer_for(model, rows, **{**SAVING, **options})
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("sharded", [False, True], ids=["one file", "shards"])
+def test_a_resumed_run_ends_like_an_unbroken_one(case, sharded):
+    compatfix.apply()
+    make, rows = CASES[case]
+    whole = trained(in_shards(make()) if sharded else make(), rows[:8], max_steps=7)
+    checkpoint = f"{whole.args.output_dir}/checkpoint-6"
+    assert same_weights(trained(make(), rows[:8], checkpoint, max_steps=7).model, whole.model)
+    compatfix.revert()
+    assert same_weights(type(whole.model).from_pretrained(f"{whole.args.output_dir}/checkpoint-7"), whole.model)
+
+
+def test_from_every_checkpoint_of_epochs_with_a_short_last_window():
+    compatfix.apply()
+    options = {"gradient_accumulation_steps": 4, "max_steps": 8}
+    whole = trained(models.llama(), TEXT, **options)
+    for stop in range(1, 8):
+        resumed = trained(models.llama(), TEXT, f"{whole.args.output_dir}/checkpoint-{stop}", **options)
+        assert same_weights(resumed.model, whole.model), stop
+        assert type(resumed.state.global_step) is int
+
+
+@pytest.mark.on(transformers=(None, "4.52.0"))
+def test_a_resume_on_other_data_warns(said):
+    compatfix.apply()
+    first = trained(models.llama(), TEXT, gradient_accumulation_steps=4, max_steps=2)
+    trained(
+        models.llama(), TEXT[:14], f"{first.args.output_dir}/checkpoint-2", gradient_accumulation_steps=4, max_steps=3
+    )
+    assert said("may not land on the batch")
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_the_best_model_is_loaded_at_the_end(case):
+    compatfix.apply()
+    make, rows = CASES[case]
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    options = {"evaluation_strategy": "steps", "eval_steps": 1, "parts": {"eval_dataset": rows[:2]}, **best}
+    trainer = trained(make(), rows[:2], max_steps=3, **options)
+    assert trainer.state.best_model_checkpoint.endswith("-1")
+    assert same_weights(trainer.model, type(trainer.model).from_pretrained(trainer.state.best_model_checkpoint))
+
+
+@converts
+@pytest.mark.parametrize("case", FAMILIES)
+def test_a_checkpoint_written_without_compatfix_resumes_into_a_pretrained_model(case):
+    make, rows = CASES[case]
+    folder = tempfile.mkdtemp()
+    make().save_pretrained(folder)
+    load = partial(type(make()).from_pretrained, folder)
+    whole = trained(load(), rows, max_steps=2)
+    compatfix.apply(only=["resume-weights"])
+    assert same_weights(trained(load(), rows, f"{whole.args.output_dir}/checkpoint-1", max_steps=2).model, whole.model)
+
+
+@converts
+def test_a_trainable_tensor_that_is_not_restored_stops_the_run():
+    compatfix.apply()
+    checkpoint = f"{trained(models.llama(), TEXT, max_steps=1).args.output_dir}/checkpoint-1"
+    tensors = safetensors.torch.load_file(f"{checkpoint}/model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items() if name != "model.norm.weight"}
+    safetensors.torch.save_file(tensors, f"{checkpoint}/model.safetensors")
+    with pytest.raises(compatfix.NotRestoredError, match=r"model\.norm\.weight"):
+        trained(models.llama(), TEXT, checkpoint, max_steps=2)
+    frozen = models.llama()
+    frozen.model.norm.requires_grad_(False)
+    training.trainer_for(frozen, TEXT)._load_from_checkpoint(checkpoint)
+    assert torch.equal(frozen.lm_head.weight, tensors["lm_head.weight"])
+
+
+class Harmless:
+    pass
+
+
+@pytest.mark.on(torch=("2.6.0",))
+def test_only_numpys_types_are_allowed_and_only_during_the_load():
+    compatfix.apply()
+    checkpoint = f"{trained(models.llama(), TEXT, max_steps=1).args.output_dir}/checkpoint-1"
+    allowed = set(torch.serialization.get_safe_globals())
+    trained(models.llama(), TEXT, checkpoint, max_steps=2)
+    assert set(torch.serialization.get_safe_globals()) == allowed
+    torch.save({"python": Harmless()}, f"{checkpoint}/rng_state.pth")
+    with pytest.raises(pickle.UnpicklingError):
+        trained(models.llama(), TEXT, checkpoint, max_steps=2)
+
+
+@converts
+def test_llavas_smoothed_loss_scores_the_next_token():
+    compatfix.apply()
+    objective = partial(training.next_token, label_smoothing=0.1)
+    options = {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 4}
+    assert training.against_one_batch(models.llava(), TEXT, objective, **options) is None
+
+
+@pytest.mark.on(transformers=("4.48.3",))
+def test_a_model_that_shifted_twice_is_counted_right_as_well():
+    compatfix.apply()
+    still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "vocab_size": data.WORDS}
+    model = models.build("GitForCausalLM", transformers.GitConfig(vision_config=models.IMAGE, **models.LAYERS, **still))
+    rows = [
+        {**row, "pixel_values": one["pixel_values"], "attention_mask": row["input_ids"] > 0}
+        for row, one in zip(TEXT, PICTURES)
+    ]
+
+    def objective(model, batch):
+        logits = model(**batch).logits[:, -data.WIDTH : -1]
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+    assert training.against_one_batch(model, rows, objective, gradient_accumulation_steps=4) is None

@@ -1,0 +1,92 @@
+"""Real TRL and PEFT."""
+
+import pytest
+import torch
+
+import compatfix
+from compatfix.probes.kit import data, models, training
+
+pytestmark = pytest.mark.on(trl=())
+
+
+def first_step(method, batch, model):
+    from compatfix.probes.kit import preferences
+
+    options = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch, "max_steps": 1}
+    before = torch.cat([one.detach().flatten() for one in model.parameters()])
+    loss = preferences.trainer_for(method, model, optim="sgd", learning_rate=1.0, **options).train().training_loss
+    return loss, before - torch.cat([one.detach().flatten() for one in model.parameters()])
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO", "CPO", "ORPO"])
+def test_four_micro_batches_equal_one_batch(method, said):
+    compatfix.apply()
+    (wanted_loss, wanted), (loss, step) = (first_step(method, batch, models.llama()) for batch in (8, 2))
+    assert loss == pytest.approx(wanted_loss, rel=1e-4)
+    assert (step - wanted).norm() < 1e-3 * wanted.norm()
+    assert not said("cannot tell")
+
+
+def test_check_works_on_sft():
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply()
+    verdict = compatfix.check(preferences.trainer_for("SFT", gradient_accumulation_steps=4))
+    assert verdict.ok, verdict
+
+
+def with_peft(kind):
+    import peft
+
+    options = {"LoraConfig": {"r": 2, "init_lora_weights": False}}.get(kind, {"num_virtual_tokens": 3})
+    return peft.get_peft_model(models.llama(), getattr(peft, kind)(task_type="CAUSAL_LM", **options))
+
+
+@pytest.mark.parametrize("kind", ["LoraConfig", "PromptTuningConfig"])
+def test_peft_counts_what_its_loss_scores(kind):
+    compatfix.apply()
+    rows = [{**row, "attention_mask": torch.ones(data.WIDTH)} for row in data.tokens(8, ragged=True)]
+    own = lambda model, batch: model(**batch).loss  # noqa: E731
+    assert training.against_one_batch(with_peft(kind), rows, own, gradient_accumulation_steps=4) is None
+
+
+def test_a_peft_checkpoint_resumes():
+    compatfix.apply()
+    runs = [
+        training.trainer_for(with_peft("LoraConfig"), data.tokens(8), max_steps=2, save_strategy="steps", save_steps=1)
+        for _ in range(2)
+    ]
+    runs[0].train()
+    runs[1].train(f"{runs[0].args.output_dir}/checkpoint-1")
+    assert all(torch.equal(*pair) for pair in zip(*(run.model.parameters() for run in runs)))
+
+
+@pytest.mark.on(transformers=("5.15.0",))
+def test_trls_configs_take_old_arguments():
+    compatfix.apply()
+    import trl
+
+    made = training.arguments(cls=trl.SFTConfig, bf16=False, warmup_ratio=0.5, evaluation_strategy="epoch")
+    assert (made.get_warmup_steps(10), made.eval_strategy) == (5, "epoch")
+
+
+@pytest.mark.on(sentence_transformers=())
+def test_sentence_transformers(tmp_path):
+    import datasets
+    import sentence_transformers as library
+
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply()
+    models.bert("Model").save_pretrained(tmp_path)
+    preferences.tokenizer().save_pretrained(tmp_path)
+    table = {"one": [f"t{4 + n} t9" for n in range(8)], "other": ["t5 t6"] * 8, "score": [n / 8 for n in range(8)]}
+
+    def loss(batch):
+        model = library.SentenceTransformer(str(tmp_path), device="cpu")
+        sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch, "max_steps": 1}
+        arguments = training.arguments(cls=library.SentenceTransformerTrainingArguments, **sizes)
+        parts = {"train_dataset": datasets.Dataset.from_dict(table), "loss": library.losses.CosineSimilarityLoss(model)}
+        return library.SentenceTransformerTrainer(model=model, args=arguments, **parts).train().training_loss
+
+    assert loss(2) == pytest.approx(loss(8), rel=1e-4)

@@ -1,0 +1,37 @@
+"""Writes docs/fixes.md from the records: python -m tools.fix_table"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from compatfix import catalogue
+from compatfix.fix import CLASH, FAULT, OLD_CODE, SEVERITIES, Fix
+
+PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
+_SECTIONS = {FAULT: "Faults", CLASH: "Packages that clash", OLD_CODE: "Code written for an earlier release"}
+
+
+def _row(fix: Fix) -> str:
+    remedy = " ".join(filter(None, [fix.remedy, fix.advice, *(f"Requires `{one}`." for one in fix.requires)]))
+    cells = [f"[`{fix.id}`]({fix.upstream})", fix.severity, fix.releases(), fix.summary, remedy]
+    return f"| {' | '.join(cells)} |"
+
+
+def text() -> str:
+    """The page."""
+    fixes = sorted(catalogue.FIXES, key=lambda fix: list(SEVERITIES).index(fix.severity))
+    lines = ["# The fixes", "", "<!-- Written by `python -m tools.fix_table`. -->", ""]
+    lines += ["`compatfix explain FIX_ID` prints a fix in full, with the error text. Each id links to upstream."]
+    for kind, title in _SECTIONS.items():
+        lines += ["", f"## {title}", "", "| id | severity | releases | fault | with `apply()` |", "| --- " * 5 + "|"]
+        lines += [_row(fix) for fix in fixes if fix.kind == kind]
+    lines += ["", "## Severities", "", "| severity | what is lost |", "| --- | --- |"]
+    lines += [f"| {name} | {meaning} |" for name, meaning in SEVERITIES.items()]
+    lines += ["", "## Shown only on a stand-in", "", "These ran on the real libraries, but not on a GPU or TPU.", ""]
+    lines += ["| id | stand-in |", "| --- | --- |"]
+    lines += [f"| `{fix.id}` | {fix.stand_in} |" for fix in fixes if fix.stand_in]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(text())
