@@ -1,0 +1,27 @@
+"""python -m benchmarks [startup] [steps] [commands]: prints a table, and exits 1 if a target is missed."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+GROUPS = ("startup", "commands", "steps")
+
+
+def main() -> int:
+    """Run the groups that are named, or all."""
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"no benchmark {min(unknown)}; there are {', '.join(GROUPS)}")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", CUDA_VISIBLE_DEVICES="")
+    print("| measure | result | target |\n| --- | --- | --- |")
+    missed = False
+    for group in sys.argv[1:] or GROUPS:
+        for name, result, target, met in importlib.import_module(f"{__package__}.{group}").figures():
+            print(f"| {name} | {result} | {target}{'' if met else ': MISSED'} |", flush=True)
+            missed |= not met
+    return int(missed)
+
+
+sys.exit(main())
