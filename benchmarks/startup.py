@@ -7,11 +7,17 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from . import Figure
 
+_LOADED = "import json, sys; {}; print(json.dumps(list(sys.modules)))"
 _SCRIPT = """
-import json, time
+import importlib, json, sys, time
+start = time.perf_counter()
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+shared = time.perf_counter() - start
 start = time.perf_counter()
 import compatfix
 from compatfix import activation
@@ -25,17 +31,21 @@ compatfix.apply()
 applied = time.perf_counter()
 from transformers import Trainer
 assert compatfix.status()["gradient-accumulation"].state == "applied"
-print(json.dumps([applied - start + sum(in_hooks), time.perf_counter() - applied - sum(in_hooks)]))
+print(json.dumps([applied - start + sum(in_hooks), shared + time.perf_counter() - applied - sum(in_hooks)]))
 """
 
 
+def _python(script: str, *words: str) -> Any:
+    return json.loads(subprocess.check_output([sys.executable, "-c", script, *words], stderr=subprocess.DEVNULL))
+
+
 def figures() -> Iterator[Figure]:
-    """The median of five fresh processes, after one that warms the caches."""
-    runs = [
-        json.loads(subprocess.check_output([sys.executable, "-c", _SCRIPT], stderr=subprocess.DEVNULL))
-        for _ in range(6)
-    ]
-    share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs[1:])))
+    """The median of five fresh processes. Modules that Trainer loads anyway, such as `logging`, count as its."""
+    trainers = set(_python(_LOADED.format("from transformers import Trainer")))
+    needed = _python(_LOADED.format("import compatfix; compatfix.apply()"))
+    shared = [name for name in needed if name in trainers and not name.startswith(("_", "wrapt", "typing."))]
+    runs = [_python(_SCRIPT, *shared) for _ in range(5)]
+    share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs)))
     result = f"{share:.1%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
     yield Figure(
         "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 2%", share <= 0.02

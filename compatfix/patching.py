@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -46,6 +47,11 @@ class Patcher:
         """Wrap a function or method, which must have the parameters named in `takes`."""
         self.set(owner, name, self.switched(_expect(owner, name, takes), wrapper))
 
+    def wrap_users(self, owner: type, name: str, wrapper: Wrapper) -> None:
+        """Wrap a method of a class that may be the user's, and so may be pickled by value."""
+        stock = getattr(owner, name)
+        self.set(owner, name, Portable(self.switched(stock, wrapper), vars(owner)[name]))
+
     def wrap_everywhere(self, module: Any, name: str, wrapper: Wrapper, packages: tuple[str, ...]) -> None:
         """Wrap a function in its module, and wherever a loaded module of `packages` has imported it by name."""
         stock = _expect(module, name, ())
@@ -82,6 +88,25 @@ class Patcher:
             owner, name, before, ours = self._made.pop()
             if _own(owner, name) is ours:
                 _put(owner, name, before)
+
+
+class Portable:
+    """A method that is pickled as the one which it replaced.
+
+    cloudpickle, and the hashing behind the cache of `datasets`, save a script's classes with all that they hold.
+    """
+
+    def __init__(self, patched: Any, stock: Any) -> None:
+        self.__wrapped__, self._stock = patched, stock
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self.__wrapped__.__get__(instance, owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self._stock,), 0)
 
 
 class Shadow:

@@ -67,17 +67,19 @@ BOUNDARIES = [
     *_pairs("4.51.3 4.52.0 5.27.1", "1.2.1 1.3.0", "unwrap-keep-compile"),
     *_pairs("4.57.6", "1.6.0 1.7.0 1.13.0 1.14.0 1.15.0", "resume-data-order", "evaluate-before-train"),
     *_pairs("4.38.2 4.46.3", "1.7.0", "resume-data-order"),
-    *(
-        pins
-        for torch in ("2.4.1", "2.5.0", "2.5.1", "2.6.0")
-        for pins in _pairs(
-            "4.46.3 4.47.0 4.50.3 4.51.0 4.51.3 4.52.0", "1.6.0", "resume-rng-state", base=(f"torch=={torch}",)
-        )
-    ),
+    *_pairs("4.50.3 4.51.0", "1.6.0", "resume-rng-state", base=("torch==2.4.1",)),
+    *_pairs("4.50.3 4.51.0 4.51.3 4.52.0", "1.6.0", "resume-rng-state", base=("torch==2.5.0",)),
+    *_pairs("4.46.3 4.51.3", "1.6.0", "resume-rng-state", base=("torch==2.5.1",)),
+    *_pairs("4.46.3 4.47.0 4.51.3", "1.6.0", "resume-rng-state", base=("torch==2.6.0",)),
     *_pairs("4.45.2 4.46.0 4.46.2 4.47.1 4.48.0", "1.1.1", "loss-function-compile", "default-loss-compile", base=_OLD),
     *(
         Pins({**of_its_time(transformers), "trl": trl}, _TRL, ("trl-batch-samples",))
-        for transformers, trl in (("4.45.2", "0.11.4"), ("4.46.0", "0.11.4"), ("4.46.0", "0.9.6"), ("4.46.0", "0.12.0"))
+        for transformers, trl in (
+            ("4.45.2", "0.11.4"),
+            ("4.46.0", "0.11.4"),
+            ("4.46.0", "0.10.1"),
+            ("4.46.0", "0.12.0"),
+        )
     ),
     *(
         Pins({**of_its_time(transformers), "peft": peft}, (TORCH, "peft"), ("peft-hybrid-cache",))

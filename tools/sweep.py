@@ -43,7 +43,7 @@ def _install(pins: Pins, worker: int) -> tuple[str, dict[str, str | None]]:
         _uv("venv", "--python", sys.executable, home)
     links = ["--find-links", os.environ["PIP_FIND_LINKS"]] if os.environ.get("PIP_FIND_LINKS") else []
     wanted = [f"{package}=={version}" for package, version in pins.versions.items()]
-    _uv("pip", "install", "--python", python, *links, *pins.base, *wanted, "wrapt")
+    _uv("pip", "install", "--exact", "--python", python, *links, *pins.base, *wanted, "wrapt")
     found = json.loads(subprocess.check_output([python, "-c", _VERSIONS]))
     return python, {name: found.get(name) or found.get(name.replace("_", "-")) for name in PACKAGES}
 

@@ -12,6 +12,8 @@ from ..errors import CompatfixError
 
 MAX_BYTES = 16 * 2**20
 
+_INVISIBLE = {0xA0: " ", 0xFEFF: None}  # from a web page, and from files that were joined
+
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -53,7 +55,7 @@ def read(path: str, included_at: str = "") -> File:
         raise BadInput(f"{prefix}{name} is larger than the limit of {MAX_BYTES // 2**20} MiB")
     # A byte that is not UTF-8 is harmless in a comment, and is reported with its line anywhere else.
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
-    file = File(name, re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace").replace("\xa0", " ")))
+    file = File(name, re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace").translate(_INVISIBLE)))
     for number, line in enumerate(file.lines, 1):
         if "\0" in line:
             raise BadInput(f"{file.at(number)}: a NUL byte: the file is binary, or UTF-16 without a byte order mark")

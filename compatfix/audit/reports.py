@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 
+from ..versions import parse
 from .claims import Claim, checked, package_named
 from .files import File
 
 _ENV = re.compile(
-    r"[\s>*+•-]*[`*]*(transformers|accelerate|pytorch|trl|peft)[`*]* version( ?\([^)]*\))?[*]*:[*\s]*(.*)",
+    r"[\s>*+•-]*[`*]*(?P<name>transformers|accelerate|pytorch|trl|peft)[`*]* version"
+    r"( ?\([^)]*\))?[*]*:[*\s]*(?P<value>.*)",
     re.IGNORECASE,
 )
+_PIN = re.compile(r"[\s>*`-]*(?P<name>[\w.-]+)(\[[^]]*\])?\s*==\s*(?P<value>\S+)")
 _LIST_HEADER = re.compile(r"\s*Package\s+Version\b")
-_LIST_ROW = re.compile(r"\s*([\w.-]+)\s+(\S+)")
+_LIST_ROW = re.compile(r"\s*(?P<name>[\w.-]+)\s+(?P<value>\d\S*)")
 _ABSENT = ("not installed", "not found", "n/a")
 
 
@@ -22,19 +25,24 @@ def recognises(file: File) -> bool:
 
 
 def claims(file: File) -> list[Claim]:
-    """The versions in it. Lines of any other kind are the report's prose."""
-    found, in_list = [], False
+    """The versions in it, pins among them. Lines of any other kind are the report's prose."""
+    found, unread, in_list = [], [], False
     for number, line in enumerate(file.lines, 1):
         in_list = in_list or bool(_LIST_HEADER.match(line))
-        if entry := _ENV.match(line[:300]):
-            name, value = entry[1].lower().replace("pytorch", "torch"), entry[3].strip()
-        elif in_list and (entry := _LIST_ROW.match(line)):
-            name, value = entry[1], entry[2]
-        else:
+        labelled = _ENV.match(line[:300])
+        entry = labelled or _PIN.match(line[:300]) or (_LIST_ROW.match(line[:300]) if in_list else None)
+        package = entry and package_named(entry["name"].lower().replace("pytorch", "torch"))
+        if not entry or not package:
             continue
-        package, where = package_named(name), file.at(number)
-        if package and value.lower().startswith(_ABSENT):
+        where, value = file.at(number), entry["value"].strip()
+        version = (value.split() or [""])[0].strip("`*,;.")
+        if value.lower().startswith(_ABSENT):
             found.append(Claim(package, where, absent=True))
-        elif package and value:
-            found.append(Claim(package, where, version=checked(value.split()[0].strip("`*"), where)))
+        elif parse(version):
+            found.append(Claim(package, where, version=version))
+        elif labelled and value:
+            unread.append(Claim(package, where, version=version))
+    for one in unread:
+        if all(other.package != one.package for other in found):
+            checked(one.version, one.where)
     return found

@@ -20,7 +20,9 @@ _OPTION = re.compile(
     r"(-[ifZ]|--(index-url|extra-index-url|no-index|find-links|no-binary|only-binary|prefer-binary|require-hashes"
     r"|pre|trusted-host|use-feature|all-releases|only-final|no-deps|index-strategy|torch-backend)\b)"
 )
-_LINE_OPTIONS = re.compile(r"\s(--(hash|config-settings|global-option|install-option)|-C)\b.*")
+_LINE_OPTIONS = re.compile(r"\s(--[a-z]|-[Cfi]\s).*")
+_TOOL_REMARK = re.compile(r"(WARNING|DEPRECATION|warning): |\[notice\] |Using Python \d")
+_REVISION = re.compile(r"(://[^/]*/[^@]*)@.*")
 _LOCATION = re.compile(r"[\w+.-]+://|git\+|file:|[./~\\$]|[A-Za-z]:[\\/]|[\w.-]+[/\\]|[^\s@]+\.(whl|zip|tar\.gz)\b")
 
 
@@ -51,13 +53,13 @@ def _claims(file: File, chain: tuple[str, ...], constraint: bool, seen: set[tupl
             if (key := (os.path.realpath(path), limits)) not in seen:
                 seen.add(key)
                 yield from _claims(read(path, where), (*chain, key[0]), limits, seen)
-        elif not _OPTION.match(line) and (claim := _claim(line, where)):
+        elif not _OPTION.match(line) and not _TOOL_REMARK.match(line) and (claim := _claim(line, where)):
             yield claim._replace(constraint=constraint)
 
 
 def _included_path(file: File, target: str, where: str, chain: tuple[str, ...]) -> str:
     target = target.strip("\"'")
-    if not target or "://" in target:
+    if not target or "://" in target or re.search(r":\S*@", target):
         raise BadInput(f"{where}: an include must name a local file, because the audit is offline")
     path = os.path.join(os.path.dirname(file.name) or os.curdir, target.replace("\\", "/"))
     if os.path.realpath(path) in chain:
@@ -78,6 +80,8 @@ def _claim(line: str, where: str) -> Claim | None:
     except (InvalidRequirement, ValueError, RecursionError) as error:
         # The line itself is not shown: a mistyped one can hold a password that no pattern would find.
         name = re.match(r"[A-Za-z][\w.-]{0,40}(?=\s*[=<>~!\[])", line)
+        if name and not package_named(name[0]) and re.fullmatch(r"[\w.-]+==\d[\w.+~:-]*", line):
+            return None  # a system package with a version from before the standard, as pip freeze prints it
         about = f" for {name[0]}" if name else ""
         raise BadInput(f"{where}: not a valid requirement{about}; expected a form like name==1.2.3") from error
     package = package_named(requirement.name)
@@ -102,14 +106,14 @@ def _located(location: str, where: str) -> Claim | None:
     if egg := re.search(r"[#&]egg=([\w.-]+)", location):
         names = [egg[1]]
     else:
-        names = re.split(r"[/\\]", re.split(r"[#?;\[]", location)[0].strip())[::-1]
+        names = re.split(r"[/\\]", re.split(r"[#?;\[]", _REVISION.sub(r"\1", location))[0].strip())[::-1]
     wheel = re.fullmatch(r"([\w.]+)-([^-]+)-.+\.whl", names[0].replace("%2B", "+").replace("%2b", "+"))
     if wheel:
         package = package_named(wheel[1])
         return Claim(package, where, version=wheel[2]) if package and parse(wheel[2]) else None
     # An archive or a branch can follow the repository's name in a URL; a local path ends with it.
     for name in names if "://" in location and not location.startswith("file:") else filter(None, names[:2]):
-        if package := package_named(re.split(r"@|\.git$|\.git@|-\d", name)[0]):
+        if package := package_named(re.split(r"\.git$|-\d", name)[0]):
             return _hidden(Claim(package, where))
         if "://" not in location or location.startswith("file:"):
             break

@@ -64,6 +64,8 @@ def _compare(trainer: Any) -> Verdict:
     )
     if steps == 1:
         detail += " Your own run does not accumulate."
+    if any("BatchNorm" in type(module).__name__ for module in trainer.model.modules()):
+        detail += " Batch norm was frozen for this: in training, it makes micro-batches differ from one batch."
     if found.within(tolerance):
         return Verdict(CONSISTENT, f"{detail} This compares Trainer with itself, not with plain PyTorch.", *figures)
     if not reference.compare([whole], seed=1).within(tolerance):
@@ -72,7 +74,8 @@ def _compare(trainer: Any) -> Verdict:
     if steps > 1 and constant and _own_code(trainer):
         raise CannotTell(
             f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "
-            "it. If that is its scaling for accumulation, set `trainer.loss_is_scaled_for_ga = True`."
+            "it. Set `trainer.loss_is_scaled_for_ga = True` if that is its scaling for accumulation, and False if it "
+            "is part of the loss itself."
         )
     # Wrong weights among the micro-batches change the length a little too; a scaling fault changes it far more.
     scaled = max(abs(math.log(abs(factor) or 1e-30)) for factor in figures[:2]) > max(tolerance, 2 * found.direction)

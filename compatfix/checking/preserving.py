@@ -20,6 +20,7 @@ _DEPTH, _LARGEST = 4, 100_000
 
 def _keep_contents(stack: ExitStack, container: Any, depth: int = _DEPTH) -> None:
     """Restore a plain container, and those in it, in place: hooks' handles and callers hold the objects themselves."""
+    keep_generator(stack, container)
     if depth == 0 or not isinstance(container, (dict, list, set, deque)) or len(container) > _LARGEST:
         return
     if isinstance(container, dict):
@@ -37,6 +38,27 @@ def _keep_contents(stack: ExitStack, container: Any, depth: int = _DEPTH) -> Non
     stack.callback(restore)
     for value in inner:
         _keep_contents(stack, value, depth - 1)
+
+
+def keep_generator(stack: ExitStack, thing: Any) -> None:
+    """Restore a random generator of the user's own."""
+    if isinstance(thing, (torch.Generator, numpy.random.RandomState)):
+        stack.callback(thing.set_state, thing.get_state())
+    elif type(thing) is random.Random:
+        stack.callback(thing.setstate, thing.getstate())
+    elif isinstance(thing, numpy.random.Generator):
+        stack.callback(setattr, thing.bit_generator, "state", thing.bit_generator.state)
+
+
+def keep_loader(stack: ExitStack, loader: Any, depth: int = _DEPTH) -> None:
+    """Restore the generators and epochs of a data loader, its samplers and its dataset."""
+    attributes = getattr(loader, "__dict__", {})
+    for name, value in attributes.items():
+        keep_generator(stack, value)
+        if name in ("epoch", "iteration"):
+            stack.callback(attributes.__setitem__, name, value)
+        elif depth and name.endswith(("sampler", "dataloader", "dataset")):
+            keep_loader(stack, value, depth - 1)
 
 
 def _keep_modules(stack: ExitStack, roots: list[Any]) -> None:
@@ -83,6 +105,8 @@ def preserved(trainer: Any, **arguments: Any) -> Iterator[None]:
         _keep_modules(stack, [value for value in vars(trainer).values() if isinstance(value, torch.nn.Module)])
         for shared in (vars(trainer), GradientState._shared_state, AcceleratorState._shared_state, standing.aside):
             _keep_contents(stack, shared)
+        for tensor in (value for value in vars(trainer).values() if type(value) is torch.Tensor):
+            stack.callback(_restore_buffer, tensor, tensor.detach().clone())
         trainer.args = copy.copy(trainer.args)
         config = copy.deepcopy(getattr(trainer.args, "accelerator_config", None))
         (getattr(config, "gradient_accumulation_kwargs", None) or {}).pop("num_steps", None)

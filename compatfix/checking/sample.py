@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from ..fixes.steps.window import rows_in
-from .preserving import preserved, reseed
+from .preserving import keep_loader, preserved, reseed
 
 _IN_THIS_PROCESS = {
     "dataloader_num_workers": 0,
@@ -41,13 +42,15 @@ class _Noting:
 def take(trainer: Any, parts: int, rows: int) -> tuple[Any, list[Any]]:
     """One batch of `parts * rows` rows, and the same rows as `parts` micro-batches."""
     total = parts * rows
-    with preserved(trainer, per_device_train_batch_size=total, **_IN_THIS_PROCESS):
+    with preserved(trainer, per_device_train_batch_size=total, **_IN_THIS_PROCESS), ExitStack() as stack:
         reseed(0)
         trainer._train_batch_size = total
         if isinstance(trainer.train_dataset, torch.utils.data.IterableDataset):
             trainer.train_dataset = _copied(trainer.train_dataset, required=True)
         collator = trainer.data_collator = _Noting(_copied(trainer.data_collator))
-        whole = next(iter(trainer.get_train_dataloader()), None)
+        loader = trainer.get_train_dataloader()
+        keep_loader(stack, loader)
+        whole = next(iter(loader), None)
         examples: Any = collator.first_rows
         if whole is None or total not in (len(examples or ()), rows_in(whole)):
             raise CannotTell(f"the data loader did not give a batch of {total} rows.")

@@ -53,7 +53,7 @@ def _command(words: list[str]) -> list[str]:
     first = words[0]
     if first.startswith("-"):
         return [sys.executable, *words]
-    if first.endswith((".py", ".pyz")) and os.path.isfile(first):
+    if os.path.isfile(first) and (first.endswith((".py", ".pyz")) or not os.access(first, os.X_OK)):
         return [sys.executable, *words]
     # An environment that is not activated still has its launchers beside its Python.
     program = shutil.which(first) or shutil.which(first, path=os.path.dirname(sys.executable))

@@ -1,15 +1,14 @@
 """`logging_nan_inf_filter` leaves a non-finite loss out of the log without a word.
 
-Trainer already asks `if torch.isnan(loss) or torch.isinf(loss)` after each micro-batch. The loss that it is handed
-here overhears the answer, so nothing more is read from the device.
+Trainer tests each micro-batch's loss itself, so nothing more is read from the device: this only notices which
+branch it took. Between `training_step` and the next statement that a subclass can see, `floating_point_ops`, only
+the branch that hides a loss subtracts `_globalstep_last_logged`.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import contextmanager
 from typing import Any
 
 from .. import notices
@@ -18,43 +17,31 @@ from ..patching import Patcher, intercept
 from ..versions import Span
 
 
-@cache
-def _listening_type() -> Any:
-    import torch
-
-    plain = torch._C._disabled_torch_function_impl
-
-    class Answer(torch.Tensor):
-        __torch_function__ = plain
-
-        def __bool__(self) -> bool:
-            if answer := bool(super().__bool__()):
-                notices.say_once(
-                    "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows "
-                    "the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
-                    any_rank=True,
-                )
-            return answer
-
-    class Listening(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = plain(function, types, args, kwargs or {})
-            return result.as_subclass(Answer) if function is torch.isnan or function is torch.isinf else result
-
-    return Listening
-
-
-def _training_step(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    loss = stock(*args, **kwargs)
-    ordinary = type(loss) is sys.modules["torch"].Tensor and not loss.requires_grad
-    return loss.as_subclass(_listening_type()) if ordinary else loss
+class _Overheard(int):
+    def __rsub__(self, other: int) -> int:
+        notices.say_once(
+            "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows the "
+            "average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
+            any_rank=True,
+        )
+        return other - int(self)
 
 
 @contextmanager
 def _training(trainer: Any) -> Iterator[None]:
-    filtered = trainer.args.logging_nan_inf_filter and trainer.args.device.type != "xla"
-    with intercept(trainer, "training_step", _training_step) if filtered else nullcontext():
+    def training_step(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = stock(*args, **kwargs)
+        trainer._globalstep_last_logged = _Overheard(trainer._globalstep_last_logged)
+        return loss
+
+    def floating_point_ops(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer._globalstep_last_logged = int(trainer._globalstep_last_logged)
+        return stock(*args, **kwargs)
+
+    with (
+        intercept(trainer, "training_step", training_step),
+        intercept(trainer, "floating_point_ops", floating_point_ops),
+    ):
         yield
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..fix import OLD_CODE, Fix, Hook, source
 from ..patching import Patcher
-from ..versions import Span
+from ..versions import Span, loaded_in
 from .steps import ACCUMULATION, COUNT
 
 
@@ -48,6 +48,8 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         Added("training_step", COUNT, "4.46.0", _with_dividing_backward),
     )
     install(patcher, trainer_module.Trainer, table)
+    if loaded_in("transformers", Span("5.0.0")):
+        patcher.set(trainer_module.Trainer, "use_apex", False)  # every copy of the old training_step reads it
 
 
 FIX = Fix(

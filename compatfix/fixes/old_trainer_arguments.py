@@ -27,7 +27,8 @@ class _Tokenizer:
     def __set__(self, trainer: Any, tokenizer: Any) -> None:
         # New code can keep a tokenizer here beside an image or audio processor, which must stay the one saved.
         processor = vars(trainer).get("processing_class", _NOT_YET)
-        if processor is None or (processor is not tokenizer and hasattr(processor, "convert_tokens_to_ids")):
+        replaces = processor is None or (processor is not tokenizer and hasattr(processor, "convert_tokens_to_ids"))
+        if replaces and hasattr(tokenizer, "save_pretrained"):
             vars(trainer).pop("tokenizer", None)
             trainer.processing_class = tokenizer
             _say(trainer)

@@ -22,6 +22,9 @@ def _patch(patcher: Patcher, module: Any) -> None:
     rows = _rows()
     arguments.in_every_subclass(patcher, module.TrainingArguments, lambda init: arguments.renaming(rows, init, True))
     attributes.install(patcher, module.TrainingArguments, rows)
+    if "warmup_ratio" in rows:
+        renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
+        patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)
 
 
 def _patch_seq2seq(patcher: Patcher, module: Any) -> None:
@@ -34,7 +37,13 @@ def _patch_seq2seq(patcher: Patcher, module: Any) -> None:
 def _patch_parser(patcher: Patcher, module: Any) -> None:
     from .old_code import parser
 
-    parser.install(patcher, module, _rows())
+    parser.install(patcher, module.HfArgumentParser, _rows())
+
+
+def _patch_trl_parser(patcher: Patcher, module: Any) -> None:
+    from .old_code import parser
+
+    parser.install(patcher, module.TrlParser, _rows())
 
 
 def _patch_tensorboard(patcher: Patcher, module: Any) -> None:
@@ -61,6 +70,7 @@ FIX = Fix(
         Hook("transformers.training_args", _patch),
         Hook("transformers.training_args_seq2seq", _patch_seq2seq),
         Hook("transformers.hf_argparser", _patch_parser),
+        Hook("trl.scripts.utils", _patch_trl_parser),
         Hook("transformers.integrations.integration_utils", _patch_tensorboard),
     ),
     kind=OLD_CODE,

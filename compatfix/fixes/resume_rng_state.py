@@ -44,5 +44,5 @@ FIX = Fix(
     ),
     hooks=(Hook("transformers.trainer", _patch),),
     beyond_repair={"torch": Span(fixed="2.5.0")},
-    advice='torch below 2.5 cannot load the file with weights_only on: install "torch>=2.5" or "transformers>=4.52".',
+    advice='torch below 2.5 cannot load the file with weights_only on: install "torch>=2.5" or "transformers<4.51".',
 )

@@ -25,7 +25,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         for owner, function in overrides_of(trainer, "get_batch_samples"):
             if owner not in adapted and list(inspect.signature(function).parameters)[1:2] == ["model"]:
                 adapted.add(owner)
-                patcher.wrap(owner, "get_batch_samples", either)
+                patcher.wrap_users(owner, "get_batch_samples", either)
 
     when_used(patcher, trainer_module.Trainer, adapt)
 

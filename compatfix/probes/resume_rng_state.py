@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from . import Finding, crashes
 from .kit import data, models, training
 
@@ -11,4 +13,5 @@ def probe() -> Finding:
     first.train()
     second = training.trainer_for(models.llama(), data.tokens(4), max_steps=2)
     checkpoint = f"{first.args.output_dir}/checkpoint-1"
+    os.remove(f"{checkpoint}/optimizer.pt")  # from 4.52, upstream refuses it on torch below 2.6
     return crashes(lambda: second.train(checkpoint), "Weights only load failed", "the run resumes")

@@ -23,6 +23,11 @@ FORMS = {
         "-i https://example.org\ntransformers==4.46.0 \\\n  --hash=sha256:ab \\\n  --hash=sha256:cd\n",
     ),
     "range and pin": ("requirements.txt", "transformers>=4.40\n" + PIN + 'transformers==4.0; python_version < "3"'),
+    "as captured": (
+        "r.txt",
+        "WARNING: old pip\npython-debian==0.1.43ubuntu1\n\ufefftransformers==4.46.0 -f https://x.org",
+    ),
+    "env and a pin": ("r.md", "- Accelerate version: \nTransformers version: latest too\n\n" + PIN),
     "wheel": ("requirements.txt", "https://example.org/transformers-4.46.0-py3-none-any.whl"),
     "uv": (
         "uv.lock",
@@ -129,6 +134,10 @@ def test_without_a_pin_there_is_no_clean_bill(audit, command, tmp_path, line):
     assert report["packages"]["transformers"] is None and affected(report)["loss-function-compile"] is None
     status, out, _ = command("doctor", "--strict", "-r", tmp_path / "requirements.txt")
     assert status == 1 and "May be affected" in out
+
+
+def test_a_branchs_name_is_not_the_package(audit):
+    assert audit(PIN + "git+https://example.org/peft.git@fix/transformers")["packages"]["transformers"] == "4.46.0"
 
 
 def test_a_range_rules_out_what_lies_outside_it(audit):

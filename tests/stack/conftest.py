@@ -1,5 +1,6 @@
 """Tests on the installed real releases. Each runs in a fork, so it starts from an unpatched, unused stack."""
 
+import gc
 import logging
 import os
 import pickle
@@ -29,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
         import torch._dynamo  # noqa: F401  (imported once for all forks)
         import transformers.models.llama.modeling_llama
         import transformers.trainer  # noqa: F401
+
+        gc.freeze()  # upstream collects after every shard that it loads
 
 
 @pytest.hookimpl(tryfirst=True)

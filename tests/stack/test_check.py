@@ -85,6 +85,19 @@ def test_it_says_why_it_cannot_tell(loss, reason):
     assert reason in verdict.detail
 
 
+def test_a_samplers_own_generator_does_not_move():
+    generator = torch.Generator().manual_seed(1)
+
+    class Samples(transformers.Trainer):
+        def _get_train_sampler(self, *args):
+            return torch.utils.data.WeightedRandomSampler([1.0] * 8, 8, generator=generator)
+
+    compatfix.apply()
+    before = generator.get_state()
+    assert compatfix.check(trainer_for(models.llama(), data.tokens(8), Samples)).ok
+    assert torch.equal(generator.get_state(), before)
+
+
 def test_a_stream_that_can_be_read_once_is_not_used_up():
     stream = data.Stream(row for row in data.tokens(8))
     assert compatfix.check(trainer_for(models.llama(), stream)).outcome == "cannot tell"

@@ -80,7 +80,15 @@ def test_a_method_rebuilt_from_its_source_is_reported_as_displaced(said):
 
 def test_a_backend_that_was_never_run_is_left_alone(said):
     class OnApex(transformers.Trainer):
-        use_apex = property(lambda self: self.state.max_steps == 0 and self.is_in_train, lambda self, value: None)
+        """Claims apex as the run starts, and then trains without it."""
+
+        def train(self, **options):
+            self.use_apex = True
+            return super().train(**options)
+
+        def get_train_dataloader(self):
+            self.use_apex = False
+            return super().get_train_dataloader()
 
     stock = classifier_fault()
     compatfix.apply()

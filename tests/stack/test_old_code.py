@@ -195,6 +195,9 @@ def test_old_names_as_fields_and_assignments():
     made = TrainingArguments("out")
     made.warmup_ratio = 0.3
     assert made.get_warmup_steps(10) == 3
+    made.warmup_ratio = 0.0
+    assert made.get_warmup_steps(10) == 0
+    assert made.no_cuda is made.use_cpu and not hasattr(made, "no_cuda")
 
 
 @renamed
@@ -233,10 +236,12 @@ def test_logging_dir_still_gets_the_logs(tmp_path):
 def test_tokenizer(seq2seq):
     compatfix.apply()
     cls = transformers.Seq2SeqTrainer if seq2seq else Trainer
-    arguments, tokenizer = training.arguments(cls=transformers.Seq2SeqTrainingArguments), object()
+    arguments, tokenizer = training.arguments(cls=transformers.Seq2SeqTrainingArguments), models.llama().config
     trainer = cls(models.llama(), arguments, tokenizer=tokenizer)
     assert trainer.tokenizer is trainer.processing_class is tokenizer
     trainer = cls(models.llama(), arguments)
+    trainer.tokenizer = str.split  # nothing that Trainer could save
+    assert (trainer.tokenizer, trainer.processing_class) == (str.split, None)
     trainer.tokenizer = tokenizer
     assert trainer.processing_class is tokenizer
     with pytest.raises(compatfix.OldArgumentError, match="tokenizer and processing_class"):

@@ -1,5 +1,7 @@
 """Whose loss it is decides what is done with it."""
 
+import copy
+import pickle
 from functools import partial
 
 import pytest
@@ -176,6 +178,97 @@ def test_a_subclasss_own_count_is_not_replaced():
     compatfix.apply()
     over_1000 = lambda *args: next_token(*args, reduction="sum") / 1000  # noqa: E731
     assert accumulated(models.llama(), RAGGED, over_1000, cls=Counts) is None
+
+
+@with_counts
+def test_a_loss_function_that_a_subclass_defines_is_not_taken_for_upstreams():
+    class Own(transformers.LlamaForCausalLM):
+        def loss_function(self, logits, labels, vocab_size, num_items_in_batch=None):
+            total = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
+            return total / (num_items_in_batch or 1)
+
+    compatfix.apply()
+    assert accumulated(Own(models.llama().config), data.tokens(8, ragged=True, prompt=1), next_token) is None
+
+
+class Custom(Bag):
+    """A user's model without **kwargs, whose loss is a function of its logits and labels."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, input_ids, labels):
+        logits = torch.nn.Embedding.forward(self, input_ids)
+        return {"loss": self.loss(logits, labels), "logits": logits}
+
+
+def own(model, batch):
+    return model(**batch)["loss"]
+
+
+WEIGHTS = torch.arange(1.0, 4)
+ODD_LABELS = {
+    "from 1": (lambda ids: torch.tensor(3), lambda out, y: cross_entropy(out[:, 0, :3], y - 1, weight=WEIGHTS)),
+    "two columns": (lambda ids: torch.tensor([ids[1], -100]), lambda out, y: cross_entropy(out[:, 0], y[:, 0])),
+    "another ignored index": (
+        lambda ids: ids.masked_fill(ids > ids[0] * 4, 255),
+        lambda out, y: cross_entropy(out.flatten(0, 1), y.flatten(), ignore_index=255),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ODD_LABELS)
+def test_labels_that_a_users_model_reads_in_its_own_way(case):
+    compatfix.apply()
+    label, loss = ODD_LABELS[case]
+    rows = [{**row, "labels": label(row["input_ids"])} for row in EVEN]
+    assert accumulated(Custom(loss), rows, own) is None
+
+
+@pytest.mark.on(transformers=("4.48.1", "5.2.0"))
+def test_a_model_that_asks_for_the_count_by_name_is_not_taken_for_a_mean():
+    class Asks(Bag):
+        accepts_loss_kwargs = True
+
+        def forward(self, input_ids, labels, num_items_in_batch=None):
+            logits = torch.nn.Embedding.forward(self, input_ids)
+            each = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+            return {"loss": (each / (num_items_in_batch or 1)).sum(), "logits": logits}
+
+    compatfix.apply()
+    assert accumulated(Asks(), RAGGED, same_position) is None
+
+
+def test_batches_whose_parts_disagree_on_the_rows_weigh_equally():
+    from compatfix.fixes.steps.window import rows_in
+
+    assert rows_in({"nodes": torch.ones(9, 2), "labels": torch.ones(3)}) is None
+    assert rows_in({"pixel_values": torch.ones(1, 2), "labels": [torch.ones(5)]}) == 1
+    assert rows_in({"pixel_values": torch.ones(70, 2), "input_ids": torch.ones(3, 5)}) == 3
+
+
+def test_an_override_can_copy_and_pickle_the_model():
+    def copying(self, model, inputs, count):
+        loss = model(**inputs).loss
+        assert not copy.deepcopy(model)._forward_hooks and not pickle.loads(pickle.dumps(model))._forward_hooks
+        return loss
+
+    compatfix.apply()
+    assert accumulated(models.llama(), RAGGED, next_token, cls=overriding(copying)) is None
+
+
+def test_an_override_can_skip_a_windows_last_batch():
+    class Skips(Trainer):
+        def training_step(self, model, inputs, *args):
+            return super().training_step(model, inputs, *args) if (inputs["labels"] >= 0).any() else torch.zeros(())
+
+        def _get_train_sampler(self, *args):
+            return range(8)
+
+    compatfix.apply()
+    rows = RAGGED[:6] + data.tokens(8, prompt=data.WIDTH)[6:]
+    assert accumulated(models.llama(), rows, next_token, cls=Skips) is None
 
 
 def test_batches_need_not_be_dicts():

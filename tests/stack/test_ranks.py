@@ -43,13 +43,14 @@ def test_each_step_is_its_windows_mean(case, averaged, rows):
 
 
 @can_average
-@pytest.mark.parametrize("by_hand", [1, 2])
-def test_a_users_counted_loss_gets_the_factor_for_the_ranks_once(by_hand):
+@pytest.mark.parametrize(("each", "whole"), [(None, 1), (None, 2), (2, 1)])
+def test_a_users_counted_loss_gets_the_factor_for_the_ranks_once(each, whole):
     class Counted(transformers.Trainer):
         loss_shifts_labels = True
 
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            return next_token(model, inputs, reduction="sum") * by_hand / num_items_in_batch
+            losses = next_token(model, inputs, reduction="none")
+            return (losses * each if each else losses).sum() * whole / num_items_in_batch
 
     compatfix.apply()
     assert ranks.on_two_ranks(lambda: faults(models.llama, next_token, True, cls=Counted)) == {None}

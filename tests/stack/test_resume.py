@@ -111,6 +111,18 @@ def test_a_trainable_tensor_that_is_not_restored_stops_the_run():
     assert torch.equal(frozen.lm_head.weight, tensors["lm_head.weight"])
 
 
+@converts
+def test_a_checkpoint_that_is_partial_on_purpose_is_only_warned_of(said):
+    class HeadOnly(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, {"lm_head.weight": self.model.lm_head.weight})
+
+    compatfix.apply()
+    checkpoint = f"{trained(models.llama(), TEXT, cls=HeadOnly, max_steps=1).args.output_dir}/checkpoint-1"
+    assert trained(models.llama(), TEXT, checkpoint, cls=HeadOnly, max_steps=2).state.global_step == 2
+    assert said("HeadOnly._save is your own")
+
+
 class Harmless:
     pass
 

@@ -74,6 +74,7 @@ def test_trls_configs_take_old_arguments():
 def test_sentence_transformers(tmp_path):
     import datasets
     import sentence_transformers as library
+    from sentence_transformers.losses import CosineSimilarityLoss
 
     from compatfix.probes.kit import preferences
 
@@ -86,7 +87,43 @@ def test_sentence_transformers(tmp_path):
         model = library.SentenceTransformer(str(tmp_path), device="cpu")
         sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch, "max_steps": 1}
         arguments = training.arguments(cls=library.SentenceTransformerTrainingArguments, **sizes)
-        parts = {"train_dataset": datasets.Dataset.from_dict(table), "loss": library.losses.CosineSimilarityLoss(model)}
+        parts = {"train_dataset": datasets.Dataset.from_dict(table), "loss": CosineSimilarityLoss(model)}
         return library.SentenceTransformerTrainer(model=model, args=arguments, **parts).train().training_loss
 
     assert loss(2) == pytest.approx(loss(8), rel=1e-4)
+
+
+@pytest.mark.on(transformers=("5.15.0",))
+def test_trls_parser_takes_old_flags_and_keys(tmp_path):
+    compatfix.apply()
+    import trl
+
+    (tmp_path / "old.yaml").write_text("warmup_ratio: 0.5\noverwrite_output_dir: true\nbf16: false")
+    words = ["--config", str(tmp_path / "old.yaml"), "--no_cuda", "--evaluation_strategy", "epoch"]
+    (made,) = trl.TrlParser([trl.SFTConfig]).parse_args_and_config(words)
+    assert (made.warmup_steps, made.overwrite_output_dir, made.use_cpu, made.eval_strategy) == (
+        0.5,
+        True,
+        True,
+        "epoch",
+    )
+
+
+def test_a_scripts_own_classes_are_hashed_and_pickled_without_compatfix():
+    import dataclasses
+
+    import dill
+    import transformers
+    from datasets.fingerprint import Hasher
+
+    compatfix.apply()
+
+    @dataclasses.dataclass
+    class Mine(transformers.TrainingArguments):
+        width: int = 8
+
+    made = training.arguments(cls=Mine, evaluation_strategy="no")
+    assert Hasher.hash(Mine) == Hasher.hash(Mine)
+    saved = dill.dumps(Mine, recurse=True)
+    assert b"compatfix.patching" not in saved and b"compatfix.fixes" not in saved
+    assert training.arguments(cls=dill.loads(saved), width=made.width + 1).width == 9

@@ -58,6 +58,19 @@ def is_upstream(function: Any) -> bool:
     return packages[-1:] == ["transformers"] and all(package in _LIBRARIES for package in packages)
 
 
+@functools.lru_cache(maxsize=32)
+def is_upstream_function(function: Any) -> bool:
+    """`is_upstream` for a plain function, remembered."""
+    return is_upstream(function)
+
+
+def is_ours(function: Any) -> bool:
+    """Whether the outermost layer of a callable is one of compatfix's wrappers."""
+    outermost = getattr(function, "func", function)
+    outermost = getattr(outermost, "func", outermost)
+    return inspect.isfunction(outermost) and package_of(outermost) == "compatfix"
+
+
 def takes_any_keyword(function: Any) -> bool:
     """Whether the function has a `**kwargs` parameter."""
     inner = innermost(function)
@@ -76,6 +89,12 @@ def _reads(code: CodeType, name: str) -> bool:
     loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
     loaded = {one for value in loads for one in (value if isinstance(value, tuple) else (value,))}
     return bool(names & (loaded | set(code.co_cellvars)))
+
+
+def literals(function: Any) -> set[Any]:
+    """The numbers that are written in the function's body."""
+    inner = innermost(function)
+    return {one for one in (inner.__code__.co_consts if inner else ()) if isinstance(one, (int, float))}
 
 
 def mentions(function: Any, name: str) -> bool:

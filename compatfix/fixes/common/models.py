@@ -35,9 +35,23 @@ def pretrained_parts(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, base)]
 
 
+def computes_upstreams_loss(model: Any) -> bool:
+    """Whether `forward` is upstream's, and no subclass has put a `loss_function` of its own behind it."""
+    if not code.is_upstream(model.forward):
+        return False
+    if not code.mentions(model.forward, "loss_function"):
+        return True
+    return code.is_upstream(getattr(getattr(type(model), "loss_function", None), "fget", None))
+
+
 @functools.lru_cache(maxsize=64)
 def _text(tree: ast.AST | None) -> str:
     return ast.unparse(tree) if tree else ""
+
+
+def shifts_labels(function: Any) -> bool:
+    """Whether the function's source takes `labels[..., 1:]`."""
+    return bool(_SHIFT.search(_text(code.syntax(function))))
 
 
 def _has_causal_loss(model: Any) -> bool:
@@ -52,10 +66,10 @@ def token_loss(model: Any) -> str | None:
 
     Read from the source of its `forward`, for when there is no loss to look at.
     """
-    if not code.is_upstream(model.forward):
+    if not computes_upstreams_loss(model):
         return None
     text = _text(code.syntax(model.forward))
-    if _SHIFT.search(text):
+    if shifts_labels(model.forward):
         return "shifted"
     if code.loss_calls(model.forward):
         if (

@@ -32,6 +32,8 @@ def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wra
         for name, value in old.items():
             for new, translated in translate(own[name], value, {**given, **kwargs}, f"{caller}()").items():
                 (given if new in given else kwargs)[new] = translated
+        if keep:
+            vars(instance).update(_kept(old))  # for a subclass's __post_init__
         result = stock(instance, *given.values(), *args[len(given) :], **kwargs)
         if keep:
             remember(instance, old)
@@ -40,9 +42,15 @@ def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wra
     return wrapper
 
 
+def _kept(old: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in old.items() if not name.endswith("_token")}
+
+
 def remember(arguments: Any, old: dict[str, Any]) -> None:
     """Keep old values as plain attributes, which unpickle anywhere. A token is not kept a second time."""
-    vars(arguments).update({name: value for name, value in old.items() if not name.endswith("_token")})
+    vars(arguments).update(_kept(old))
+    if "evaluation_strategy" in old:
+        vars(arguments)["evaluation_strategy"] = arguments.eval_strategy  # as the enum that it was turned into
 
 
 def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any], Wrapper]) -> None:
@@ -53,7 +61,7 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any]
         init = vars(cls).get("__init__")
         if patcher.on and cls not in done and inspect.isfunction(init):
             done.add(cls)
-            patcher.wrap(cls, "__init__", make_wrapper(init))
+            (patcher.wrap if cls is base else patcher.wrap_users)(cls, "__init__", make_wrapper(init))
         for subclass in cls.__subclasses__():
             adapt(subclass)
 
@@ -64,7 +72,7 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any]
         # CPython cannot take a __new__ away again, which is why upstream's own classes get hooks instead.
         foreign = not cls.__module__.startswith("transformers.")
         if patcher.on and foreign and hasattr(cls, "__dataclass_fields__") and cls.__new__ is object.__new__:
-            cls.__new__ = _adapting_new(cls, lambda: adapt(cls))
+            cls.__new__ = _AdaptingNew(cls, adapt)
 
     if "__init_subclass__" in vars(base):
         raise PatchError(f"{base.__name__} has an __init_subclass__ of its own")
@@ -72,16 +80,19 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any]
     adapt(base)
 
 
-def _adapting_new(owner: Any, adapt: Callable[[], None]) -> Any:
-    class New:
-        """A `__new__` that shows the signature of the class's `__init__`, which `inspect` would hide behind it."""
+class _AdaptingNew:
+    """A `__new__` that adapts its class first."""
 
-        @property
-        def __signature__(self) -> inspect.Signature:
-            return inspect.signature(owner.__init__)
+    def __init__(self, owner: Any, adapt: Callable[[Any], None]) -> None:
+        self._owner, self._adapt = owner, adapt
 
-        def __call__(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            adapt()
-            return object.__new__(cls)
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._owner.__init__)  # which `inspect` would otherwise hide behind ours
 
-    return staticmethod(New())
+    def __call__(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        self._adapt(self._owner)
+        return object.__new__(cls)
+
+    def __reduce__(self) -> Any:
+        return getattr, (object, "__new__")  # for a class that is pickled by value

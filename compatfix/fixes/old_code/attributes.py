@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
+import os
+import sys
 from typing import Any
 
 from ... import notices
@@ -20,14 +23,16 @@ _SAME = ("evaluation_strategy", "no_cuda")
 
 
 def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) -> None:
-    """The names exist on instances only, so code that looks at the class to tell releases apart is not misled."""
+    """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
 
     def read(arguments: Any, name: str) -> Any:
         row = rows.get(name)
-        if row is None or not patcher.on:
+        if row is None or not patcher.on or not _is_plain_read(sys._getframe(1)):
             raise AttributeError(f"{type(arguments).__name__!r} object has no attribute {name!r}")
         successor = f"it is {row.new} now" if row.new else "it is gone"
         notices.say_once(f"{type(arguments).__name__}.{name} is read, and from transformers {row.since} {successor}.")
+        if name == "logging_dir":
+            return os.path.join(arguments.output_dir, "runs")
         if name in _BACKWARDS:
             return _BACKWARDS[name](getattr(arguments, row.new))
         return getattr(arguments, row.new) if name in _SAME else row.default
@@ -35,8 +40,14 @@ def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) ->
     def assign(arguments: Any, name: str, value: Any) -> None:
         super(arguments_class, arguments).__setattr__(name, value)
         row = rows.get(name)
-        if row and row.new and not row.key and patcher.on and name not in arguments.__dataclass_fields__:
-            vars(arguments).update(translate(row, value, {}, f"{type(arguments).__name__}.{name}"))
+        if not (row and row.new and not row.key and patcher.on and name not in arguments.__dataclass_fields__):
+            return
+        if name == "warmup_ratio" and arguments.warmup_steps >= 1:
+            return  # a number of steps always won
+        new = translate(row, value, {}, f"{type(arguments).__name__}.{name}")
+        if not new and name in _BACKWARDS and _BACKWARDS[name](getattr(arguments, row.new)):  # it is being turned off
+            new = {row.new: _default(arguments.__dataclass_fields__[row.new])}
+        vars(arguments).update(new)
 
     def post_init(stock: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> Any:
         fields = arguments.__dataclass_fields__
@@ -52,6 +63,12 @@ def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) ->
         if name not in vars(arguments_class):
             patcher.set(arguments_class, name, method)
     patcher.wrap(arguments_class, "__post_init__", post_init)
+
+
+def _is_plain_read(frame: Any) -> bool:
+    """Whether the code says `args.name`. Code that asks with `hasattr` or `getattr` adapts to the release itself."""
+    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    return steps[-1].opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

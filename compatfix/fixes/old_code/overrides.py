@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from ... import notices
-from ...patching import Patcher, Shadow
+from ...patching import Patcher, Portable, Shadow, Wrapper
 from ...versions import Span, loaded_in
 from ..common import code
 
@@ -45,9 +44,9 @@ def when_used(patcher: Patcher, trainer_class: Any, adapt: Callable[[Any], None]
 def overrides_of(trainer: Any, method: str) -> Iterator[tuple[type, Any]]:
     """Each class among the trainer's bases, mixins too, with a version of the method that is not upstream's."""
     for owner in type(trainer).__mro__:
-        function = vars(owner).get(method)
-        if inspect.isfunction(function) and not code.is_upstream(function):
-            yield owner, function
+        own = vars(owner).get(method)
+        if (inspect.isfunction(own) or isinstance(own, Portable)) and not code.is_upstream(own):
+            yield owner, getattr(owner, method)
 
 
 def install(patcher: Patcher, trainer_class: Any, table: tuple[Added, ...]) -> None:
@@ -57,28 +56,24 @@ def install(patcher: Patcher, trainer_class: Any, table: tuple[Added, ...]) -> N
         if loaded_in("transformers", Span(row.since)):
             rows.setdefault(row.method, []).append(row)
     orders = {method: list(inspect.signature(getattr(trainer_class, method)).parameters) for method in rows}
-    seen: weakref.WeakSet[Any] = weakref.WeakSet()
+    seen: set[tuple[type, str]] = set()
 
-    def shim(name: str, function: Any, method: str, trainer: Any = None) -> Any:
-        """The function with a shim around it, or None if it needs none. A call that fits passes through a shim."""
+    def shim(name: str, function: Any, method: str, trainer: Any = None) -> Wrapper | None:
+        """A wrapper for the function, if it may need one. A call that fits passes through it."""
         signature = inspect.signature(function)
         lacking = [row for row in rows[method] if row.parameter not in signature.parameters]
-        if not lacking:
-            return None
-        return patcher.switched(function, partial(_call_old, name, signature, orders[method], lacking, trainer))
+        return partial(_call_old, name, signature, orders[method], lacking, trainer) if lacking else None
 
     def adapt(trainer: Any) -> None:
         for method in rows:
             for owner, function in overrides_of(trainer, method):
-                inner = code.innermost(function)
-                if inner not in seen and (shimmed := shim(f"{owner.__name__}.{method}", function, method)):
-                    patcher.set(owner, method, shimmed)
-                seen.add(inner)
+                if (owner, method) not in seen and (wrapper := shim(f"{owner.__name__}.{method}", function, method)):
+                    seen.add((owner, method))
+                    patcher.wrap_users(owner, method, wrapper)
             assigned = vars(trainer).get(method)
-            unseen = (inspect.isfunction(assigned) or inspect.ismethod(assigned)) and assigned not in seen
-            if unseen and (shimmed := shim(f"the {method} assigned to the trainer", assigned, method, trainer)):
-                vars(trainer)[method] = shimmed
-                seen.add(shimmed)
+            unseen = callable(assigned) and not code.is_ours(assigned)
+            if unseen and (wrapper := shim(f"the {method} assigned to the trainer", assigned, method, trainer)):
+                vars(trainer)[method] = patcher.switched(assigned, wrapper)
 
     for method, added in rows.items():
         if added[0].during is None:

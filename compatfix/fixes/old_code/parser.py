@@ -11,11 +11,15 @@ import dataclasses
 import sys
 from typing import Any
 
+from ... import notices
+from ...errors import OldArgumentError
 from ...patching import Patcher, Shadow
+from ..common import code
 from .arguments import remember
 from .renames import Removed, translate
 
 _CALLER = "HfArgumentParser"
+_CONFIGURED = "_compatfix_old_keys"
 _TAKEN = "_compatfix_old_flags"
 
 
@@ -23,8 +27,14 @@ def _is_training_arguments(cls: type) -> bool:
     return any(base.__module__ == "transformers.training_args" for base in cls.__mro__)
 
 
-def install(patcher: Patcher, module: Any, rows: dict[str, Removed]) -> None:
-    """Teach the parser the rows, wherever it fills a TrainingArguments."""
+def _flag(text: str) -> bool:
+    from transformers.hf_argparser import string_to_bool
+
+    return bool(string_to_bool(text))
+
+
+def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> None:
+    """Teach HfArgumentParser or TRL's parser the rows, wherever it fills a TrainingArguments."""
 
     def unclaimed(parser: Any) -> dict[str, Removed]:
         if not any(map(_is_training_arguments, parser.dataclass_types)):
@@ -38,7 +48,7 @@ def install(patcher: Patcher, module: Any, rows: dict[str, Removed]) -> None:
         flags = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
         for name, row in own.items():
             spellings = {f"--{name}", f"--{name.replace('_', '-')}"} - set(parser._option_string_actions)
-            kind: Any = {"type": module.string_to_bool, "nargs": "?", "const": True} if row.type is bool else {}
+            kind: Any = {"type": _flag, "nargs": "?", "const": True} if row.type is bool else {}
             if spellings:
                 flags.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **{"type": row.type, **kind})
         old, words = flags.parse_known_args(sys.argv[1:] if args is None else args)
@@ -55,20 +65,36 @@ def install(patcher: Patcher, module: Any, rows: dict[str, Removed]) -> None:
         return parsed, rest
 
     def parse_args_into_dataclasses(stock: Any, parser: Any, /, *args: Any, **kwargs: Any) -> Any:
-        old: dict[str, Any] = {}
+        old: dict[str, Any] = dict(vars(parser).get(_CONFIGURED, {}))
         with Shadow(parser, _TAKEN, old):
             return _remembering(stock(parser, *args, **kwargs), old)
 
-    def parse_dict(stock: Any, parser: Any, /, args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def split(parser: Any, given: Any, lenient: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The keys in their new form, and the old ones. If `lenient`, one without a successor is an extra key."""
         own = unclaimed(parser)
-        old = {name: value for name, value in args.items() if name in own}
-        new = {name: value for name, value in args.items() if name not in own}
+        old = {name: value for name, value in given.items() if name in own}
+        new = {name: value for name, value in given.items() if name not in own}
         for name, value in old.items():
-            new.update(translate(own[name], value, new, _CALLER))
-        return _remembering(stock(parser, new, *rest, **kwargs), old)
+            try:
+                new.update(translate(own[name], value, new, _CALLER))
+            except OldArgumentError as refusal:
+                if not lenient or own[name].new:
+                    raise
+                notices.say_once(str(refusal))
+        return new, old
 
-    for wrapper in (parse_known_args, parse_args_into_dataclasses, parse_dict):
-        patcher.wrap(module.HfArgumentParser, wrapper.__name__, wrapper)
+    def parse_dict(stock: Any, parser: Any, /, args: Any, allow_extra_keys: bool = False) -> Any:
+        new, old = split(parser, args, allow_extra_keys)
+        return _remembering(stock(parser, new, allow_extra_keys), old)
+
+    def set_defaults_with_config(stock: Any, parser: Any, /, **config: Any) -> Any:
+        new, old = split(parser, config)
+        vars(parser)[_CONFIGURED] = old
+        return stock(parser, **new)
+
+    for wrapper in (parse_known_args, parse_args_into_dataclasses, parse_dict, set_defaults_with_config):
+        if hasattr(parser_class, wrapper.__name__) and not code.is_ours(getattr(parser_class, wrapper.__name__)):
+            patcher.wrap(parser_class, wrapper.__name__, wrapper)
 
 
 def _remembering(outputs: Any, old: dict[str, Any]) -> Any:

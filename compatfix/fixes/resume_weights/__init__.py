@@ -16,6 +16,16 @@ from ...versions import Span
 from ..common import code
 
 
+def _own_method(trainer: Any, loading: str) -> str | None:
+    """A method of the user's that may leave tensors out of a checkpoint, or load them separately."""
+    methods = [(trainer, name) for name in (loading, "_save", "_save_checkpoint", "save_model")]
+    for owner, name in [*methods, (trainer.model, "save_pretrained")]:
+        function = code.innermost(getattr(type(owner), name, None))
+        if function and code.package_of(function) not in ("transformers", "trl"):
+            return f"{type(owner).__name__}.{name}"
+    return None
+
+
 def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     from .loading import Loader
 
@@ -30,9 +40,9 @@ def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         issue_warnings(loader.finish())
         if lost := loader.trainable_but_missing():
             message = f"the checkpoint has no value for {len(lost)} trainable tensors: {', '.join(lost)}."
-            if code.is_upstream(getattr(type(trainer), stock.__name__)):
+            if not (own := _own_method(trainer, stock.__name__)):
                 raise NotRestoredError(f"{message} To go on without them, exclude the fix {FIX.id!r}.")
-            notices.say_once(f"{message} {type(trainer).__name__}.{stock.__name__} must load them itself.")
+            notices.say_once(f"{message} That is taken to be on purpose, since {own} is your own.")
 
     with ExitStack() as stack:
         stack.enter_context(intercept(model, "load_state_dict", loader.load))

@@ -20,7 +20,7 @@ class Loader:
         self._model = model._modules.get("_orig_mod", model)  # a compiled model is saved without its wrapper
         self._unwrapped = self._model is not model
         self._load = self._model.load_state_dict
-        self._own = self._model.state_dict(keep_vars=True)
+        self._own = self._model.state_dict()
         self._conversion = conversion.for_model(self._model, self._own)
         self._missing = set(self._own)
         self._unexpected: list[str] = []
@@ -56,7 +56,8 @@ class Loader:
     def trainable_but_missing(self) -> list[str]:
         """The trainable tensors that were not restored, less those that the model never saves."""
         unsaved = set(getattr(self._model, "_keys_to_ignore_on_save", None) or ())
-        return sorted(name for name in self._missing - unsaved if getattr(self._own[name], "requires_grad", False))
+        weights = self._model.named_parameters(remove_duplicate=False)
+        return sorted({name for name, weight in weights if weight.requires_grad} & self._missing - unsaved)
 
 
 def _place(value: Any) -> Any:

@@ -70,9 +70,11 @@ class Books:
         ):
             shifts = False  # one label a row: there is nothing to shift
         if withheld or (count is not None and shifts is not None):
-            targets = LABELS if not shifts else PRESHIFTED if window.sizes(PRESHIFTED) else SHIFTED
-            if window.sizes(targets):
-                window.count = window.total(targets)
+            targets = LABELS if not shifts else PRESHIFTED if window.has(PRESHIFTED) else SHIFTED
+            if window.has(targets):
+                window.count, window.counts = window.total(targets), targets
+        elif getattr(self.trainer, "_loss_shifts_labels", False) and window.batches[0].shift_labels is None:
+            window.counts = SHIFTED  # from 5.10, so it need not be counted again
         return window.count
 
     def batch_with(self, labels: Any) -> Batch | None:
@@ -102,7 +104,7 @@ class Books:
             return
         if window is None or window.index > 0 or window.count is None or not window.count_is_stock:
             return
-        if window.sizes(LABELS) and window.batch.labels.dim() > 1 and window.batch.shift_labels is None:
+        if window.has(LABELS) and window.batch.labels.dim() > 1 and window.batch.shift_labels is None:
             self._counts_differ = (window.total(LABELS) != window.total(SHIFTED)) | self._counts_differ
 
     def report_counts(self) -> None:

@@ -7,12 +7,14 @@ twice is an error.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 _PASSING = ("CloneBackward", "ToCopyBackward", "AliasBackward", "ViewBackward", "NegBackward", "_DDPSinkBackward")
+_SELECTING = ("SumBackward", "IndexBackward", "MaskedFillBackward", "MaskedSelectBackward", "SqueezeBackward")
+_LOSSES = ("NllLoss", "GatherBackward", "MseLossBackward", "BinaryCrossEntropy")
 _MEAN, _SUM = 1, 2  # ATen's codes for `reduction`
 _DEPTH = 12
 
@@ -39,6 +41,8 @@ def terms(loss: Any) -> list[Term] | None:
 
 
 def _saved_tensors_are_hooked() -> bool:
+    if current_hooks := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return current_hooks(True) is not None
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
             return False
@@ -57,16 +61,16 @@ def _walk(term: Term, output: int, depth: int) -> Iterator[Term]:
         if scalar is None or (isinstance(scalar, torch.Tensor) and scalar.numel() != 1):
             inputs = []
         elif kind.startswith("Mul"):
-            term = term._replace(factors=(*term.factors, scalar))
+            term = Term(node, (*term.factors, scalar), term.divisors)
         else:
-            term = term._replace(divisors=(*term.divisors, scalar))
+            term = Term(node, term.factors, (*term.divisors, scalar))
     elif not kind.startswith(("AddBackward", "SubBackward", *_PASSING)):
         inputs = []
     if not inputs or depth == 0 or inputs[0][0] is None:
         yield term
         return
     for source, number in inputs:
-        yield from _walk(term._replace(node=source), number, depth - 1)
+        yield from _walk(Term(source, term.factors, term.divisors), number, depth - 1)
 
 
 def _saved(node: Any, name: str) -> Any:
@@ -85,22 +89,46 @@ def on_host(scalar: Any) -> float | None:
     return float(scalar)
 
 
-def count_factors(loss: Any, count: Any) -> set[float | None] | None:
-    """If every addend is divided by `count`: what else each is scaled by (None for one that cannot be read)."""
+def count_factors(loss: Any, count: Any, literals: Container[Any] = ()) -> set[float | None] | None:
+    """If every addend is divided by `count`: what else each is scaled by (None for one that cannot be read).
+
+    A divisor that merely equals the count is not taken for it if the code has that number among its `literals`.
+    """
     found = terms(loss) if count is not None else None
     if not found:
         return None
     factors: set[float | None] = set()
     for term in found:
-        others = [divisor for divisor in term.divisors if not _same(divisor, count)]
+        others = [divisor for divisor in term.divisors if not _same(divisor, count, literals)]
         if len(others) != len(term.divisors) - 1:
             return None
-        factors.add(_ratio(term.factors, others))
+        factors.add(_ratio(term.factors, others) if _is_bare_sum(term.node) else None)
     return factors
 
 
-def _same(divisor: Any, count: Any) -> bool:
-    return divisor is count or (on_host(count) is not None and on_host(divisor) == on_host(count))
+def _same(divisor: Any, count: Any, literals: Container[Any]) -> bool:
+    if divisor is count and isinstance(count, torch.Tensor):
+        return True
+    value = on_host(count)
+    return value is not None and value not in literals and on_host(divisor) == value
+
+
+def _is_bare_sum(node: Any) -> bool:
+    """Whether the node adds up per-target losses with no scalar factor or collective on the way."""
+    for _ in range(_DEPTH):
+        kind, inputs = type(node).__name__, [source for source, _ in node.next_functions if source is not None]
+        if kind.startswith(_LOSSES):
+            return getattr(node, "_saved_reduction", None) != _MEAN
+        if kind.startswith("MulBackward"):
+            mask = _saved(node, "other" if node.next_functions[0][0] is not None else "self")
+            if not isinstance(mask, torch.Tensor) or mask.numel() == 1:
+                return False
+        elif not kind.startswith(_SELECTING + _PASSING):
+            return False
+        if len(inputs) != 1:
+            return False
+        node = inputs[0]
+    return False
 
 
 def _ratio(factors: Any, divisors: Any) -> float | None:
@@ -121,13 +149,10 @@ def is_sum(found: list[Term]) -> bool:
     )
 
 
-def mean_cross_entropy(found: list[Term], ignored: int) -> tuple[int, Any] | None:
-    """The number of label positions and the class weights of the loss's one mean cross-entropy, if it has one."""
+def mean_cross_entropy(found: list[Term]) -> tuple[Any, Any, int] | None:
+    """The target, class weights and ignored index of the loss's one mean cross-entropy, if it has one."""
     nodes = [term.node for term in found if term.kind.startswith("NllLoss")]
-    if len(nodes) != 1 or nodes[0]._saved_reduction != _MEAN:
+    if len(nodes) != 1 or nodes[0]._saved_reduction != _MEAN or (target := _saved(nodes[0], "target")) is None:
         return None
-    target = _saved(nodes[0], "target")
     # Some releases of torch give the index back as an unsigned 64-bit number.
-    if target is None or nodes[0]._saved_ignore_index % 2**64 != ignored % 2**64:
-        return None
-    return target.numel(), _saved(nodes[0], "weight")
+    return target, _saved(nodes[0], "weight"), (nodes[0]._saved_ignore_index + 2**63) % 2**64 - 2**63

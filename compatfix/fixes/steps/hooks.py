@@ -10,20 +10,26 @@ from typing import Any
 from transformers.trainer_utils import has_length
 
 from ... import notices
+from ...errors import PatchError
 from ...patching import Patcher, intercept
 from ...versions import Span, loaded_in
 from ..common import code
 from . import ACCUMULATION, COUNT, EVAL_RANKS, PARTS, WINDOW, backends, losses, ownership, share
 from .books import OPEN, Books
 from .running import RunningWindow
+from .window import Share
 
 
 def install(patcher: Patcher, trainer_class: Any) -> None:
     """Wrap the methods of Trainer that the mechanism needs."""
+    step, loss = (code.innermost(getattr(trainer_class, name)) for name in ("training_step", "compute_loss"))
+    if not code.is_upstream(step):
+        raise PatchError("other code has replaced Trainer.training_step")
     ownership.install(patcher, trainer_class)
     patcher.around(trainer_class, "_inner_training_loop", _training)
     patcher.wrap(trainer_class, "training_step", _upstream_step, takes=("model", "inputs"))
-    patcher.wrap(trainer_class, "compute_loss", losses.upstream_loss, takes=("model", "inputs", "return_outputs"))
+    if code.is_upstream(loss):  # one that was put in its place is an override like any other
+        patcher.wrap(trainer_class, "compute_loss", losses.upstream_loss, takes=("model", "inputs", "return_outputs"))
     if hasattr(trainer_class, "get_batch_samples"):
         patcher.wrap(trainer_class, "prediction_step", _prediction_step)
         counter = "_get_num_items_in_batch"
@@ -107,10 +113,7 @@ def _outer_step(books: Books, training_step: Any, model: Any, inputs: Any, *args
         books.running.enter(inputs)
     logged = training_step(model, inputs, *args, **kwargs)
     books.reading, books.old_style = None, False
-    if books.running:
-        logged = logged + books.running.correction
-        books.running.leave(logged)
-    return logged
+    return books.running.leave(logged) if books.running else logged
 
 
 def _upstream_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +123,9 @@ def _upstream_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> An
         return stock(trainer, *args, **kwargs)
     accelerator = trainer.accelerator
     count = args[2] if len(args) > 2 else kwargs.get(COUNT)
-    own_share: Any = None
+    own_share: Share | None = None
+    if books.running:
+        books.running.runs()
 
     def compute_loss(method: Any, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         nonlocal own_share
@@ -130,17 +135,18 @@ def _upstream_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> An
             options[COUNT] = count
         loss = losses.final_loss(books, method, model, inputs, *rest, **options)
         own_share = share.of_training(books, loss)
-        return loss
+        # Some releases go on to scale the loss in place.
+        return loss.detach().clone() if own_share is not None and own_share.loss is loss else loss
 
     def backward(method: Any, loss: Any, **options: Any) -> Any:
         if own_share is not None:
             divides_by = accelerator.gradient_accumulation_steps
-            loss = own_share if divides_by == 1 else own_share * divides_by
+            loss = own_share.loss if divides_by == 1 else own_share.loss * divides_by
         return method(loss, **options)
 
     with intercept(trainer, "compute_loss", compute_loss), intercept(accelerator, "backward", backward):
         logged = stock(trainer, *args, **kwargs)
-    return logged if own_share is None else own_share.detach()
+    return logged if own_share is None else own_share.logged()
 
 
 def _prediction_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ...patching import Shadow
@@ -35,8 +36,10 @@ def upstream_loss(stock: Any, trainer: Any, /, model: Any, inputs: Any, *args: A
             given = count if getattr(trainer, "model_accepts_loss_kwargs", False) else None
             reading = books.reader.read(loss, outputs, batch, given, ranks, books.owner.opted_out)
     _keep(books, reading, count)
-    loss = books.reading.loss if books.reading else loss
-    return (loss, outputs) if with_outputs else loss
+    mended = books.reading.loss if books.reading else loss
+    if mended is not loss and field(outputs, "loss") is loss:
+        outputs["loss"] = mended
+    return (mended, outputs) if with_outputs else mended
 
 
 def _keep(books: Books, reading: Reading, count: Any) -> None:
@@ -79,7 +82,7 @@ def final_loss(books: Books, compute_loss: Any, model: Any, inputs: Any, *args: 
             batch, count = books.batch_with(field(keywords, "labels")), keywords.get(COUNT)
             direct.append((books.reader.read(loss, outputs, batch, count, 1, books.owner.opted_out), count))
 
-    with books.reader.witness, model.register_forward_hook(on_output, with_kwargs=True):
+    with books.reader.witness, _hooked(model, on_output):
         result = compute_loss(model, inputs, *args, **kwargs)
     loss = result[0] if isinstance(result, tuple) else result
     if books.reading is None and len(direct) == 1 and direct[0][0].is_of(loss):
@@ -87,6 +90,22 @@ def final_loss(books: Books, compute_loss: Any, model: Any, inputs: Any, *args: 
         loss = books.reading.loss if books.reading else loss
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
     return result
+
+
+@contextmanager
+def _hooked(model: Any, hook: Any) -> Iterator[None]:
+    """A forward hook that a copy of the model does not get, should the override make one."""
+
+    def state() -> Any:
+        kept = dict(getattr(type(model), "__getstate__", vars)(model))
+        kept.pop("__getstate__", None)
+        for name in ("_forward_hooks", "_forward_hooks_with_kwargs"):
+            kept[name] = OrderedDict((key, value) for key, value in kept[name].items() if key != handle.id)
+        return kept
+
+    handle = model.register_forward_hook(hook, with_kwargs=True)
+    with handle, Shadow(model, "__getstate__", state):
+        yield
 
 
 def accepts_count(compute_loss: Any) -> bool:

@@ -44,6 +44,7 @@ class Ownership:
         self.has_loss_func = function is not None
         self.scaled: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
         self.opted_out = _opted_out(trainer, model)
+        self.literals = code.literals(trainer.compute_loss if self.overridden else model.forward)
         self.known = _known(trainer.compute_loss)
         declared = (getattr(owner, "loss_shifts_labels", None) for owner in (trainer, function, model))
         self.shifts: bool | None = next((one for one in declared if one is not None), self.known and self.known.shifts)

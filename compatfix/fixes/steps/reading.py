@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from .witness import Call, Witness
 
 COUNTED, MEAN, SUM, UNKNOWN = "counted", "mean", "sum", "unknown"
 
+_ADDED_LOSSES = ("aux_loss", "z_loss")  # micro-batch means that upstream adds to a counted loss
 _TOKEN_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification")
 
 
@@ -49,37 +52,43 @@ class Reader:
     def __init__(self, model: Any) -> None:
         self.model = models.unwrap(model)
         parts = models.pretrained_parts(self.model)
-        self.witness = Witness(parts)
         scoring = [part for part in parts if "labels" in _names(part.forward)]
-        self.upstream = all(code.is_upstream(part.forward) for part in (self.model, *scoring))
-        self.takes_count = code.takes_any_keyword(self.model.forward)
+        self.upstream = all(map(models.computes_upstreams_loss, (self.model, *scoring)))
+        self._added = {name for part in scoring for name in _names(part.forward) if name in _ADDED_LOSSES}
+        self.witness = Witness(parts, copies=bool(self._added) or not self.upstream)
+        self._any_keyword = code.takes_any_keyword(self.model.forward)
+        self._shifting: dict[int, bool] = {}
 
     def read(self, loss: Any, outputs: Any, batch: Batch | None, count: Any, ranks: int, opted_out: bool) -> Reading:
         """Read the loss of a forward pass that was given `count`. `batch` is None if its labels were replaced."""
         calls = self.witness.calls()
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             return Reading(loss, UNKNOWN)
-        if calls and all(code.is_upstream(call.function) for call in calls):
+        if calls and all(
+            inspect.isfunction(call.function) and code.is_upstream_function(call.function) for call in calls
+        ):
             if self.upstream or self._hands_back(calls, loss, ranks):
                 return self._read_calls(calls, loss, outputs, batch, ranks)
         elif self.upstream and not calls and not self.witness.saw_module:
             return self._read_mean(loss, outputs, batch, ranks)
         if graph.count_factors(loss, count) is not None:
             return Reading(loss, UNKNOWN, ranks=ranks)
-        if opted_out or not self.takes_count or self._assigned_loss_is_a_mean(calls, count):
+        takes_count = self._any_keyword or count is not None
+        if opted_out or not takes_count or self._assigned_loss_is_a_mean(calls, count):
             return self._read_mean(loss, outputs, batch, ranks)
         return Reading(loss, UNKNOWN, ranks=ranks)
 
     def _hands_back(self, calls: list[Call], loss: Any, ranks: int) -> bool:
         """Whether a user's `forward` returned upstream's loss as it was. A fused graph hides changes in place."""
-        if len(calls) != 1 or loss is not calls[0].handed:
-            return False
-        found = graph.terms(loss)
+        found = graph.terms(loss) if len(calls) == 1 else None
         if found is None:
-            return not loss.requires_grad or calls[0].divisor is not None
+            return (
+                len(calls) == 1 and loss is calls[0].handed and (not loss.requires_grad or calls[0].divisor is not None)
+            )
         stock = graph.terms(calls[0].loss) or []
         scaling = [[one for one in term.factors if graph.on_host(one) not in (1, ranks)] for term in found + stock]
-        return not any(scaling) and [len(term.divisors) for term in found] == [len(term.divisors) for term in stock]
+        found_nodes, stock_nodes = ([(term.node, len(term.divisors)) for term in terms] for terms in (found, stock))
+        return not any(scaling) and found_nodes == stock_nodes
 
     def _assigned_loss_is_a_mean(self, calls: list[Call], count: Any) -> bool:
         module = self.model._modules.get("loss_function")
@@ -91,11 +100,12 @@ class Reader:
         uses = {_uses_count(call) for call in calls}
         if None in uses:
             return Reading(loss, UNKNOWN, ranks=ranks)
-        targets = _targets_of(calls[0], batch) if len(calls) == 1 and batch else None
+        targets = self._targets_of(calls[0], batch) if len(calls) == 1 and batch else None
         if True not in uses:
             return self._read_mean(loss, outputs, batch, ranks, targets)
-        routed = len(calls) == 1 and field(outputs, "aux_loss") is not None
-        return Reading(loss, COUNTED, targets, ranks, calls[0].loss if routed else None)
+        no_router = self._added == {"aux_loss"} and isinstance(outputs, Mapping) and outputs.get("aux_loss") is None
+        added = len(calls) == 1 and self._added and not no_router
+        return Reading(loss, COUNTED, targets, ranks, calls[0].loss if added else None)
 
     def _read_mean(
         self, loss: Any, outputs: Any, batch: Batch | None, ranks: int, targets: Targets | None = None
@@ -115,20 +125,50 @@ class Reader:
         return code.mentions(self.model.forward, "ctc_loss_reduction") and self.model.config.ctc_loss_reduction == "sum"
 
     def _targets_in_graph(self, found: list[graph.Term], batch: Batch) -> Targets | None:
-        entropy = graph.mean_cross_entropy(found, IGNORED)
+        entropy = graph.mean_cross_entropy(found)
         if entropy is None:
             return None
-        positions, class_weights = entropy
-        targets = _by_positions(positions, batch)
-        if targets is None and models.token_loss(self.model) == "shifted":  # it dropped the padding first
-            targets = SHIFTED
-        return targets if targets is None or class_weights is None else Targets(targets.kind, class_weights)
+        target, class_weights, ignored = entropy
+        targets: Targets | None
+        if batch.is_viewed_by(target):
+            targets = LABELS
+        elif self.upstream and not self.witness.saw_module and not self.witness.seen:
+            # Some models drop the padding first, and then the number of positions says nothing.
+            targets = _by_positions(target.numel(), batch) or (SHIFTED if self._shifts(self.model) else None)
+        else:  # a user's code can do anything to a copy of the labels
+            functions = (self.model.forward, getattr(self.model._modules.get("loss_function"), "forward", None))
+            shifted = target.numel() == _less_first(batch.labels) and any(map(models.shifts_labels, functions))
+            targets = SHIFTED if shifted else None
+        if targets is None or (class_weights is None and ignored == IGNORED):
+            return targets
+        return Targets(targets.kind, class_weights, ignored)
+
+    def _shifts(self, model: Any) -> bool:
+        if id(model) not in self._shifting:
+            self._shifting[id(model)] = models.token_loss(model) == "shifted"
+        return self._shifting[id(model)]
 
     def _targets_in_source(self, outputs: Any, batch: Batch) -> Targets | None:
         logits = field(outputs, "logits")
         if logits is None or logits.dim() != batch.labels.dim() + 1:
             return None
         return {"shifted": SHIFTED, "in place": LABELS, None: None}[models.token_loss(self.model)]
+
+    def _targets_of(self, call: Call, batch: Batch) -> Targets | None:
+        name = call.function.__name__
+        if name == "ForSequenceClassificationLoss":
+            return LABELS if call.owner.config.problem_type == "single_label_classification" else ROWS
+        if name not in _TOKEN_LOSSES:
+            return None
+        if call.shift_labels is not None and name != "ForTokenClassification":
+            return PRESHIFTED if batch.shift_labels is not None else _by_positions(call.shift_labels.numel(), batch)
+        if not isinstance(call.labels, torch.Tensor):
+            return None
+        if name == "ForCausalLMLoss":
+            return _by_positions(_less_first(call.labels), batch)
+        if code.is_upstream(call.owner.forward):  # it may have dropped the ignored positions first
+            return SHIFTED if self._shifts(call.owner) else LABELS
+        return _by_positions(call.labels.numel(), batch)
 
 
 def _names(function: Any) -> tuple[str, ...]:
@@ -146,20 +186,6 @@ def _uses_count(call: Call) -> bool | None:
     if name in _TOKEN_LOSSES or code.mentions(call.function, "fixed_cross_entropy") or COUNT in _names(call.function):
         return True
     return None if code.reads(call.function, COUNT) else False
-
-
-def _targets_of(call: Call, batch: Batch) -> Targets | None:
-    name = call.function.__name__
-    if name == "ForSequenceClassificationLoss":
-        return LABELS if call.owner.config.problem_type == "single_label_classification" else ROWS
-    if name not in _TOKEN_LOSSES:
-        return None
-    if call.shift_labels is not None and name != "ForTokenClassification":
-        return PRESHIFTED if batch.shift_labels is not None else _by_positions(call.shift_labels.numel(), batch)
-    if not isinstance(call.labels, torch.Tensor):
-        return None
-    positions = call.labels.numel()
-    return _by_positions(_less_first(call.labels) if name == "ForCausalLMLoss" else positions, batch)
 
 
 def _less_first(labels: Any) -> int:

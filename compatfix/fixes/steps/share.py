@@ -11,7 +11,7 @@ from ..common import code
 from . import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT, graph
 from .books import Books
 from .reading import COUNTED, MEAN, SUM, Reading
-from .window import BATCHES, ROWS, Targets, beside
+from .window import BATCHES, ROWS, Share, Targets, beside
 
 
 def recounted(books: Books, reading: Reading) -> Reading:
@@ -19,7 +19,7 @@ def recounted(books: Books, reading: Reading) -> Reading:
     window, targets = books.window, reading.targets
     if TOKEN_COUNT not in books.parts or reading.kind != COUNTED or window is None or targets is None:
         return reading
-    if not window.count_is_stock or not window.sizes(targets):
+    if not window.count_is_stock or targets is window.counts or not window.has(targets):
         return reading
     ratio = beside(reading.loss, window.recount(targets))
     if reading.main is None:
@@ -41,7 +41,7 @@ def of_evaluation(books: Books, reading: Reading) -> Any:
     return reading.loss / reading.ranks if plain else reading.loss
 
 
-def of_training(books: Books, loss: Any) -> Any:
+def of_training(books: Books, loss: Any) -> Share | None:
     """The micro-batch's share of the window's loss, or None to leave it as the release treats it."""
     if not isinstance(loss, torch.Tensor):
         return None
@@ -50,7 +50,7 @@ def of_training(books: Books, loss: Any) -> Any:
     kind = reading and reading.kind
     ranks = reading.ranks if reading else 1
     count = window.count if window else None
-    factors = None if kind in (COUNTED, MEAN, SUM) else graph.count_factors(loss, count)
+    factors = None if kind in (COUNTED, MEAN, SUM) else graph.count_factors(loss, count, owner.literals)
     if kind != COUNTED and (factors or owner.has_loss_func or owner.scaled):
         books.note_user_count()
     if ACCUMULATION not in books.parts:
@@ -64,8 +64,8 @@ def of_training(books: Books, loss: Any) -> Any:
             notices.say_once(f"this release has no {COUNT} for {owner.name} to scale by, so it is taken as a mean.")
             return None
         if reading and owner.has_loss_func and count is not None:
-            return loss * (books.ranks / ranks)
-        return loss.clone()
+            return Share(loss * (books.ranks / ranks))
+        return Share(loss)
     if reading and kind == MEAN:
         return _of_mean(books, loss / ranks if ranks > 1 else loss, reading.targets)
     if reading and kind == COUNTED:
@@ -73,13 +73,18 @@ def of_training(books: Books, loss: Any) -> Any:
     if kind == SUM:
         return None
     if owner.known and owner.known.divides_by_count and count is not None:
-        return loss.clone()
+        return Share(loss)
     if owner.opted_out or owner.known:
         return _of_mean(books, loss / ranks if ranks > 1 else loss, ROWS)
     if factors:
         # Only the bare quotient surely lacks the factor for the ranks; and only the stock count is surely over them.
         lacks_ranks = factors == {1.0} and window is not None and window.count_is_stock
-        return loss * (books.ranks if lacks_ranks else 1)
+        if books.ranks > 1 and ranks == 1 and None in factors and books.reading is None:
+            notices.say_once(
+                f"{owner.name} divides by the count of all ranks, and compatfix cannot tell whether it also multiplies "
+                "by their number, as it must. It is left so; `trainer.loss_is_scaled_for_ga = True` confirms that."
+            )
+        return Share(loss * books.ranks if lacks_ranks and books.ranks > 1 else loss)
     if books.old_style or (books.running and books.running.mended):
         return _of_mean(books, loss / ranks if ranks > 1 else loss, BATCHES)
     if window and (books.trainer.args.gradient_accumulation_steps > 1 or books.ranks > 1):
@@ -91,25 +96,18 @@ def of_training(books: Books, loss: Any) -> Any:
     return None
 
 
-def _of_mean(books: Books, mean: Any, targets: Targets | None) -> Any:
+def _of_mean(books: Books, mean: Any, targets: Targets | None) -> Share | None:
     window = books.running or books.window
     return window.share(mean, targets or ROWS) if window else None
 
 
-def _of_counted(books: Books, reading: Reading) -> Any:
+def _of_counted(books: Books, reading: Reading) -> Share | None:
     window, loss = books.window, reading.loss
     if window is None:
         return None
     if reading.main is not None and ROUTER in books.parts:
         main = beside(loss, reading.main)
-        return _or_zero(main * books.ranks, window.count) + window.share(loss / reading.ranks - main, ROWS)
-    if window.count_is_stock and reading.ranks != books.ranks:
+        loss = main * books.ranks + window.share(loss / reading.ranks - main, ROWS).loss
+    elif window.count_is_stock and reading.ranks != books.ranks:
         loss = loss * (books.ranks / reading.ranks)
-    return _or_zero(loss, window.count)
-
-
-def _or_zero(loss: Any, count: Any) -> Any:
-    """A window without a single target is 0/0. Its gradient is zero already."""
-    if isinstance(count, torch.Tensor):
-        return loss.masked_fill(beside(loss, count.logical_not().reshape(())), 0)
-    return loss.clone() if count else loss.nan_to_num(0.0)
+    return Share(loss, window.has_no_count)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 IGNORED = -100
+_Key = tuple[str, bool, int]
 
 
 class Targets(NamedTuple):
-    """What a loss is a mean over. `class_weights` are those of a weighted cross-entropy."""
+    """What a loss is a mean over. `class_weights` and `ignored` are those of its cross-entropy."""
 
     kind: str
     class_weights: Any = None
+    ignored: int = IGNORED
 
 
 BATCHES = Targets("batches")
@@ -25,24 +28,40 @@ PRESHIFTED = Targets("shift_labels")
 _KINDS = (BATCHES, ROWS, LABELS, SHIFTED, PRESHIFTED)
 
 
+class Share(NamedTuple):
+    """What a micro-batch adds to a step. Where it is `empty` of targets its loss is 0/0, but its gradient zero."""
+
+    loss: Any
+    empty: Any = False
+
+    def logged(self) -> Any:
+        """What it adds to the logged loss."""
+        loss = self.loss.detach()
+        if isinstance(self.empty, torch.Tensor):
+            return loss.masked_fill(beside(loss, self.empty), 0)
+        return torch.zeros_like(loss) if self.empty else loss
+
+
 def field(batch: Any, name: str) -> Any:
     """The tensor of that name in a batch or a model's output, or None."""
-    value = batch.get(name) if isinstance(batch, Mapping) else None
+    value = batch.get(name) if isinstance(batch, (dict, Mapping)) else None
     return value if isinstance(value, torch.Tensor) else None
 
 
 def rows_in(batch: Any) -> int | None:
-    """How many examples a batch holds, whatever its type; None if that cannot be told."""
+    """How many examples a batch holds, whatever its type; None unless its parts agree on that."""
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.dim() else None
-    if isinstance(batch, Mapping):
-        parts: Any = [batch[name] for name in ("labels", "input_ids") if name in batch] or batch.values()
-        return next((rows for rows in map(rows_in, parts) if rows), None)
-    if isinstance(batch, (list, tuple)) and batch:
-        # Columns all have the same length; anything else is taken as one entry an example.
-        lengths = {rows_in(part) if isinstance(part, torch.Tensor) else None for part in batch}
-        return lengths.pop() if len(lengths) == 1 and None not in lengths else len(batch)
-    return None
+    if isinstance(batch, (dict, Mapping)):
+        # Beside text, images and audio come in patches or chunks, whose number says nothing.
+        names = [name for name in ("input_ids", "labels") if name in batch] if "input_ids" in batch else batch
+        parts = [batch[name] for name in names]
+    elif isinstance(batch, (list, tuple)) and len(batch) > 1 and any(isinstance(one, torch.Tensor) for one in batch):
+        parts = list(batch)
+    else:
+        return len(batch) if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], Mapping) else None
+    lengths = {len(part) if isinstance(part, (list, tuple)) else rows_in(part) for part in parts} - {None, 0}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 class Batch:
@@ -55,7 +74,8 @@ class Batch:
         self.rows = rows_in(batch)
         self.moved: Any = None  # the labels once Trainer has put them on the device
 
-    def _scored(self, targets: Targets) -> Any:
+    def scored(self, targets: Targets) -> Any:
+        """The labels that a loss of this kind scores, or None if the batch has none."""
         labels = self.shift_labels if targets.kind == PRESHIFTED.kind else self.labels
         if labels is None or labels.is_floating_point() or labels.dim() == 0:
             return None
@@ -65,13 +85,20 @@ class Batch:
         """The number of targets: an int, a tensor, or None if the batch has none of that kind."""
         if targets is BATCHES or targets is ROWS:
             return 1 if targets is BATCHES else self.rows
-        labels = self._scored(targets)
+        labels = self.scored(targets)
         if labels is None:
             return None
+        scored = labels.ne(targets.ignored)
         if targets.class_weights is None:
-            return labels.ne(IGNORED).sum()
-        labels = labels.to(targets.class_weights.device)
-        return (targets.class_weights.float()[labels.clamp(min=0)] * labels.ne(IGNORED)).sum().to(self.labels.device)
+            return scored.sum()
+        return (beside(labels, targets.class_weights).float()[(labels * scored).long()] * scored).sum()
+
+    def is_viewed_by(self, target: Any) -> bool:
+        """Whether a loss's target is this batch's labels, whole and not a copy."""
+        return any(
+            own is not None and own.numel() == target.numel() and own.data_ptr() == target.data_ptr()
+            for own in (self.labels, self.moved)
+        )
 
     def holds(self, labels: Any) -> bool:
         """Whether these are the batch's own labels, rather than ones that an override made from them."""
@@ -90,10 +117,12 @@ class Window:
         self.index = -1
         self.count: Any = None
         self.count_is_stock = False
+        self.counts: Targets | None = None  # what `count` is known to be the number of
         self.ranks = accelerator.num_processes if accelerator else 1
         self._accelerator = accelerator
-        self._sizes: dict[tuple[str, bool], list[Any] | None] = {}
-        self._totals: dict[tuple[str, bool], Any] = {}
+        self._sizes: dict[_Key, Any] = {}
+        self._shares: list[tuple[Any, Any]] = []
+        self._totals: dict[_Key, Any] = {}
         self._recounts: dict[str, Any] = {}
         if accelerator:
             self._totals.update(zip(map(_key, _KINDS), self._gathered(_KINDS)))
@@ -103,13 +132,26 @@ class Window:
         """The micro-batch that is being run."""
         return self.batches[self.index]
 
-    def sizes(self, targets: Targets) -> list[Any] | None:
-        """Each micro-batch's number of targets, or None unless all have that kind."""
+    def sizes(self, targets: Targets) -> Any:
+        """Each micro-batch's number of targets, as a list of ints or one tensor; None unless all have that kind."""
         key = _key(targets)
         if key not in self._sizes:
-            sizes = [batch.size(targets) for batch in self.batches]
-            self._sizes[key] = None if any(size is None for size in sizes) else sizes
+            self._sizes[key] = self._count(targets)
         return self._sizes[key]
+
+    def has(self, targets: Targets) -> bool:
+        """Whether every micro-batch has targets of that kind."""
+        return self.sizes(targets) is not None
+
+    def _count(self, targets: Targets) -> Any:
+        if targets is not ROWS and targets is not BATCHES and targets.class_weights is None:
+            labels = [batch.scored(targets) for batch in self.batches]
+            if all(one is not None and one.shape == labels[0].shape for one in labels):  # the same, in fewer calls
+                return torch.stack(labels).ne(targets.ignored).flatten(1).sum(1)
+        sizes = [batch.size(targets) for batch in self.batches]
+        if any(size is None for size in sizes):
+            return None
+        return torch.stack(sizes) if isinstance(sizes[0], torch.Tensor) else sizes
 
     def total(self, targets: Targets) -> Any:
         """The window's number of targets."""
@@ -125,35 +167,44 @@ class Window:
         return self._recounts[targets.kind]
 
     def _own_total(self, targets: Targets) -> Any:
-        first, *others = self.sizes(targets) or [0]
-        return sum(others, first)
+        sizes = self.sizes(targets)
+        return sizes.sum() if isinstance(sizes, torch.Tensor) else sum(sizes or ())
 
     def _gathered(self, kinds: Sequence[Targets]) -> Any:
         device = self._accelerator.device
         own = [_on(device, self._own_total(targets)) for targets in kinds]
         return self._accelerator.gather(torch.stack(own)).view(self.ranks, -1).sum(0)
 
-    def share(self, mean: Any, targets: Targets) -> Any:
-        """What the running micro-batch adds to the window's mean, given its own mean."""
-        targets = next(one for one in (targets, ROWS, BATCHES) if self.sizes(one))
-        size, total = (self.sizes(targets) or [])[self.index], self.total(targets)
-        return weighted(mean, size, total if self.ranks == 1 else total / self.ranks)
+    def share(self, mean: Any, targets: Targets) -> Share:
+        """What the running micro-batch adds to the window's mean, given its own mean.
+
+        The first to ask decides the kind of target for all, so that the weights add up to one.
+        """
+        if not self._shares:
+            self._shares = self._weigh(next(one for one in (targets, ROWS, BATCHES) if self.has(one)))
+        weight, empty = self._shares[self.index]
+        return Share(mean * beside(mean, weight), empty)
+
+    def _weigh(self, targets: Targets) -> list[tuple[Any, Any]]:
+        sizes, total = self.sizes(targets), self.total(targets)
+        total = total if self.ranks == 1 else total / self.ranks
+        if not isinstance(sizes, torch.Tensor):
+            return [(size / total, False) for size in sizes]
+        empty = sizes.logical_not()
+        return list(zip((sizes / (beside(sizes, total) + empty)).unbind(), empty.unbind()))
+
+    @cached_property
+    def has_no_count(self) -> Any:
+        """Whether the count that was handed out is zero."""
+        return self.count.logical_not().reshape(()) if isinstance(self.count, torch.Tensor) else not self.count
 
 
-def _key(targets: Targets) -> tuple[str, bool]:
-    return targets.kind, targets.class_weights is not None
+def _key(targets: Targets) -> _Key:
+    return targets.kind, targets.class_weights is not None, targets.ignored
 
 
 def _on(device: Any, number: Any) -> Any:
     return number.to(device) if isinstance(number, torch.Tensor) else torch.full((), number, device=device)
-
-
-def weighted(mean: Any, size: Any, total: Any) -> Any:
-    """`mean * size / total`. A micro-batch without targets has a NaN for its mean, and gives zero."""
-    if not isinstance(size, torch.Tensor):
-        return mean / beside(mean, total / size)
-    empty = size.logical_not()
-    return mean.masked_fill(beside(mean, empty), 0) * beside(mean, size / (total + empty))
 
 
 def beside(loss: Any, number: Any) -> Any:

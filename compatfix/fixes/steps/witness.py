@@ -1,6 +1,6 @@
 """Records the calls of `model.loss_function` while Trainer computes a loss, in a way that compiles.
 
-A witness is put on the model for the length of one call only, so a model that is saved or pickled has none.
+A witness is on the model for the length of one call only.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _ATTRIBUTE = "_compatfix_witness"
 
 
 class Call(NamedTuple):
-    """One call. `loss` is the result; the model got the copy `handed`, which it may have changed in place."""
+    """One call. `loss` is the result. The model got `handed` and may change it in place: a copy, if that matters."""
 
     function: Any
     owner: Any
@@ -29,7 +29,8 @@ class Call(NamedTuple):
 class Witness:
     """Watches these models. As a context, it forgets what it saw before."""
 
-    def __init__(self, models: list[Any]) -> None:
+    def __init__(self, models: list[Any], copies: bool) -> None:
+        self.copies = copies
         self._spaces = [vars(model) for model in models]
         self._depth = 0
         self.seen: tuple[Any, ...] = ()
@@ -48,6 +49,9 @@ class Witness:
             for space in self._spaces:
                 space.pop(_ATTRIBUTE, None)
 
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a model that is copied or pickled during the call gets None
+
     def calls(self) -> list[Call]:
         """What was seen since the context was entered."""
         return [Call(*call) for call in self.seen]
@@ -59,7 +63,7 @@ def install(patcher: Patcher, model_class: Any) -> None:
 
     def record(witness: Witness, model: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         loss = function(*args, **kwargs)
-        handed = loss.clone() if isinstance(loss, Tensor) else loss
+        handed = loss.clone() if witness.copies and isinstance(loss, Tensor) else loss
         labels = args[1] if len(args) > 1 else kwargs.get("labels")
         call = (function, model, labels, kwargs.get("shift_labels"), kwargs.get(COUNT), loss, handed)
         witness.seen = witness.seen + (call,)

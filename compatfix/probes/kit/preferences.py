@@ -17,10 +17,11 @@ from . import data, models, training
 
 def tokenizer() -> Any:
     """One token a word, for the words t4, t5 and so on."""
-    words = {f"t{number}": number for number in range(data.WORDS)}
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    spelled = [*special.values(), *(f"t{number}" for number in range(len(special), data.WORDS))]
+    words = {word: number for number, word in enumerate(spelled)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="t3"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": "t0", "bos_token": "t1", "eos_token": "t2"}
     names = ["input_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **special)
 
