@@ -30,6 +30,6 @@ def figures() -> Iterator[Figure]:
     ours, theirs = _paired(5, doctor, [str(Path(sys.executable).with_name("transformers")), "env"])
     result = f"{theirs / ours:.0f}× faster ({ours:.2f} s against {theirs:.1f} s)"
     yield Figure("`doctor` against `transformers env`", result, "at least 20×", theirs / ours >= 20)
-    ours, theirs = _paired(3, [*doctor, "--verify"], [sys.executable, "-c", "from transformers import Trainer"])
+    ours, theirs = _paired(1, [*doctor, "--verify"], [sys.executable, "-c", "from transformers import Trainer"])
     result = f"{ours / theirs:.1f}× ({ours:.1f} s against {theirs:.1f} s)"
     yield Figure("`doctor --verify` against one import of Trainer", result, "at most 10×", ours / theirs <= 10)

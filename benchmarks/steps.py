@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import gc
 import logging
+import multiprocessing
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +21,8 @@ import compatfix
 from compatfix.probes.kit import data, models, training
 
 from . import Figure
+
+_WARM_UP = 2
 
 
 def _train(
@@ -32,16 +37,38 @@ def _train(
     training.trainer_for(model, rows, parts={"callbacks": [EachStep()]}, **options).train()
 
 
-def _time_ratio(name: str, model: Any, rows: Any, rounds: int, target: float, **options: Any) -> Figure:
-    def seconds(patched: bool) -> float:
-        stamps: list[float] = []
-        _train(model, rows, patched, lambda: stamps.append(time.perf_counter()), learning_rate=0.0, **options)
-        return statistics.median(later - earlier for earlier, later in zip(stamps, stamps[1:]))
+def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, options: dict[str, Any]) -> None:
+    """Train in this process, one step each time that the other end asks, and answer with the step's seconds."""
+    started = time.perf_counter()
 
-    # The order alternates, so that a drift in the machine's speed falls on both sides.
-    pairs = [{patched: seconds(patched) for patched in (n % 2 == 0, n % 2 == 1)} for n in range(rounds)]
-    ratio = statistics.median(pair[True] / pair[False] for pair in pairs)
-    stock = statistics.median(pair[False] for pair in pairs)
+    def report_and_wait() -> None:
+        nonlocal started
+        pipe.send(time.perf_counter() - started)
+        pipe.recv()
+        started = time.perf_counter()
+
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    _train(make(), rows, patched, report_and_wait, max_steps=10**6, learning_rate=0.0, **options)
+
+
+def _time_ratio(name: str, make: Any, rows: Any, pairs: int, steps: int, target: float, **options: Any) -> Figure:
+    """A stock and a patched process take steps in turns on one core, so a drift in its speed falls on both."""
+    context, times = multiprocessing.get_context("fork"), []
+    for _ in range(pairs):
+        pipes = {patched: context.Pipe() for patched in (False, True)}
+        jobs = [context.Process(target=_take_turns, args=(pipes[one][1], make, rows, one, options)) for one in pipes]
+        for job, (pipe, _) in zip(jobs, pipes.values()):
+            job.start()
+            pipe.recv()
+        for step in range(steps + _WARM_UP):
+            turn = {patched: pipes[patched][0].send(None) or pipes[patched][0].recv() for patched in pipes}
+            times += [turn] * (step >= _WARM_UP)
+        for job in jobs:
+            job.kill()
+            job.join()
+    ratio = statistics.median(turn[True] / turn[False] for turn in times)
+    stock = statistics.median(turn[False] for turn in times)
     return Figure(f"a step of {name}", f"{ratio:.3f}× ({stock * 1000:.1f} ms)", f"at most {target}×", ratio <= target)
 
 
@@ -64,15 +91,15 @@ def _counts(patched: bool) -> tuple[int, int, int]:
 
 
 def _growth(patched: bool) -> int:
-    """Python's allocated blocks, which every tensor holds some of, from step 200 to step 2,200."""
+    """Python's allocated blocks, which every tensor holds some of, from step 100 to step 2,100."""
     blocks, steps = [], iter(range(1, 9999))
 
     def note() -> None:
-        if next(steps) in (200, 2200):
+        if next(steps) in (100, 2100):
             gc.collect()
             blocks.append(sys.getallocatedblocks())
 
-    _train(models.llama(), data.tokens(40, ragged=True), patched, note, max_steps=2200, logging_strategy="no")
+    _train(models.llama(), data.tokens(40, ragged=True), patched, note, max_steps=2100, logging_strategy="no")
     return blocks[1] - blocks[0]
 
 
@@ -80,11 +107,11 @@ def figures() -> Iterator[Figure]:
     """All of them."""
     logging.getLogger("compatfix").setLevel(logging.ERROR)
     rows = data.tokens(400, ragged=True)
-    yield _time_ratio("a one-layer Llama of width 16", models.llama(), rows, 30, 1.05, max_steps=30)
-    yield _time_ratio("a one-layer masked BERT of width 16", models.bert("ForMaskedLM"), rows, 30, 1.05, max_steps=30)
-    gpt2 = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 32))]
-    yield _time_ratio("distilgpt2", gpt2, text, 10, 1.01, max_steps=4, gradient_accumulation_steps=2)
+    yield _time_ratio("a one-layer Llama of width 16", models.llama, rows, 4, 150, 1.05)
+    yield _time_ratio("a one-layer masked BERT of width 16", lambda: models.bert("ForMaskedLM"), rows, 4, 150, 1.05)
+    gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
+    text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
+    yield _time_ratio("distilgpt2", gpt2, text, 2, 20, 1.01, gradient_accumulation_steps=2, optim="sgd")
     for name, stock, patched in zip(
         ("compiled graphs", "graph breaks", "`.item()` and `bool()` reads"), _counts(False), _counts(True)
     ):

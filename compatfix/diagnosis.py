@@ -44,8 +44,8 @@ def _diagnose(fix: Fix, stack: Stack, excluded: dict[str, str]) -> Diagnosis:
         notes.insert(0, fix.advice)
     elif off:
         notes.insert(0, f"{off[0]} is excluded {excluded[off[0]]}.")
-    later = {name: found for name in fix.packages if (found := _without(fix, stack, name, later_only=True))}
-    nearest = {name: found for name in fix.packages if (found := _without(fix, stack, name, later_only=False))}
+    ways_out = {name: _without(fix, stack, name) for name in fix.packages}
+    later, nearest = ({name: found[which] for name, found in ways_out.items() if found[which]} for which in (0, 1))
     return Diagnosis(fix, affected, fix.mends(stack) and not off, " ".join(notes), later, nearest)
 
 
@@ -56,17 +56,25 @@ def _doubt(fix: Fix, stack: Stack) -> str:
     return f"Cannot tell: {reason}. Affected: {fix.releases()}."
 
 
-def _without(fix: Fix, stack: Stack, package: str, later_only: bool) -> str | None:
-    """The closest release of one package that ends the fault while the others stay."""
-    bounds = {spans[package].fixed or "" for spans in fix.affects if package in spans} - {""}
-    releases = RELEASES.get(package) or sorted(bounds, key=release)
-    supported = Span(OLDEST_SUPPORTED.get(package))
-    # A range that starts at the oldest supported release was not measured below it.
-    good = [one for one in releases if supported.covers(one) and fix.affected({**stack, package: one}) is False]
+def _without(fix: Fix, stack: Stack, package: str) -> tuple[str, str]:
+    """The next release of one package that ends the fault while the others stay, and the closest; "" for none."""
+    spans = [spans[package] for spans in fix.affects if package in spans]
+    bounds = sorted({span.fixed for span in spans if span.fixed}, key=release)
+    releases = RELEASES.get(package, bounds)
     version = stack.get(package)
+
+    def first_good(candidates: list[str]) -> str:
+        return next((one for one in candidates if fix.affected({**stack, package: one}) is False), "")
+
     if not isinstance(version, str) or not parse(version):
-        last_bad = max((releases.index(one) for one in releases if one not in good), default=-1)
-        return releases[last_bad + 1] if bounds and last_bad + 1 < len(releases) else None
+        last = first_good(bounds[-1:]) if all(span.fixed for span in spans) else ""
+        return last, last
+    later = first_good([one for one in bounds if release(one) >= release(version)])
+    # A range that starts at the oldest supported release was not measured below it.
+    starts = [releases.index(span.first) for span in spans if span.first in releases[1:]]
+    before = [releases[index - 1] for index in sorted(starts, reverse=True)]
+    earlier = first_good([one for one in before if Span(OLDEST_SUPPORTED.get(package), version).covers(one)])
+    if not earlier or not later:
+        return later, later or earlier
     place = sum(release(one) < release(version) for one in releases)
-    candidates = [one for one in good if not later_only or releases.index(one) >= place]
-    return min(reversed(candidates), key=lambda one: abs(releases.index(one) - place), default=None)
+    return later, later if releases.index(later) - place <= place - releases.index(earlier) else earlier

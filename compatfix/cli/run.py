@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 from .. import catalogue
 from ..errors import CompatfixError
 
-_STARTUP = Path(__file__).parents[1] / "startup"
+_STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 _USAGE = "compatfix run [--] (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
 
 
@@ -29,10 +27,12 @@ def register(commands: Any) -> None:
 
 def launch(words: list[str]) -> int:
     """Become the command, so that its arguments, signals and exit status need no passing on."""
+    import signal
+
     command = _command(words[1:] if words[:1] == ["--"] else words)
     catalogue.excluded_by_environment()  # a misspelt id stops here, not in each worker
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != str(_STARTUP)]
-    paths = [str(_STARTUP), *(paths if any(paths) else ())]
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _STARTUP]
+    paths = [_STARTUP, *(paths if any(paths) else ())]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     try:
         if os.name == "nt":  # there exec returns to the shell at once

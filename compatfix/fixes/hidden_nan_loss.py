@@ -1,14 +1,14 @@
 """`logging_nan_inf_filter` leaves a non-finite loss out of the log without a word.
 
 Trainer tests each micro-batch's loss itself, so nothing more is read from the device: this only notices which
-branch it took. Between `training_step` and the next statement that a subclass can see, `floating_point_ops`, only
-the branch that hides a loss subtracts `_globalstep_last_logged`.
+branch it took. In the training loop, only the branch that hides a loss subtracts `_globalstep_last_logged`.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from .. import notices
@@ -19,29 +19,30 @@ from ..versions import Span
 
 class _Overheard(int):
     def __rsub__(self, other: int) -> int:
-        notices.say_once(
-            "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows the "
-            "average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
-            any_rank=True,
-        )
+        if sys._getframe(1).f_code.co_name in ("_inner_training_loop", "_run_epoch"):
+            notices.say_once(
+                "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows "
+                "the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
+                any_rank=True,
+            )
         return other - int(self)
 
 
 @contextmanager
 def _training(trainer: Any) -> Iterator[None]:
-    def training_step(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = stock(*args, **kwargs)
-        trainer._globalstep_last_logged = _Overheard(trainer._globalstep_last_logged)
-        return loss
+    def make_it(kind: type) -> None:
+        if hasattr(trainer, "_globalstep_last_logged"):
+            trainer._globalstep_last_logged = kind(trainer._globalstep_last_logged)
 
-    def floating_point_ops(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer._globalstep_last_logged = int(trainer._globalstep_last_logged)
-        return stock(*args, **kwargs)
+    def after_it_is_set(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        make_it(_Overheard)
+        return result
 
-    with (
-        intercept(trainer, "training_step", training_step),
-        intercept(trainer, "floating_point_ops", floating_point_ops),
-    ):
+    with ExitStack() as stack:
+        stack.callback(make_it, int)
+        stack.enter_context(intercept(trainer.callback_handler, "on_train_begin", after_it_is_set))
+        stack.enter_context(intercept(trainer, "log", after_it_is_set))
         yield
 
 

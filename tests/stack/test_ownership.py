@@ -271,6 +271,18 @@ def test_an_override_can_skip_a_windows_last_batch():
     assert accumulated(models.llama(), rows, next_token, cls=Skips) is None
 
 
+def test_a_wrapper_that_is_put_on_during_the_run_is_not_bypassed():
+    class Doubles(Trainer):
+        def get_train_dataloader(self):
+            inner = self.compute_loss
+            self.compute_loss = lambda *args, **kwargs: 2 * inner(*args, **kwargs)
+            return super().get_train_dataloader()
+
+    compatfix.apply()
+    doubled = lambda *args: 2 * next_token(*args)  # noqa: E731
+    assert training.against_one_batch(models.llama(), EVEN, doubled, cls=Doubles) is None
+
+
 def test_batches_need_not_be_dicts():
     class OnTuples(Trainer):
         loss_is_scaled_for_ga = False
@@ -309,6 +321,7 @@ def test_a_hidden_nan_is_warned_of_once_and_a_finite_loss_never(said):
     model = models.llama()
     training.record(model, EVEN, max_steps=2)
     assert not said("NaN")
-    model.lm_head.weight.data[0, 0] = torch.inf
-    training.record(model, EVEN, max_steps=2)
+    calls = iter(range(9))
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * (torch.inf if next(calls) else 1))
+    training.record(model, EVEN, max_steps=3)
     assert len(said("NaN")) == 1

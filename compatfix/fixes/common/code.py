@@ -58,12 +58,6 @@ def is_upstream(function: Any) -> bool:
     return packages[-1:] == ["transformers"] and all(package in _LIBRARIES for package in packages)
 
 
-@functools.lru_cache(maxsize=32)
-def is_upstream_function(function: Any) -> bool:
-    """`is_upstream` for a plain function, remembered."""
-    return is_upstream(function)
-
-
 def is_ours(function: Any) -> bool:
     """Whether the outermost layer of a callable is one of compatfix's wrappers."""
     outermost = getattr(function, "func", function)

@@ -28,7 +28,7 @@ def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) ->
     def read(arguments: Any, name: str) -> Any:
         row = rows.get(name)
         if row is None or not patcher.on or not _is_plain_read(sys._getframe(1)):
-            raise AttributeError(f"{type(arguments).__name__!r} object has no attribute {name!r}")
+            return object.__getattribute__(arguments, name)  # raises Python's own error
         successor = f"it is {row.new} now" if row.new else "it is gone"
         notices.say_once(f"{type(arguments).__name__}.{name} is read, and from transformers {row.since} {successor}.")
         if name == "logging_dir":

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from ... import notices
 from ...versions import Span, loaded_in
 from ..common import code
@@ -30,10 +32,12 @@ class Books:
         self.ranks: int = trainer.accelerator.num_processes if averaged else 1
         self.window: Window | None = None
         self.running: RunningWindow | None = None
+        self.step: Any = None  # the Step of a training run
         self.stock_count: Any = None
         self.reading: Reading | None = None
         self.old_style = False  # set while an override from before 4.46 runs
         self._counts_differ: Any = False
+        self.moves_labels = trainer.args.device != torch.device("cpu")
         self._only_moves = code.is_upstream(trainer._prepare_inputs)
 
     @contextmanager
@@ -63,9 +67,9 @@ class Books:
         withheld = count is None and self.owner.has_loss_func and ACCUMULATION in self.parts
         shifts = self.owner.shifts if TOKEN_COUNT in self.parts else None
         if (
-            shifts is None
+            labels.dim() == 1
+            and shifts is None
             and TOKEN_COUNT in self.parts
-            and labels.dim() == 1
             and loaded_in("transformers", _SHIFTS_ALL)
         ):
             shifts = False  # one label a row: there is nothing to shift
@@ -84,14 +88,15 @@ class Books:
 
     def note_moved(self, drawn: Any, prepared: Any) -> None:
         """Trainer made `prepared` of the inputs `drawn`. Unless a subclass had a hand in it, it only moved them."""
-        batch, labels = self.batch_with(field(drawn, "labels")), field(prepared, "labels")
-        if batch and labels is not None and (self._only_moves or labels.device != batch.labels.device):
+        window, labels = self.running or self.window, field(prepared, "labels")
+        if window is None or labels is None or labels is window.batch.labels:
+            return
+        batch = self.batch_with(field(drawn, "labels"))
+        if batch and (self._only_moves or labels.device != batch.labels.device):
             batch.moved = labels
 
     def multiplier(self, count: Any) -> int:
         """What upstream's `compute_loss` multiplies by, to undo the averaging of gradients over the ranks."""
-        if self.ranks == 1:
-            return 1
         accepts = self.trainer.model_accepts_loss_kwargs
         if loaded_in("transformers", Span(fixed="4.49.0")):
             return self.ranks if accepts else 1

@@ -14,10 +14,10 @@ from ...errors import PatchError
 from ...patching import Patcher, intercept
 from ...versions import Span, loaded_in
 from ..common import code
-from . import ACCUMULATION, COUNT, EVAL_RANKS, PARTS, WINDOW, backends, losses, ownership, share
+from . import ACCUMULATION, EVAL_RANKS, PARTS, WINDOW, backends, losses, ownership, share
 from .books import OPEN, Books
 from .running import RunningWindow
-from .window import Share
+from .step import Step
 
 
 def install(patcher: Patcher, trainer_class: Any) -> None:
@@ -51,7 +51,11 @@ def _training(trainer: Any) -> Iterator[None]:
         if parts:
             books = Books(trainer, parts, training=True)
             stack.enter_context(books.opened())
-            stack.enter_context(intercept(trainer, "training_step", partial(_outer_step, books)))
+            books.step = step = Step(books)
+            stack.enter_context(intercept(trainer, "training_step", step.outermost))
+            stack.enter_context(intercept(trainer, "compute_loss", step.compute_loss))
+            step.installed = trainer.compute_loss
+            stack.enter_context(intercept(trainer.accelerator, "backward", step.backward))
             stack.enter_context(intercept(trainer, "log", partial(_log, books)))
             if loaded_in("transformers", Span("4.46.0")):
                 stack.enter_context(intercept(trainer, "get_batch_samples", partial(_draw, books)))
@@ -105,48 +109,9 @@ def _log(books: Books, log: Any, *args: Any, **kwargs: Any) -> Any:
     return log(*args, **kwargs)
 
 
-def _outer_step(books: Books, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs once a micro-batch, however often an override calls upstream's step."""
-    if books.window:
-        books.window.index = (books.window.index + 1) % len(books.window.batches)
-    if books.running:
-        books.running.enter(inputs)
-    logged = training_step(model, inputs, *args, **kwargs)
-    books.reading, books.old_style = None, False
-    return books.running.leave(logged) if books.running else logged
-
-
 def _upstream_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps `Trainer.training_step`: whatever it does to the loss, `backward` and the log get the right share."""
     books = OPEN.get(id(trainer))
-    if books is None or not books.training:
-        return stock(trainer, *args, **kwargs)
-    accelerator = trainer.accelerator
-    count = args[2] if len(args) > 2 else kwargs.get(COUNT)
-    own_share: Share | None = None
-    if books.running:
-        books.running.runs()
-
-    def compute_loss(method: Any, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
-        nonlocal own_share
-        books.note_moved(args[1] if len(args) > 1 else kwargs.get("inputs"), inputs)
-        dropped = count is not None and not rest and COUNT not in options  # by 4.47.0 and 4.48.0
-        if dropped and ACCUMULATION in books.parts and losses.accepts_count(method):
-            options[COUNT] = count
-        loss = losses.final_loss(books, method, model, inputs, *rest, **options)
-        own_share = share.of_training(books, loss)
-        # Some releases go on to scale the loss in place.
-        return loss.detach().clone() if own_share is not None and own_share.loss is loss else loss
-
-    def backward(method: Any, loss: Any, **options: Any) -> Any:
-        if own_share is not None:
-            divides_by = accelerator.gradient_accumulation_steps
-            loss = own_share.loss if divides_by == 1 else own_share.loss * divides_by
-        return method(loss, **options)
-
-    with intercept(trainer, "compute_loss", compute_loss), intercept(accelerator, "backward", backward):
-        logged = stock(trainer, *args, **kwargs)
-    return logged if own_share is None else own_share.logged()
+    return books.step.run(stock, args, kwargs) if books and books.step else stock(trainer, *args, **kwargs)
 
 
 def _prediction_step(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from ...patching import Shadow
@@ -21,19 +21,24 @@ def upstream_loss(stock: Any, trainer: Any, /, model: Any, inputs: Any, *args: A
     books = OPEN.get(id(trainer))
     if books is None:
         return stock(trainer, model, inputs, *args, **kwargs)
-    kwargs.update(zip(("return_outputs", COUNT), args))
+    if args:
+        kwargs.update(zip(("return_outputs", COUNT), args))
     with_outputs, count = kwargs.pop("return_outputs", False), kwargs.get(COUNT)
     labels = field(inputs, "labels")
     smoothing = _Smoothing(trainer.label_smoother) if trainer.label_smoother is not None else None
-    with books.reader.witness, Shadow(trainer, "label_smoother", smoothing) if smoothing else nullcontext():
-        loss, outputs = stock(trainer, model, inputs, return_outputs=True, **kwargs)
-        ranks, batch = books.multiplier(count), books.batch_with(labels)
+    with books.reader.witness:
+        if smoothing is None:
+            loss, outputs = stock(trainer, model, inputs, return_outputs=True, **kwargs)
+        else:
+            with Shadow(trainer, "label_smoother", smoothing):
+                loss, outputs = stock(trainer, model, inputs, return_outputs=True, **kwargs)
+        ranks, batch = books.multiplier(count) if books.ranks > 1 else 1, books.batch_with(labels)
         if books.owner.has_loss_func:
             reading = Reading(loss, UNKNOWN, ranks=ranks)
         elif smoothing and smoothing.called:
             reading = smoothing.read(loss, ranks, batch is not None)
         else:
-            given = count if getattr(trainer, "model_accepts_loss_kwargs", False) else None
+            given = count if count is not None and trainer.model_accepts_loss_kwargs else None
             reading = books.reader.read(loss, outputs, batch, given, ranks, books.owner.opted_out)
     _keep(books, reading, count)
     mended = books.reading.loss if books.reading else loss
@@ -45,7 +50,7 @@ def upstream_loss(stock: Any, trainer: Any, /, model: Any, inputs: Any, *args: A
 def _keep(books: Books, reading: Reading, count: Any) -> None:
     if reading.kind == COUNTED and (books.window is None or count is not books.window.count):
         reading = Reading(reading.loss, UNKNOWN, ranks=reading.ranks)  # an override passed a count of its own
-    books.reading = share.recounted(books, reading)
+    books.reading = share.recounted(books, reading) if reading.kind == COUNTED else reading
 
 
 class _Smoothing:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from .witness import Call, Witness
 COUNTED, MEAN, SUM, UNKNOWN = "counted", "mean", "sum", "unknown"
 
 _ADDED_LOSSES = ("aux_loss", "z_loss")  # micro-batch means that upstream adds to a counted loss
+_FORMS = 4096  # remembered at most
 _TOKEN_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification")
 
 
-@dataclass
 class Reading:
     """A loss and what is known of it.
 
@@ -28,14 +27,11 @@ class Reading:
     where a router's loss was added: it is the counted part, without that factor.
     """
 
-    loss: Any
-    kind: str
-    targets: Targets | None = None
-    ranks: int = 1
-    main: Any = None
+    __slots__ = ("_version", "kind", "loss", "main", "ranks", "targets")
 
-    def __post_init__(self) -> None:
-        self._version = _version(self.loss)
+    def __init__(self, loss: Any, kind: str, targets: Targets | None = None, ranks: int = 1, main: Any = None) -> None:
+        self.loss, self.kind, self.targets, self.ranks, self.main = loss, kind, targets, ranks, main
+        self._version = _version(loss)
 
     def is_of(self, loss: Any) -> bool:
         """Whether this is the same loss, not changed since."""
@@ -43,7 +39,10 @@ class Reading:
 
 
 def _version(loss: Any) -> int:
-    return loss._version if isinstance(loss, torch.Tensor) and not loss.is_inference() else 0
+    try:
+        return loss._version  # type: ignore[no-any-return]
+    except (AttributeError, RuntimeError):  # not a tensor, or one from inference mode
+        return 0
 
 
 class Reader:
@@ -57,16 +56,33 @@ class Reader:
         self._added = {name for part in scoring for name in _names(part.forward) if name in _ADDED_LOSSES}
         self.witness = Witness(parts, copies=bool(self._added) or not self.upstream)
         self._any_keyword = code.takes_any_keyword(self.model.forward)
+        self._known: dict[Any, tuple[str, Targets | None]] = {}
         self._shifting: dict[int, bool] = {}
 
     def read(self, loss: Any, outputs: Any, batch: Batch | None, count: Any, ranks: int, opted_out: bool) -> Reading:
         """Read the loss of a forward pass that was given `count`. `batch` is None if its labels were replaced."""
+        seen = self.witness.seen
+        # One of upstream's models does the same for the same inputs, so it is read once for each form of them.
+        form = None
+        if self.upstream and not self.witness.copies and not self.witness.saw_module and batch is not None:
+            form = (batch.labels.shape, batch.labels.dtype, count is None, len(seen), id(seen[0][0]) if seen else None)
+            if known := self._known.get(form):
+                return Reading(loss, *known, ranks)
+        reading = self._read(loss, outputs, batch, count, ranks, opted_out)
+        if (
+            form
+            and reading.kind != UNKNOWN
+            and len(self._known) < _FORMS
+            and all(map(_is_upstreams, self.witness.calls()))
+        ):
+            self._known[form] = reading.kind, reading.targets
+        return reading
+
+    def _read(self, loss: Any, outputs: Any, batch: Batch | None, count: Any, ranks: int, opted_out: bool) -> Reading:
         calls = self.witness.calls()
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             return Reading(loss, UNKNOWN)
-        if calls and all(
-            inspect.isfunction(call.function) and code.is_upstream_function(call.function) for call in calls
-        ):
+        if calls and all(map(_is_upstreams, calls)):
             if self.upstream or self._hands_back(calls, loss, ranks):
                 return self._read_calls(calls, loss, outputs, batch, ranks)
         elif self.upstream and not calls and not self.witness.saw_module:
@@ -169,6 +185,10 @@ class Reader:
         if code.is_upstream(call.owner.forward):  # it may have dropped the ignored positions first
             return SHIFTED if self._shifts(call.owner) else LABELS
         return _by_positions(call.labels.numel(), batch)
+
+
+def _is_upstreams(call: Call) -> bool:
+    return inspect.isfunction(call.function) and code.is_upstream(call.function)
 
 
 def _names(function: Any) -> tuple[str, ...]:

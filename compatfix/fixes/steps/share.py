@@ -17,7 +17,7 @@ from .window import BATCHES, ROWS, Share, Targets, beside
 def recounted(books: Books, reading: Reading) -> Reading:
     """Upstream's loss as if it had been divided by the number of targets that it scores."""
     window, targets = books.window, reading.targets
-    if TOKEN_COUNT not in books.parts or reading.kind != COUNTED or window is None or targets is None:
+    if TOKEN_COUNT not in books.parts or window is None or targets is None:
         return reading
     if not window.count_is_stock or targets is window.counts or not window.has(targets):
         return reading
@@ -48,6 +48,11 @@ def of_training(books: Books, loss: Any) -> Share | None:
     owner, window = books.owner, books.window
     reading = books.reading if books.reading is not None and books.reading.is_of(loss) else None
     kind = reading and reading.kind
+    if reading and ACCUMULATION in books.parts and not owner.has_loss_func and owner.scaled is None:
+        if kind == MEAN:
+            return _of_mean(books, loss / reading.ranks if reading.ranks > 1 else loss, reading.targets)
+        if kind == COUNTED:
+            return _of_counted(books, reading)
     ranks = reading.ranks if reading else 1
     count = window.count if window else None
     factors = None if kind in (COUNTED, MEAN, SUM) else graph.count_factors(loss, count, owner.literals)
@@ -66,10 +71,6 @@ def of_training(books: Books, loss: Any) -> Share | None:
         if reading and owner.has_loss_func and count is not None:
             return Share(loss * (books.ranks / ranks))
         return Share(loss)
-    if reading and kind == MEAN:
-        return _of_mean(books, loss / ranks if ranks > 1 else loss, reading.targets)
-    if reading and kind == COUNTED:
-        return _of_counted(books, reading)
     if kind == SUM:
         return None
     if owner.known and owner.known.divides_by_count and count is not None:

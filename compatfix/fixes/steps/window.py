@@ -38,13 +38,13 @@ class Share(NamedTuple):
         """What it adds to the logged loss."""
         loss = self.loss.detach()
         if isinstance(self.empty, torch.Tensor):
-            return loss.masked_fill(beside(loss, self.empty), 0)
+            return loss.masked_fill(beside(loss, self.empty.reshape(()) if self.empty.dim() else self.empty), 0)
         return torch.zeros_like(loss) if self.empty else loss
 
 
 def field(batch: Any, name: str) -> Any:
     """The tensor of that name in a batch or a model's output, or None."""
-    value = batch.get(name) if isinstance(batch, (dict, Mapping)) else None
+    value = batch.get(name) if type(batch) is dict or isinstance(batch, Mapping) else None
     return value if isinstance(value, torch.Tensor) else None
 
 
@@ -65,14 +65,17 @@ def rows_in(batch: Any) -> int | None:
 
 
 class Batch:
-    """What is needed of one micro-batch, noted before Trainer or the model can change it."""
+    """What is needed of one micro-batch. The labels are noted before Trainer or an override can take them out."""
 
-    __slots__ = ("labels", "moved", "rows", "shift_labels")
+    moved: Any = None  # the labels once Trainer has put them on the device
 
     def __init__(self, batch: Any) -> None:
-        self.labels, self.shift_labels = field(batch, "labels"), field(batch, "shift_labels")
-        self.rows = rows_in(batch)
-        self.moved: Any = None  # the labels once Trainer has put them on the device
+        self._batch, self.labels = batch, field(batch, "labels")
+
+    @property
+    def shift_labels(self) -> Any:
+        """Labels that the collator has shifted already."""
+        return field(self._batch, "shift_labels")
 
     def scored(self, targets: Targets) -> Any:
         """The labels that a loss of this kind scores, or None if the batch has none."""
@@ -84,7 +87,7 @@ class Batch:
     def size(self, targets: Targets) -> Any:
         """The number of targets: an int, a tensor, or None if the batch has none of that kind."""
         if targets is BATCHES or targets is ROWS:
-            return 1 if targets is BATCHES else self.rows
+            return 1 if targets is BATCHES else rows_in(self._batch)
         labels = self.scored(targets)
         if labels is None:
             return None
@@ -114,7 +117,7 @@ class Window:
 
     def __init__(self, batches: Sequence[Any], accelerator: Any = None) -> None:
         self.batches = [Batch(batch) for batch in batches]
-        self.index = -1
+        self.index, self.batch = -1, self.batches[-1]  # the micro-batch that is being run
         self.count: Any = None
         self.count_is_stock = False
         self.counts: Targets | None = None  # what `count` is known to be the number of
@@ -127,10 +130,10 @@ class Window:
         if accelerator:
             self._totals.update(zip(map(_key, _KINDS), self._gathered(_KINDS)))
 
-    @property
-    def batch(self) -> Batch:
-        """The micro-batch that is being run."""
-        return self.batches[self.index]
+    def advance(self) -> None:
+        """Go on to the next micro-batch."""
+        self.index = (self.index + 1) % len(self.batches)
+        self.batch = self.batches[self.index]
 
     def sizes(self, targets: Targets) -> Any:
         """Each micro-batch's number of targets, as a list of ints or one tensor; None unless all have that kind."""
@@ -147,7 +150,7 @@ class Window:
         if targets is not ROWS and targets is not BATCHES and targets.class_weights is None:
             labels = [batch.scored(targets) for batch in self.batches]
             if all(one is not None and one.shape == labels[0].shape for one in labels):  # the same, in fewer calls
-                return torch.stack(labels).ne(targets.ignored).flatten(1).sum(1)
+                return torch.stack(labels).ne(targets.ignored).sum(tuple(range(1, labels[0].dim() + 1)))
         sizes = [batch.size(targets) for batch in self.batches]
         if any(size is None for size in sizes):
             return None
@@ -196,7 +199,7 @@ class Window:
     @cached_property
     def has_no_count(self) -> Any:
         """Whether the count that was handed out is zero."""
-        return self.count.logical_not().reshape(()) if isinstance(self.count, torch.Tensor) else not self.count
+        return self.count == 0
 
 
 def _key(targets: Targets) -> _Key:
@@ -208,6 +211,8 @@ def _on(device: Any, number: Any) -> Any:
 
 
 def beside(loss: Any, number: Any) -> Any:
-    """The number on the loss's device, if it is a tensor."""
-    both = isinstance(number, torch.Tensor) and isinstance(loss, torch.Tensor)
-    return number.to(loss.device) if both and number.device != loss.device else number
+    """The number on the loss's device, if both are tensors."""
+    try:
+        return number if number.device == loss.device else number.to(loss.device)
+    except AttributeError:
+        return number
