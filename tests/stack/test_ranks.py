@@ -94,6 +94,8 @@ def test_fsdp(case, original_parameters):
         from torch.distributed.fsdp import FullyShardedDataParallel
 
         make, objective = CASES[case]
+        if case == "masked":  # some releases of accelerate cannot shard BERT's tied head
+            make = partial(models.bert, "ForTokenClassification", num_labels=data.WORDS)
         model, twin, rows = make(), make(), ROWS[:16]
         options = {"gradient_accumulation_steps": 4, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0}
         arguments = training.arguments(**options, **averaging(False))
