@@ -31,7 +31,8 @@ REPLICAS = """
         with lock:
             print(json.dumps([int(row) for batch in loader for row in batch]))
 
-    xmp.spawn(replica)
+    if __name__ == "__main__":
+        xmp.spawn(replica)
 """
 
 
