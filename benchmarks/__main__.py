@@ -1,4 +1,4 @@
-"""python -m benchmarks [startup] [steps] [commands]: prints a table, and exits 1 if a target is missed."""
+"""python -m benchmarks [startup] [commands] [resume] [steps]: prints a table, and exits 1 if a target is missed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-GROUPS = ("startup", "commands", "steps")
+GROUPS = ("startup", "commands", "resume", "steps")
 
 
 def main() -> int:
