@@ -37,6 +37,7 @@ _MODULES = (
     "old_method_overrides",
     "old_training_arguments",
     "old_trainer_arguments",
+    "old_callback_arguments",
     "trl_batch_samples",
     "optimizer_train_mode",
     "unwrap_keep_compile",

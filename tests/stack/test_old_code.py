@@ -246,3 +246,60 @@ def test_tokenizer(seq2seq):
     assert trainer.processing_class is tokenizer
     with pytest.raises(compatfix.OldArgumentError, match="tokenizer and processing_class"):
         cls(models.llama(), arguments, tokenizer=tokenizer, processing_class=object())
+
+
+class AsksForTokenizer(transformers.TrainerCallback):
+    def __init__(self):
+        self.got = []
+
+    def on_train_begin(self, args, state, control, tokenizer, **kwargs):
+        self.got.append(tokenizer)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.got.append(kwargs["tokenizer"])
+
+    def on_train_end(self, args, state, control, model=None, tokenizer=None, **kwargs):
+        self.got.append(tokenizer)
+
+
+def trainer_with(processor, *callbacks):
+    parts = {"processing_class": processor, "callbacks": list(callbacks)}
+    return training.trainer_for(models.llama(), data.tokens(2), parts=parts, max_steps=1)
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+@pytest.mark.parametrize("added", ["before apply", "to the constructor", "later"])
+def test_a_callback_that_asks_for_the_tokenizer_gets_it(said, added):
+    class Child(AsksForTokenizer):
+        def on_train_begin(self, *args, **kwargs):
+            super().on_train_begin(*args, **kwargs)
+
+    callback, processor = Child(), object()
+    if added != "before apply":
+        compatfix.apply()
+    trainer = trainer_with(processor, *[callback] * (added != "later"))
+    compatfix.apply()
+    if added == "later":
+        trainer.add_callback(callback)
+    trainer.train()
+    assert callback.got == [processor] * 3
+    assert len(said("AsksForTokenizer.on_")) == 3
+    compatfix.revert()
+    with pytest.raises(TypeError, match="tokenizer"):
+        trainer.train()
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+def test_a_callback_that_knows_the_new_keyword_gets_only_that(said):
+    seen = []
+
+    class Adapts(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            seen.append((kwargs.get("tokenizer"), kwargs.get("processing_class")))
+
+    compatfix.apply()
+    processor = object()
+    trainer_with(processor, AsksForTokenizer())
+    trainer_with(processor, Adapts()).train()
+    assert seen == [(None, processor)]
+    assert not said("asks for")
