@@ -11,7 +11,7 @@ from compatfix.fix import SEVERITIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 _COLOURS = dict(zip(SEVERITIES, ("#7a0177", "#d7301f", "#fc8d59", "#2b8cbe", "#969696")))
-_CELL, _ROW, _LEFT, _TOP = 6, 18, 190, 74
+_CELL, _ROW, _LEFT, _TOP = 6, 18, 216, 74
 Measured = dict[str, Any]
 
 
@@ -23,7 +23,7 @@ def _picture(releases: list[Measured]) -> str:
     faults = [set(_broken(kept)) for kept in releases]
     fixes = [fix for fix in catalogue.FIXES if any(fix.id in found for found in faults)]
     fixes.sort(key=lambda fix: list(SEVERITIES).index(fix.severity))
-    width, height = _LEFT + _CELL * len(releases) + 12, _TOP + _ROW * len(fixes) + 8
+    width, height = _LEFT + _CELL * len(releases) + 12, _TOP + _ROW * (len(fixes) + 1) + 8
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     for place, (severity, colour) in enumerate(_COLOURS.items()):
         x = _LEFT + 120 * place
@@ -31,7 +31,8 @@ def _picture(releases: list[Measured]) -> str:
         parts.append(f'<text x="{x + 16}" y="18">{severity}</text>')
     for row, fix in enumerate(fixes):
         y, column = _TOP + _ROW * row, 0
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 12}" text-anchor="end">{fix.id}</text>')
+        label = fix.id if fix.packages == ["transformers"] else f"* {fix.id}"
+        parts.append(f'<text x="{_LEFT - 6}" y="{y + 12}" text-anchor="end">{label}</text>')
         for broken, run in groupby(fix.id in found for found in faults):
             length = len(list(run))
             box = f'x="{_LEFT + _CELL * column}" y="{y + 1}" width="{_CELL * length}" height="{_ROW - 3}"'
@@ -40,12 +41,14 @@ def _picture(releases: list[Measured]) -> str:
     column, labelled = 0, -2
     for minor, run_of_minor in groupby(kept["stack"]["transformers"].rpartition(".")[0] for kept in releases):
         x = _LEFT + _CELL * column
-        parts.append(f'<path d="M{x} {_TOP}V{height - 8}" stroke="#fff"/>')
+        parts.append(f'<path d="M{x} {_TOP}V{height - 8 - _ROW}" stroke="#fff"/>')
         if column - labelled >= 2:
             parts.append(f'<text transform="translate({x + 8} {_TOP - 4}) rotate(-90)" font-size="10">{minor}</text>')
             labelled = column
         column += len(list(run_of_minor))
     parts.append(f'<text x="{_LEFT - 6}" y="{_TOP - 8}" text-anchor="end" font-weight="bold">transformers</text>')
+    footnote = "* depends on accelerate or torch, so your stack may differ: run compatfix doctor"
+    parts.append(f'<text x="{_LEFT}" y="{height - 10}">{footnote}</text>')
     frame = f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#222"'
     title = "<title>The faults of each transformers release</title>"
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', title, *parts, "</svg>\n"])
