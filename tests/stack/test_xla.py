@@ -19,17 +19,15 @@ REPLICAS = """
         import compatfix
         compatfix.apply()
     import torch, torch_xla.distributed.xla_multiprocessing as xmp
-    from accelerate import PartialState
-    from accelerate.data_loader import prepare_data_loader
+    from accelerate import Accelerator
 
     lock = threading.Lock()
 
     def replica(index):
-        state = PartialState()
-        loader = torch.utils.data.DataLoader(range(8), batch_size=2)
-        loader = prepare_data_loader(loader, num_processes=state.num_processes, process_index=state.process_index)
+        loader = Accelerator().prepare(torch.utils.data.DataLoader(range(8), batch_size=2))
+        rows = [int(row) for batch in loader for row in batch]
         with lock:
-            print(json.dumps([int(row) for batch in loader for row in batch]))
+            print(json.dumps(rows))
 
     if __name__ == "__main__":
         xmp.spawn(replica)
