@@ -114,6 +114,34 @@ def test_fsdp(case, original_parameters):
     assert ranks.on_two_ranks(run) < 1e-5
 
 
+@pytest.mark.on(transformers=("4.57.0",))
+@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize("evaluate_first", [False, pytest.param(True, marks=pytest.mark.on(transformers=("5.27.1",)))])
+@pytest.mark.parametrize("case", CASES)
+def test_fsdp_2(case, averaged, evaluate_first):
+    def run():
+        make, objective = CASES[case]
+        if case == "masked":
+            make = partial(models.bert, "ForTokenClassification", num_labels=data.WORDS)
+        model, twin, rows = make(), make(), ROWS[:16]
+        options = {"gradient_accumulation_steps": 4, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0}
+        arguments = training.arguments(**options, **averaging(averaged))
+        ranks.as_if_on_gpus(FSDP_VERSION="2", FSDP_RESHARD_AFTER_FORWARD="true")
+        trainer = transformers.Trainer(model=model, args=arguments, train_dataset=rows, data_collator=data.collate)
+        seen = []
+        trainer.floating_point_ops = lambda inputs: seen.extend(data.numbers(inputs["input_ids"])) or 0
+        if evaluate_first:
+            trainer.evaluate(rows)
+        trainer.train()
+        windows = [sum(ranks.from_both(seen), [])] if averaged else ranks.from_both(seen)
+        (sum(objective(twin, data.collate([rows[n] for n in own])) for own in windows) / len(windows)).backward()
+        after = {name: weight.full_tensor() for name, weight in trainer.model.named_parameters()}  # only if sharded
+        return max(float((old - after[name] - old.grad).abs().max()) for name, old in twin.named_parameters())
+
+    compatfix.apply()
+    assert ranks.on_two_ranks(run) < 1e-5
+
+
 @pytest.mark.on(accelerate=("1.14.0",))
 @pytest.mark.parametrize(
     "options",
