@@ -27,7 +27,7 @@ def _paired(rounds: int, *commands: list[str]) -> list[float]:
 def figures() -> Iterator[Figure]:
     """Both commands, each against its yardstick."""
     doctor = [sys.executable, "-m", "compatfix", "doctor"]
-    ours, theirs = _paired(5, doctor, [str(Path(sys.executable).with_name("transformers")), "env"])
+    ours, theirs = _paired(11, doctor, [str(Path(sys.executable).with_name("transformers")), "env"])
     result = f"{theirs / ours:.0f}× faster ({ours:.2f} s against {theirs:.1f} s)"
     yield Figure("`doctor` against `transformers env`", result, "at least 20×", theirs / ours >= 20)
     ours, theirs = _paired(1, [*doctor, "--verify"], [sys.executable, "-c", "from transformers import Trainer"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -23,6 +24,7 @@ from compatfix.probes.kit import data, models, training
 from . import Figure
 
 _WARM_UP = 2
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's codes
 
 
 def _train(
@@ -47,16 +49,18 @@ def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, op
         pipe.recv()
         started = time.perf_counter()
 
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    # Keep freed memory. Faulting in each large gradient's pages anew costs one process more than another.
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     _train(make(), rows, patched, report_and_wait, max_steps=10**6, learning_rate=0.0, **options)
 
 
 def _time_ratio(name: str, make: Any, rows: Any, pairs: int, steps: int, target: float, **options: Any) -> Figure:
     """A stock and a patched process take steps in turns on one core, so a drift in its speed falls on both."""
     context, times = multiprocessing.get_context("fork"), []
-    for _ in range(pairs):
-        pipes = {patched: context.Pipe() for patched in (False, True)}
+    for pair in range(pairs):
+        pipes = {patched: context.Pipe() for patched in (pair % 2 == 1, pair % 2 == 0)}  # each goes first in turn
         jobs = [context.Process(target=_take_turns, args=(pipes[one][1], make, rows, one, options)) for one in pipes]
         for job, (pipe, _) in zip(jobs, pipes.values()):
             job.start()
@@ -67,9 +71,12 @@ def _time_ratio(name: str, make: Any, rows: Any, pairs: int, steps: int, target:
         for job in jobs:
             job.kill()
             job.join()
-    ratio = statistics.median(turn[True] / turn[False] for turn in times)
+    ratios = sorted(turn[True] / turn[False] for turn in times)
+    ratio, middle, reach = statistics.median(ratios), len(ratios) // 2, round(len(ratios) ** 0.5)
+    spread = (ratios[middle + reach] - ratios[middle - reach]) / 2  # the median's 95% interval, by the sign test
     stock = statistics.median(turn[False] for turn in times)
-    return Figure(f"a step of {name}", f"{ratio:.3f}× ({stock * 1000:.1f} ms)", f"at most {target}×", ratio <= target)
+    result = f"{ratio:.3f}× ± {spread:.3f} ({stock * 1000:.1f} ms)"
+    return Figure(f"a step of {name}", result, f"at most {target}×", ratio <= target)
 
 
 class _Reads(TorchDispatchMode):  # type: ignore[misc]
@@ -111,7 +118,7 @@ def figures() -> Iterator[Figure]:
     yield _time_ratio("a one-layer masked BERT of width 16", lambda: models.bert("ForMaskedLM"), rows, 4, 150, 1.05)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
-    yield _time_ratio("distilgpt2", gpt2, text, 2, 20, 1.01, gradient_accumulation_steps=2, optim="sgd")
+    yield _time_ratio("distilgpt2", gpt2, text, 8, 20, 1.01, gradient_accumulation_steps=2, optim="sgd")
     for name, stock, patched in zip(
         ("compiled graphs", "graph breaks", "`.item()` and `bool()` reads"), _counts(False), _counts(True)
     ):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
+from itertools import takewhile
 from typing import Optional, Union
 
 from packaging.version import InvalidVersion, Version
@@ -84,12 +88,33 @@ class Span:
 
 def from_metadata(package: str) -> str | None:
     """The version that the installer recorded. Imports nothing of the package."""
-    from importlib import metadata
+    try:
+        return _from_dist_info(package)
+    except (OSError, ValueError):
+        from importlib import metadata
 
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _from_dist_info(package: str) -> str | None:
+    """The same without importlib.metadata, a quarter of doctor's time. Raises unless wheels installed it plainly."""
+    if any(hasattr(finder, "find_distributions") for finder in sys.meta_path if finder is not PathFinder):
+        raise ValueError("another finder knows of packages")
+    recorded = re.compile(re.sub(r"[-_.]+", "[-_.]+", package) + r"(-.*)?\.(dist|egg)-info", re.IGNORECASE)
+    for folder in filter(os.path.exists, (str(entry) or "." for entry in sys.path)):
+        if folder.endswith(".egg"):
+            raise ValueError("an egg")
+        if names := list(filter(recorded.fullmatch, os.listdir(folder))):
+            (name,) = names
+            with open(os.path.join(folder, name, "METADATA"), encoding="utf-8") as lines:
+                header = dict(line.partition(":")[::2] for line in takewhile(str.strip, lines))
+            if header.get("Name", "").strip().lower() != package or "Version" not in header:
+                raise ValueError("another spelling, or another package")
+            return header["Version"].strip()
+    return None
 
 
 def loaded(package: str) -> str | None:

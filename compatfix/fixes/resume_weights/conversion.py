@@ -85,10 +85,12 @@ class _Transforming(Conversion):
                 groups[name] = copy.deepcopy(converter)
             groups[name].add_tensor(name, key, pattern, tensor)
         while groups:
-            name, group = groups.popitem()
-            result = group.convert(name, model=self.model, config=self.model.config)
-            tensors = result[0] if isinstance(result, tuple) else result
-            yield {key: value[0] if isinstance(value, list) else value for key, value in tensors.items()}
+            yield self._converted(*groups.popitem())
+
+    def _converted(self, name: str, group: Any) -> dict[str, Any]:
+        result = group.convert(name, model=self.model, config=self.model.config)
+        tensors = result[0] if isinstance(result, tuple) else result
+        return {key: value[0] if isinstance(value, list) else value for key, value in tensors.items()}
 
 
 def for_model(model: Any, own: dict[str, Any]) -> Conversion:

@@ -49,6 +49,7 @@ class Loader:
         """Load the merged tensors, and give the keys that are missing or unexpected in the end."""
         for tensors in self._conversion.merged():
             self._take(tensors)
+            del tensors  # before the next group is made
         restored = {_place(tensor) for name, tensor in self._own.items() if name not in self._missing}
         self._missing = {name for name in self._missing if _place(self._own[name]) not in restored}
         return _IncompatibleKeys(sorted(self._missing), self._unexpected)
