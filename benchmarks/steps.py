@@ -114,8 +114,8 @@ def figures() -> Iterator[Figure]:
     """All of them."""
     logging.getLogger("compatfix").setLevel(logging.ERROR)
     rows = data.tokens(400, ragged=True)
-    yield _time_ratio("a one-layer Llama of width 16", models.llama, rows, 4, 150, 1.05)
-    yield _time_ratio("a one-layer masked BERT of width 16", lambda: models.bert("ForMaskedLM"), rows, 4, 150, 1.05)
+    yield _time_ratio("a one-layer Llama of width 16", models.llama, rows, 8, 150, 1.05)
+    yield _time_ratio("a one-layer masked BERT of width 16", lambda: models.bert("ForMaskedLM"), rows, 8, 150, 1.05)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
     yield _time_ratio("distilgpt2", gpt2, text, 8, 20, 1.01, gradient_accumulation_steps=2, optim="sgd")

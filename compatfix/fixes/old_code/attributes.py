@@ -26,6 +26,8 @@ def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) ->
     """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
 
     def read(arguments: Any, name: str) -> Any:
+        if name == "__name__":  # upstream asks for it about twenty times a step
+            raise AttributeError(name)
         row = rows.get(name)
         if row is None or not patcher.on or not _is_plain_read(sys._getframe(1)):
             return object.__getattribute__(arguments, name)  # raises Python's own error

@@ -33,12 +33,14 @@ class Share(NamedTuple):
 
     loss: Any
     empty: Any = False
+    private: bool = False  # no other code has seen the tensor, so after the backward pass it need not be copied
 
     def logged(self) -> Any:
         """What it adds to the logged loss."""
         loss = self.loss.detach()
         if isinstance(self.empty, torch.Tensor):
-            return loss.masked_fill(beside(loss, self.empty.reshape(()) if self.empty.dim() else self.empty), 0)
+            empty = beside(loss, self.empty.reshape(()) if self.empty.dim() else self.empty)
+            return loss.masked_fill_(empty, 0) if self.private else loss.masked_fill(empty, 0)
         return torch.zeros_like(loss) if self.empty else loss
 
 
@@ -186,7 +188,7 @@ class Window:
         if not self._shares:
             self._shares = self._weigh(next(one for one in (targets, ROWS, BATCHES) if self.has(one)))
         weight, empty = self._shares[self.index]
-        return Share(mean * beside(mean, weight), empty)
+        return Share(mean * beside(mean, weight), empty, True)
 
     def _weigh(self, targets: Targets) -> list[tuple[Any, Any]]:
         sizes, total = self.sizes(targets), self.total(targets)
