@@ -198,6 +198,9 @@ def test_old_names_as_fields_and_assignments():
     made.warmup_ratio = 0.0
     assert made.get_warmup_steps(10) == 0
     assert made.no_cuda is made.use_cpu and not hasattr(made, "no_cuda")
+    assert "warmup_ratio" in dir(made) and "no_cuda" not in dir(made)
+    assert all(hasattr(made, name) for name in dir(made) if not name.startswith("_"))
+    assert inspect.getmembers(TrainingArguments) and inspect.getmembers(made)
 
 
 @renamed

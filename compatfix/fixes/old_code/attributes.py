@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import dis
+import inspect
 import os
 import sys
 from typing import Any
@@ -22,22 +23,33 @@ _BACKWARDS: dict[str, Any] = {
 _SAME = ("evaluation_strategy", "no_cuda")
 
 
-def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) -> None:
-    """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
+class _OldName:
+    """Gives an old attribute's value. A `__getattr__` would do, but it slows the reading of every other attribute."""
 
-    def read(arguments: Any, name: str) -> Any:
-        if name == "__name__":  # upstream asks for it about twenty times a step
-            raise AttributeError(name)
-        row = rows.get(name)
-        if row is None or not patcher.on or not _is_plain_read(sys._getframe(1)):
-            return object.__getattribute__(arguments, name)  # raises Python's own error
+    def __init__(self, row: Removed) -> None:
+        self._row = row
+
+    def __get__(self, arguments: Any, owner: Any) -> Any:
+        row, name = self._row, self._row.old
+        if arguments is None or not _is_plain_read(sys._getframe(1)):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
         successor = f"it is {row.new} now" if row.new else "it is gone"
-        notices.say_once(f"{type(arguments).__name__}.{name} is read, and from transformers {row.since} {successor}.")
+        notices.say_once(f"{owner.__name__}.{name} is read, and from transformers {row.since} {successor}.")
         if name == "logging_dir":
             return os.path.join(arguments.output_dir, "runs")
         if name in _BACKWARDS:
             return _BACKWARDS[name](getattr(arguments, row.new))
         return getattr(arguments, row.new) if name in _SAME else row.default
+
+
+def _names(arguments: Any) -> list[str]:
+    """`dir()`, without the old names that were not given."""
+    names = object.__dir__(arguments)
+    return [name for name in names if not isinstance(inspect.getattr_static(arguments, name, None), _OldName)]
+
+
+def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) -> None:
+    """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
 
     def assign(arguments: Any, name: str, value: Any) -> None:
         super(arguments_class, arguments).__setattr__(name, value)
@@ -61,9 +73,10 @@ def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) ->
                 vars(arguments).update(translate(row, getattr(arguments, row.old), given, type(arguments).__name__))
         return stock(arguments, *args, **kwargs)
 
-    for name, method in (("__getattr__", read), ("__setattr__", assign)):
+    added = {"__dir__": _names, "__setattr__": assign, **{name: _OldName(row) for name, row in rows.items()}}
+    for name, value in added.items():
         if name not in vars(arguments_class):
-            patcher.set(arguments_class, name, method)
+            patcher.set(arguments_class, name, value)
     patcher.wrap(arguments_class, "__post_init__", post_init)
 
 

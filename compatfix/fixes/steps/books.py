@@ -82,9 +82,11 @@ class Books:
         return window.count
 
     def batch_with(self, labels: Any) -> Batch | None:
-        """The running micro-batch, if these are its labels."""
+        """The running micro-batch, if these are its own labels rather than ones that an override made from them."""
         window = self.running or self.window
-        return window.batch if window is not None and window.batch.holds(labels) else None
+        if window is None or labels is None:
+            return None
+        return window.batch if labels is window.batch.labels or labels is window.batch.moved else None
 
     def note_moved(self, drawn: Any, prepared: Any) -> None:
         """Trainer made `prepared` of the inputs `drawn`. Unless a subclass had a hand in it, it only moved them."""

@@ -40,17 +40,18 @@ def upstream_loss(stock: Any, trainer: Any, /, model: Any, inputs: Any, *args: A
         else:
             given = count if count is not None and trainer.model_accepts_loss_kwargs else None
             reading = books.reader.read(loss, outputs, batch, given, ranks, books.owner.opted_out)
-    _keep(books, reading, count)
-    mended = books.reading.loss if books.reading else loss
+    mended = _keep(books, reading, count)
     if mended is not loss and field(outputs, "loss") is loss:
         outputs["loss"] = mended
     return (mended, outputs) if with_outputs else mended
 
 
-def _keep(books: Books, reading: Reading, count: Any) -> None:
+def _keep(books: Books, reading: Reading, count: Any) -> Any:
+    """Note the reading, and give its loss with the count corrected."""
     if reading.kind == COUNTED and (books.window is None or count is not books.window.count):
         reading = Reading(reading.loss, UNKNOWN, ranks=reading.ranks)  # an override passed a count of its own
-    books.reading = share.recounted(books, reading) if reading.kind == COUNTED else reading
+    books.reading = reading = share.recounted(books, reading) if reading.kind == COUNTED else reading
+    return reading.loss
 
 
 class _Smoothing:
@@ -91,8 +92,7 @@ def final_loss(books: Books, compute_loss: Any, model: Any, inputs: Any, *args: 
         result = compute_loss(model, inputs, *args, **kwargs)
     loss = result[0] if isinstance(result, tuple) else result
     if books.reading is None and len(direct) == 1 and direct[0][0].is_of(loss):
-        _keep(books, *direct[0])
-        loss = books.reading.loss if books.reading else loss
+        loss = _keep(books, *direct[0])
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
     return result
 

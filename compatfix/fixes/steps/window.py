@@ -33,14 +33,15 @@ class Share(NamedTuple):
 
     loss: Any
     empty: Any = False
-    private: bool = False  # no other code has seen the tensor, so after the backward pass it need not be copied
+    in_place: bool = False  # `empty` is a scalar beside a loss that no other code keeps, so it needs no copy
 
     def logged(self) -> Any:
         """What it adds to the logged loss."""
         loss = self.loss.detach()
+        if self.in_place:
+            return loss.masked_fill_(self.empty, 0)
         if isinstance(self.empty, torch.Tensor):
-            empty = beside(loss, self.empty.reshape(()) if self.empty.dim() else self.empty)
-            return loss.masked_fill_(empty, 0) if self.private else loss.masked_fill(empty, 0)
+            return loss.masked_fill(beside(loss, self.empty.reshape(()) if self.empty.dim() else self.empty), 0)
         return torch.zeros_like(loss) if self.empty else loss
 
 
@@ -105,10 +106,6 @@ class Batch:
             for own in (self.labels, self.moved)
         )
 
-    def holds(self, labels: Any) -> bool:
-        """Whether these are the batch's own labels, rather than ones that an override made from them."""
-        return labels is not None and (labels is self.labels or labels is self.moved)
-
 
 class Window:
     """The micro-batches that Trainer drew for one step, and the count that it handed out with them.
@@ -126,7 +123,8 @@ class Window:
         self.ranks = accelerator.num_processes if accelerator else 1
         self._accelerator = accelerator
         self._sizes: dict[_Key, Any] = {}
-        self._shares: list[tuple[Any, Any]] = []
+        self._unit: Targets | None = None
+        self._shares: dict[Any, list[tuple[Any, Any]]] = {}  # by the loss's device
         self._totals: dict[_Key, Any] = {}
         self._recounts: dict[str, Any] = {}
         if accelerator:
@@ -185,23 +183,25 @@ class Window:
 
         The first to ask decides the kind of target for all, so that the weights add up to one.
         """
-        if not self._shares:
-            self._shares = self._weigh(next(one for one in (targets, ROWS, BATCHES) if self.has(one)))
-        weight, empty = self._shares[self.index]
-        return Share(mean * beside(mean, weight), empty, True)
+        shares = self._shares.get(mean.device)
+        if shares is None:
+            self._unit = self._unit or (targets if self.has(targets) else ROWS if self.has(ROWS) else BATCHES)
+            shares = self._shares[mean.device] = self._weigh(self._unit, mean)
+        weight, empty = shares[self.index]
+        return Share(mean * weight, empty, empty is not False)
 
-    def _weigh(self, targets: Targets) -> list[tuple[Any, Any]]:
-        sizes, total = self.sizes(targets), self.total(targets)
+    def _weigh(self, targets: Targets, mean: Any) -> list[tuple[Any, Any]]:
+        sizes, total = beside(mean, self.sizes(targets)), beside(mean, self.total(targets))
         total = total if self.ranks == 1 else total / self.ranks
         if not isinstance(sizes, torch.Tensor):
             return [(size / total, False) for size in sizes]
         empty = sizes.logical_not()
-        return list(zip((sizes / (beside(sizes, total) + empty)).unbind(), empty.unbind()))
+        return list(zip(sizes.div(total).masked_fill_(empty, 0).unbind(), empty.unbind()))
 
     @cached_property
     def has_no_count(self) -> Any:
         """Whether the count that was handed out is zero."""
-        return self.count == 0
+        return self.count.logical_not() if isinstance(self.count, torch.Tensor) else self.count == 0
 
 
 def _key(targets: Targets) -> _Key:
