@@ -306,3 +306,23 @@ def test_a_callback_that_knows_the_new_keyword_gets_only_that(said):
     trainer_with(processor, Adapts()).train()
     assert seen == [(None, processor)]
     assert not said("asks for")
+
+
+@renamed
+def test_a_subclass_that_provides_an_old_name_itself_keeps_it(said):
+    class Mixin:
+        logging_dir = "mine"
+        warmup_ratio = property(lambda self: self.seed / 100)
+
+    class Mixed(TrainingArguments, Mixin):
+        pass
+
+    class Answers(TrainingArguments):
+        def __getattr__(self, name):
+            return "mine" if name == "logging_dir" else object.__getattribute__(self, name)
+
+    compatfix.apply()
+    mixed = training.arguments(cls=Mixed, seed=25)
+    assert (mixed.logging_dir, Mixed.logging_dir, mixed.warmup_ratio) == ("mine", "mine", 0.25)
+    assert training.arguments(cls=Answers).logging_dir == "mine"
+    assert not said("is read")

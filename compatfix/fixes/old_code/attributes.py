@@ -26,12 +26,15 @@ _SAME = ("evaluation_strategy", "no_cuda")
 class _OldName:
     """Gives an old attribute's value. A `__getattr__` would do, but it slows the reading of every other attribute."""
 
-    def __init__(self, row: Removed) -> None:
-        self._row = row
+    def __init__(self, holder: Any, row: Removed) -> None:
+        self._holder, self._row = holder, row
 
     def __get__(self, arguments: Any, owner: Any) -> Any:
         row, name = self._row, self._row.old
-        if arguments is None or not _is_plain_read(sys._getframe(1)):
+        mixins = super(self._holder, owner if arguments is None else arguments)
+        if hasattr(mixins, name):
+            return getattr(mixins, name)
+        if arguments is None or hasattr(owner, "__getattr__") or not _is_plain_read(sys._getframe(1)):
             raise AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
         successor = f"it is {row.new} now" if row.new else "it is gone"
         notices.say_once(f"{owner.__name__}.{name} is read, and from transformers {row.since} {successor}.")
@@ -73,8 +76,8 @@ def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) ->
                 vars(arguments).update(translate(row, getattr(arguments, row.old), given, type(arguments).__name__))
         return stock(arguments, *args, **kwargs)
 
-    added = {"__dir__": _names, "__setattr__": assign, **{name: _OldName(row) for name, row in rows.items()}}
-    for name, value in added.items():
+    old_names = {name: _OldName(arguments_class, row) for name, row in rows.items()}
+    for name, value in {"__dir__": _names, "__setattr__": assign, **old_names}.items():
         if name not in vars(arguments_class):
             patcher.set(arguments_class, name, value)
     patcher.wrap(arguments_class, "__post_init__", post_init)
