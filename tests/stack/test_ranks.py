@@ -86,6 +86,30 @@ def test_no_collective_is_added_without_averaging():
     assert ranks.on_two_ranks(collectives) == stock > 0
 
 
+def sharded_step(case, averaged=False, evaluate_first=False, **fsdp):
+    """The trainer after one SGD step under FSDP, and the weights that plain PyTorch gives for that step."""
+    make, objective = CASES[case]
+    if case == "masked":  # some releases of accelerate cannot shard BERT's tied head
+        make = partial(models.bert, "ForTokenClassification", num_labels=data.WORDS)
+    model, twin, rows = make(), make(), ROWS[:16]
+    options = {"gradient_accumulation_steps": 4, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0}
+    arguments = training.arguments(**options, **averaging(averaged))
+    ranks.as_if_on_gpus(**fsdp)
+    trainer = transformers.Trainer(model=model, args=arguments, train_dataset=rows, data_collator=data.collate)
+    seen = []
+    trainer.floating_point_ops = lambda inputs: seen.extend(data.numbers(inputs["input_ids"])) or 0
+    if evaluate_first:
+        trainer.evaluate(rows)
+    trainer.train()
+    windows = [sum(ranks.from_both(seen), [])] if averaged else ranks.from_both(seen)
+    (sum(objective(twin, data.collate([rows[n] for n in own])) for own in windows) / len(windows)).backward()
+    return trainer, {name: old - old.grad for name, old in twin.named_parameters()}
+
+
+def largest_difference(wanted, after):
+    return max(float((weight - after[name]).abs().max()) for name, weight in wanted.items())
+
+
 @pytest.mark.on(torch=("2.13.0",))
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("original_parameters", ["true", "false"])
@@ -93,22 +117,10 @@ def test_fsdp(case, original_parameters):
     def run():
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        make, objective = CASES[case]
-        if case == "masked":  # some releases of accelerate cannot shard BERT's tied head
-            make = partial(models.bert, "ForTokenClassification", num_labels=data.WORDS)
-        model, twin, rows = make(), make(), ROWS[:16]
-        options = {"gradient_accumulation_steps": 4, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0}
-        arguments = training.arguments(**options, **averaging(False))
-        ranks.as_if_on_gpus(FSDP_USE_ORIG_PARAMS=original_parameters, FSDP_VERSION="1")
-        trainer = transformers.Trainer(model=model, args=arguments, train_dataset=rows, data_collator=data.collate)
-        seen = []
-        trainer.floating_point_ops = lambda inputs: seen.extend(data.numbers(inputs["input_ids"])) or 0
-        trainer.train()
+        trainer, wanted = sharded_step(case, FSDP_USE_ORIG_PARAMS=original_parameters, FSDP_VERSION="1")
         assert isinstance(trainer.model_wrapped, FullyShardedDataParallel)
-        (sum(objective(twin, data.collate([rows[n] for n in own])) for own in ranks.from_both(seen)) / 2).backward()
         with FullyShardedDataParallel.summon_full_params(trainer.model_wrapped):
-            after = dict(trainer.model_wrapped.named_parameters())
-            return max(float((old - after[name] - old.grad).abs().max()) for name, old in twin.named_parameters())
+            return largest_difference(wanted, dict(trainer.model_wrapped.named_parameters()))
 
     compatfix.apply()
     assert ranks.on_two_ranks(run) < 1e-5
@@ -120,23 +132,10 @@ def test_fsdp(case, original_parameters):
 @pytest.mark.parametrize("case", CASES)
 def test_fsdp_2(case, averaged, evaluate_first):
     def run():
-        make, objective = CASES[case]
-        if case == "masked":
-            make = partial(models.bert, "ForTokenClassification", num_labels=data.WORDS)
-        model, twin, rows = make(), make(), ROWS[:16]
-        options = {"gradient_accumulation_steps": 4, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0}
-        arguments = training.arguments(**options, **averaging(averaged))
-        ranks.as_if_on_gpus(FSDP_VERSION="2", FSDP_RESHARD_AFTER_FORWARD="true")
-        trainer = transformers.Trainer(model=model, args=arguments, train_dataset=rows, data_collator=data.collate)
-        seen = []
-        trainer.floating_point_ops = lambda inputs: seen.extend(data.numbers(inputs["input_ids"])) or 0
-        if evaluate_first:
-            trainer.evaluate(rows)
-        trainer.train()
-        windows = [sum(ranks.from_both(seen), [])] if averaged else ranks.from_both(seen)
-        (sum(objective(twin, data.collate([rows[n] for n in own])) for own in windows) / len(windows)).backward()
+        fsdp = {"FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
+        trainer, wanted = sharded_step(case, averaged, evaluate_first, **fsdp)
         after = {name: weight.full_tensor() for name, weight in trainer.model.named_parameters()}  # only if sharded
-        return max(float((old - after[name] - old.grad).abs().max()) for name, old in twin.named_parameters())
+        return largest_difference(wanted, after)
 
     compatfix.apply()
     assert ranks.on_two_ranks(run) < 1e-5
