@@ -20,7 +20,7 @@ for name in sys.argv[1:]:
 shared = time.perf_counter() - start
 start = time.perf_counter()
 import compatfix
-from compatfix import activation
+from compatfix.runtime import activation
 on_import, in_hooks = activation._on_import, []
 def timed(*args):
     began = time.perf_counter()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
-from .report import FixStatus, Report
-from .verdict import Verdict
+from compatfix.errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
+from compatfix.report import FixStatus, Report
+from compatfix.verdict import Verdict
 
 __version__ = "1.0.0"
 __all__ = [
@@ -33,7 +33,7 @@ def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = Non
     COMPATFIX_EXCLUDE take fixes out, with those that require them. A patch that cannot be installed is rolled
     back and warned of; under `strict` it raises PatchError, here or from the import that triggers it.
     """
-    from . import activation
+    from compatfix.runtime import activation
 
     report = activation.apply(only, exclude, strict)
     activation.announce()
@@ -42,14 +42,14 @@ def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = Non
 
 def revert() -> None:
     """Restore stock behaviour, and cancel the fixes that are still pending."""
-    from . import activation
+    from compatfix.runtime import activation
 
     activation.revert()
 
 
 def status() -> Report:
     """The state of every fix in this process."""
-    from . import activation
+    from compatfix.runtime import activation
 
     return activation.status()
 
@@ -60,6 +60,6 @@ def check(trainer: Any) -> Verdict:
     Works with or without `apply()`. Weights, buffers, optimizer, random state, callbacks, logs and files are left
     as they were. On several ranks, call it on all of them.
     """
-    from . import checking
+    from compatfix import checking
 
     return checking.check(trainer)

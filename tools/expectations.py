@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from compatfix import catalogue
-from compatfix.fix import Fix
-from compatfix.fixes.labels_shifted_twice import MODELS
-from compatfix.releases import OLDEST_SUPPORTED
-from compatfix.verification import BROKEN, FINE, PATCHED, UNPATCHED, Task
-from compatfix.versions import Span, Stack
+from compatfix.core import catalogue
+from compatfix.core.record import Fix
+from compatfix.core.releases import OLDEST_SUPPORTED
+from compatfix.core.versions import Span, Stack
+from compatfix.doctor.verification import BROKEN, FINE, PATCHED, UNPATCHED, Task
+from compatfix.fixes.loss.labels_shifted_twice import MODELS
 
 
 def runnable(stack: Stack) -> list[Fix]:

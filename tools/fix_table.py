@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from compatfix import catalogue
-from compatfix.fix import CLASH, FAULT, OLD_CODE, SEVERITIES, Fix
+from compatfix.core import catalogue
+from compatfix.core.record import CLASH, FAULT, OLD_CODE, SEVERITIES, Fix
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 _SECTIONS = {FAULT: "Faults", CLASH: "Packages that clash", OLD_CODE: "Code written for an earlier release"}

@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from compatfix import catalogue
-from compatfix.fix import SEVERITIES
+from compatfix.core import catalogue
+from compatfix.core.record import SEVERITIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 _COLOURS = dict(zip(SEVERITIES, ("#7a0177", "#d7301f", "#fc8d59", "#2b8cbe", "#969696")))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from compatfix.releases import OLDEST_SUPPORTED, RELEASES
-from compatfix.versions import Span
+from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
+from compatfix.core.versions import Span
 
 TORCH = "torch==2.13.0"
 _ACCELERATE_OF_ITS_TIME = {

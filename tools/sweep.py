@@ -19,8 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from compatfix import catalogue, verification
-from compatfix.versions import PACKAGES
+from compatfix.core import catalogue
+from compatfix.core.versions import PACKAGES
+from compatfix.doctor import verification
 
 from . import expectations, release_page
 from .stacks import BOUNDARIES, EVERY_RELEASE, Pins

@@ -8,15 +8,16 @@ from typing import Any
 
 import transformers
 
-from .. import activation, catalogue, standing
-from ..fix import OLD_CODE
-from ..fixes.common import code, models
-from ..fixes.steps import ACCUMULATION, backends
-from ..report import APPLIED, PENDING
-from ..verdict import CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, Verdict
-from . import sample, trial
-from .sample import CannotTell
-from .trial import Difference
+from compatfix.checking import sample, trial
+from compatfix.checking.sample import CannotTell
+from compatfix.checking.trial import Difference
+from compatfix.core import catalogue
+from compatfix.core.record import OLD_CODE
+from compatfix.report import APPLIED, PENDING
+from compatfix.runtime import activation, functions, models
+from compatfix.runtime.state import process
+from compatfix.scaling import ACCUMULATION, backends
+from compatfix.verdict import CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, Verdict
 
 _UNKNOWN_FAULT = "The loss is upstream's own, and no fix covers this. Please report it with `compatfix doctor --json`."
 
@@ -41,7 +42,7 @@ def _refuse_what_cannot_be_undone(trainer: Any) -> None:
         raise CannotTell(f"a trial step under {backend} could not be undone. Run the check on one plain device.")
     if trainer.is_in_train:
         raise CannotTell("the trainer is in the middle of train(). Run the check before or after it.")
-    if trainer.train_dataset is None and code.is_upstream(trainer.get_train_dataloader):
+    if trainer.train_dataset is None and functions.is_upstream(trainer.get_train_dataloader):
         raise CannotTell("the trainer has no train_dataset.")
 
 
@@ -89,22 +90,24 @@ def _near(factor: float, expected: float) -> bool:
 
 
 def _own_code(trainer: Any) -> list[Any]:
-    functions = [getattr(trainer, name, None) for name in ("compute_loss", "training_step", "compute_loss_func")]
-    functions.append(models.unwrap(trainer.model).forward)
-    return [one for one in functions if callable(one) and not code.is_upstream(one)]
+    code = [getattr(trainer, name, None) for name in ("compute_loss", "training_step", "compute_loss_func")]
+    code.append(models.unwrap(trainer.model).forward)
+    return [one for one in code if callable(one) and not functions.is_upstream(one)]
 
 
 def _divides_by_literal(trainer: Any, steps: int) -> bool:
     """For a `training_step` that runs its own backward pass, whose loss is not seen."""
     step = trainer.training_step
-    return not code.is_upstream(step) and code.mentions(step, "backward") and code.divides_by(step, steps)
+    return (
+        not functions.is_upstream(step) and functions.mentions(step, "backward") and functions.divides_by(step, steps)
+    )
 
 
 def _advice_for_factor(trainer: Any, found: Difference, parts: int) -> str:
-    apply = "" if ACCUMULATION in standing.applied else "compatfix.apply(); "
+    apply = "" if ACCUMULATION in process.applied else "compatfix.apply(); "
     if not _own_code(trainer):
         return "The loss is upstream's own. Mend it with: compatfix.apply()" if apply else _UNKNOWN_FAULT
-    if not code.is_upstream(trainer.training_step) and code.mentions(trainer.training_step, "backward"):
+    if not functions.is_upstream(trainer.training_step) and functions.mentions(trainer.training_step, "backward"):
         return "Your training_step runs its own backward pass, so it must divide by the accumulation steps itself."
     if _near(found.gradient_factor, parts) or _near(found.loss_factor, parts):
         return f"Your loss is one micro-batch's mean. Mend it with: {apply}trainer.loss_is_scaled_for_ga = False"
@@ -119,6 +122,6 @@ def _advice_for_direction(trainer: Any) -> str:
             "Either your loss weighs micro-batches equally although they hold different numbers of targets (sum it "
             "and divide by num_items_in_batch), or it does not split over rows, as with in-batch negatives."
         )
-    if ACCUMULATION not in standing.applied:
+    if ACCUMULATION not in process.applied:
         return "The micro-batches are weighted wrongly. Mend it with: compatfix.apply()"
     return "The loss does not split over rows (a router's loss, in-batch negatives), or depends on the padding."

@@ -13,7 +13,7 @@ import numpy
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-from .. import standing
+from compatfix.runtime.state import process
 
 _DEPTH, _LARGEST = 4, 100_000
 
@@ -103,7 +103,7 @@ def preserved(trainer: Any, **arguments: Any) -> Iterator[None]:
     with ExitStack() as stack:
         _keep_random_state(stack)
         _keep_modules(stack, [value for value in vars(trainer).values() if isinstance(value, torch.nn.Module)])
-        for shared in (vars(trainer), GradientState._shared_state, AcceleratorState._shared_state, standing.aside):
+        for shared in (vars(trainer), GradientState._shared_state, AcceleratorState._shared_state, vars(process)):
             _keep_contents(stack, shared)
         for tensor in (value for value in vars(trainer).values() if type(value) is torch.Tensor):
             stack.callback(_restore_buffer, tensor, tensor.detach().clone())

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..fixes.steps.window import rows_in
-from .preserving import keep_loader, preserved, reseed
+from compatfix.checking.preserving import keep_loader, preserved, reseed
+from compatfix.scaling.window import rows_in
 
 _IN_THIS_PROCESS = {
     "dataloader_num_workers": 0,

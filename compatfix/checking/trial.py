@@ -13,11 +13,11 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..fixes.common import models
-from ..fixes.steps import graph
-from ..patching import Shadow, intercept
-from .preserving import preserved, reseed
-from .sample import CannotTell
+from compatfix.checking.preserving import preserved, reseed
+from compatfix.checking.sample import CannotTell
+from compatfix.runtime import models
+from compatfix.runtime.patching import Shadow, intercept
+from compatfix.scaling import graph
 
 _CHECKPOINTING = ("gradient", "activation")
 _NO = transformers.IntervalStrategy.NO

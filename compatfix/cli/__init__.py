@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from ..errors import CompatfixError
-from . import doctor, explain, run
-from .terminal import printable
+from compatfix import __version__
+from compatfix.cli import doctor, explain, run
+from compatfix.doctor.terminal import printable
+from compatfix.errors import CompatfixError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,11 +6,11 @@ import argparse
 import sys
 from typing import Any
 
-from .. import versions
-from ..diagnosis import Diagnosis, diagnose
-from ..errors import CompatfixError
-from . import doctor_output
-from .doctor_output import Proofs
+from compatfix.core import versions
+from compatfix.doctor import output
+from compatfix.doctor.diagnosis import Diagnosis, diagnose
+from compatfix.doctor.output import Proofs
+from compatfix.errors import CompatfixError
 
 
 def register(commands: Any) -> None:
@@ -40,14 +40,14 @@ def main(options: argparse.Namespace) -> int:
     if options.requirement and options.verify:
         raise CompatfixError("--verify runs the installed releases, so it cannot be combined with -r")
     if options.requirement:
-        from ..audit import read_stack
+        from compatfix.doctor.sources import read_stack
 
         stack = read_stack(options.requirement)
     else:
         stack = versions.installed()
     found = diagnose(stack)
     proofs = _verify([one for one in found if one.affected]) if options.verify else {}
-    (doctor_output.as_json if options.json else doctor_output.as_text)(stack, found, proofs)
+    (output.as_json if options.json else output.as_text)(stack, found, proofs)
     if options.strict and any(one.affected is not False for one in found):
         return 1
     remains = any(one.affected and not one.mended for one in found)
@@ -55,7 +55,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _verify(found: list[Diagnosis]) -> Proofs:
-    from .. import verification
+    from compatfix.doctor import verification
 
     modes = (verification.UNPATCHED, verification.PATCHED)
     tasks = [verification.Task.of(one.fix, mode) for one in found for mode in modes]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .. import catalogue, versions
-from ..fix import SEVERITIES
-from .terminal import show
+from compatfix.core import catalogue, versions
+from compatfix.core.record import SEVERITIES
+from compatfix.doctor.terminal import show
 
 _HERE = {True: "affected", False: "not affected", None: "cannot tell"}
 

@@ -7,8 +7,8 @@ import shutil
 import sys
 from typing import Any
 
-from .. import catalogue
-from ..errors import CompatfixError
+from compatfix.core import catalogue
+from compatfix.errors import CompatfixError
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 _USAGE = "compatfix run [--] (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"

@@ -1,4 +1,1 @@
-"""One module a fault, each with a `FIX` record. Importing one imports neither torch nor transformers.
-
-`common/` and `steps/` hold what several fixes share.
-"""
+"""One module a fault, each with a `FIX` record, in folders by subject. Importing one imports no heavy library."""

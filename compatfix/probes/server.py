@@ -16,10 +16,9 @@ import sys
 import warnings
 
 import compatfix
-
-from .. import catalogue, versions
-from ..fix import CLASH
-from ..verification import BROKEN, FINE, INCONCLUSIVE, PATCHED, Task
+from compatfix.core import catalogue, versions
+from compatfix.core.record import CLASH
+from compatfix.doctor.verification import BROKEN, FINE, INCONCLUSIVE, PATCHED, Task
 
 _SHARED = ("transformers.trainer", "torch._dynamo", "transformers.models.llama.modeling_llama", f"{__package__}.kit")
 

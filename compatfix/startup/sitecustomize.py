@@ -15,7 +15,7 @@ def _start() -> None:
         _run_the_hidden_sitecustomize()
     finally:
         try:
-            from compatfix import activation
+            from compatfix.runtime import activation
 
             activation.apply_at_startup()
         except Exception as error:

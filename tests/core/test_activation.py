@@ -10,9 +10,9 @@ import threading
 import pytest
 
 import compatfix
-from compatfix import catalogue, versions
-from compatfix.fix import Fix, Hook
-from compatfix.versions import Span
+from compatfix.core import catalogue, versions
+from compatfix.core.record import Fix, Hook
+from compatfix.core.versions import Span
 
 NUMBERS = itertools.count()
 

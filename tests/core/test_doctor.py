@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from compatfix import catalogue, verification, versions
-from compatfix.fix import SEVERITIES
+from compatfix.core import catalogue, versions
+from compatfix.core.record import SEVERITIES
+from compatfix.doctor import verification
 
 SEED = {"transformers": "4.46.0", "accelerate": "1.0.1", "torch": "2.5.0+cu121"}
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from compatfix import catalogue
-from compatfix.fix import SEVERITIES
-from compatfix.releases import RELEASES
+from compatfix.core import catalogue
+from compatfix.core.record import SEVERITIES
+from compatfix.core.releases import RELEASES
 from tools import fix_table
 
 ROOT = Path(__file__).parents[2]
@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("fix", catalogue.FIXES, ids=lambda fix: fix.id)
 def test_record(fix):
-    assert (ROOT / (fix.probe.replace(".", "/") + ".py")).is_file()
+    assert (ROOT / (catalogue.PROBES[fix.id].replace(".", "/") + ".py")).is_file()
     assert fix.severity in SEVERITIES and set(fix.requires) <= set(catalogue.BY_ID)
     assert bool(fix.advice) == bool(fix.beyond_repair or not fix.hooks)
     for package, span in (pair for spans in fix.affects for pair in spans.items()):

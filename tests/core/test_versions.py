@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compatfix.releases import RELEASES
-from compatfix.versions import Span, caveats, from_metadata, release
+from compatfix.core.releases import RELEASES
+from compatfix.core.versions import Span, caveats, from_metadata, release
 
 
 @pytest.mark.parametrize(

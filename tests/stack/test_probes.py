@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import compatfix
-from compatfix import verification
+from compatfix.doctor import verification
 from tools import expectations
 
 from .conftest import STACK

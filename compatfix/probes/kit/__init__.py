@@ -1,5 +1,5 @@
 """What probes share: tiny models, data, a Trainer that records, and a second rank."""
 
-from . import data, models, ranks, training
+from compatfix.probes.kit import data, models, ranks, training
 
 __all__ = ["data", "models", "ranks", "training"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from .data import WORDS
+from compatfix.probes.kit.data import WORDS
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = {**LAYERS, "vocab_size": WORDS, "num_key_value_heads": 2, "pad_token_id": 0}

@@ -12,7 +12,7 @@ import tokenizers
 import transformers
 import trl
 
-from . import data, models, training
+from compatfix.probes.kit import data, models, training
 
 
 def tokenizer() -> Any:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import tempfile
 from typing import Any
 
-from .. import Finding
-from . import models, training
+from compatfix.probes import Finding
+from compatfix.probes.kit import models, training
 
 
 def same_batches(rows: Any, stop: int, **options: Any) -> Finding:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from . import data
+from compatfix.probes.kit import data
 
 Objective = Callable[[Any, data.Row], Any]  # a model and a batch, to the mean loss
 

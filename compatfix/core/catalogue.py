@@ -1,0 +1,48 @@
+"""Every fix. Patches are installed in this order, so a later one wraps an earlier one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterable
+
+from compatfix.core.record import Fix
+from compatfix.errors import UnknownFixError
+
+# Each folder of `fixes` lists its modules. A fix's probe has the same place under `probes`.
+SUBJECTS = ("loss", "steps", "distributed", "checkpoints", "legacy")
+_PLACES = [f"{one}.{name}" for one in SUBJECTS for name in importlib.import_module(f"compatfix.fixes.{one}").MODULES]
+
+FIXES: tuple[Fix, ...] = tuple(importlib.import_module(f"compatfix.fixes.{place}").FIX for place in _PLACES)
+PROBES = {fix.id: f"compatfix.probes.{place}" for fix, place in zip(FIXES, _PLACES)}
+BY_ID = {fix.id: fix for fix in FIXES}
+
+
+def find(fix_id: str) -> Fix:
+    """The fix with this id, or an error that names the closest one."""
+    if isinstance(fix_id, str) and fix_id in BY_ID:
+        return BY_ID[fix_id]
+    import difflib
+
+    text = str(fix_id).lower().replace("_", "-")
+    holding = [known for known in BY_ID if text in known]
+    closest = difflib.get_close_matches(text, holding or BY_ID, n=1, cutoff=0)[0]
+    raise UnknownFixError(f"unknown fix id {fix_id!r}; did you mean {closest!r}?")
+
+
+def with_requirements(fix_ids: Iterable[str]) -> set[str]:
+    """These fixes, and all that they require."""
+    return {one for fix_id in fix_ids for one in (fix_id, *with_requirements(BY_ID[fix_id].requires))}
+
+
+def ids(given: Iterable[str]) -> list[str]:
+    """Checked fix ids, from a collection or from a string that lists them."""
+    names = given.replace(",", " ").split() if isinstance(given, str) else given
+    return [find(name).id for name in names]
+
+
+def excluded_by_environment() -> dict[str, str]:
+    """The fixes that COMPATFIX_DISABLE and COMPATFIX_EXCLUDE turn off, each with the reason."""
+    if os.environ.get("COMPATFIX_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        return dict.fromkeys(BY_ID, "by COMPATFIX_DISABLE")
+    return dict.fromkeys(ids(os.environ.get("COMPATFIX_EXCLUDE", "")), "by COMPATFIX_EXCLUDE")

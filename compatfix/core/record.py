@@ -1,0 +1,95 @@
+"""The record of one fault and its fix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from compatfix.core.versions import Span, Stack
+
+if TYPE_CHECKING:
+    from compatfix.runtime.patching import Patcher
+
+# What a user loses, worst first.
+SEVERITIES = {
+    "lost-work": "weights are not restored, or ranks are not in sync",
+    "wrong-training": "the gradient points the wrong way",
+    "wrong-scale": "loss and gradient are off by a factor: the logs and the clipping threshold always suffer, "
+    "the weights little under AdamW with clipping and badly under SGD",
+    "crash": "the run stops with an error",
+    "waste": "time or memory is lost",
+}
+
+# Whom a record concerns.
+FAULT = "fault"  # every user of the release
+OLD_CODE = "old-code"  # only code that was written for an earlier release
+CLASH = "clash"  # packages that install together and then crash
+CHOICE = "choice"  # a changed default or a matter of taste: doctor reports it without failing, and nothing is patched
+
+
+class Hook(NamedTuple):
+    """A patch, and the module whose import it waits for. A hook that several fixes list is installed once."""
+
+    module: str
+    patch: Callable[[Patcher, Any], None]
+
+
+@dataclass(frozen=True)
+class Fix:
+    """One fault. Doctor, `explain`, the docs and the test matrix all read this record.
+
+    `affects` lists alternatives, each a span for every package that must match. The fix counts as applied once
+    its first hook is installed. Where no patch is sound (there are no hooks, or the stack matches `beyond_repair`),
+    `advice` says what to do instead. `only_if` names the model or option that the fault needs, to follow "only if".
+    """
+
+    id: str
+    severity: str
+    summary: str
+    symptom: str
+    remedy: str
+    upstream: str
+    affects: tuple[Mapping[str, Span], ...]
+    hooks: tuple[Hook, ...]
+    requires: tuple[str, ...] = ()
+    kind: str = FAULT
+    beyond_repair: Mapping[str, Span] | None = None
+    advice: str = ""
+    stand_in: str = ""
+    changes_numbers: bool = False
+    only_if: str = ""
+
+    def affected(self, stack: Stack) -> bool | None:
+        """Whether the stack has the fault, or None if its versions do not tell."""
+        verdicts = [_matches(spans, stack) for spans in self.affects]
+        return True if True in verdicts else None if None in verdicts else False
+
+    def mends(self, stack: Stack) -> bool:
+        """Whether there is a sound patch for this stack."""
+        return bool(self.hooks) and not (self.beyond_repair and _matches(self.beyond_repair, stack))
+
+    @property
+    def packages(self) -> list[str]:
+        """The packages whose versions decide whether a stack is affected."""
+        return list(dict.fromkeys(package for spans in self.affects for package in spans))
+
+    def releases(self) -> str:
+        """The affected releases, in words."""
+        return "; ".join(" with ".join(span.describe(name) for name, span in spans.items()) for spans in self.affects)
+
+
+def _matches(spans: Mapping[str, Span], stack: Stack) -> bool | None:
+    verdicts = [span.covers(stack.get(package)) for package, span in spans.items()]
+    return False if False in verdicts else None if None in verdicts else True
+
+
+def issue(number: int) -> str:
+    """The address of a transformers issue."""
+    return f"https://github.com/huggingface/transformers/issues/{number}"
+
+
+def source(package: str, version: str, path: str) -> str:
+    """The address of a file in an upstream release, for a fault without a known report."""
+    folder = package if package == "trl" else f"src/{package}"
+    return f"https://github.com/huggingface/{package}/blob/v{version}/{folder}/{path}"

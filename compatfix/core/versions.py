@@ -1,0 +1,123 @@
+"""Which versions are installed, and which releases a range covers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Optional, Union
+
+from packaging.version import InvalidVersion, Version
+
+from compatfix.core.releases import NEWEST_TESTED, OLDEST_SUPPORTED, RELEASES
+
+CORE = ("transformers", "accelerate", "torch")
+OPTIONAL = ("trl", "peft", "torch_xla")
+PACKAGES = CORE + OPTIONAL
+
+
+@dataclass(frozen=True)
+class Unpinned:
+    """A package whose version is not known. `candidates` sample what it may be; None means anything."""
+
+    description: str
+    candidates: tuple[str, ...] | None = None
+
+
+Stack = Mapping[str, Optional[Union[str, Unpinned]]]
+
+
+@cache
+def parse(version: str) -> Version | None:
+    """The version, or None if the text is not one."""
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None
+
+
+@cache
+def release(version: str) -> tuple[int, ...]:
+    """The release that a version is or leads up to: (4, 46, 0) for 4.46, 4.46.0.dev0 and 4.46.0+cu121."""
+    numbers = Version(version).release
+    return numbers + (0,) * (3 - len(numbers))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The releases from `first` up to, but without, `fixed`. An end that is left out is open."""
+
+    first: str | None = None
+    fixed: str | None = None
+
+    def covers(self, version: str | Unpinned | None) -> bool | None:
+        """Whether the version is in the span, or None if that cannot be told.
+
+        A pre-release of `first` counts as `first`. A pre-release of `fixed` may have been cut before the fix.
+        """
+        if version is None:
+            return False
+        if isinstance(version, Unpinned):
+            outside = version.candidates and all(self.covers(one) is False for one in version.candidates)
+            return False if outside else None
+        parsed = parse(version)
+        if parsed is None:
+            return None
+        if self.first and release(version) < release(self.first):
+            return False
+        if not self.fixed or release(version) < release(self.fixed):
+            return True
+        return None if release(version) == release(self.fixed) and parsed.is_prerelease else False
+
+    def describe(self, package: str) -> str:
+        """For example "transformers 4.46.0-4.48.2"."""
+        if not self.fixed:
+            return f"{package} {self.first}+" if self.first else package
+        last = [one for one in RELEASES.get(package, ()) if self.covers(one)][-1:]
+        if not self.first:
+            return f"{package} up to {last[0]}" if last else f"{package} below {self.fixed}"
+        if not last:
+            return f"{package} from {self.first} and below {self.fixed}"
+        return f"{package} {self.first}" + ("" if last[0] == self.first else f"-{last[0]}")
+
+
+def from_metadata(package: str) -> str | None:
+    """The version that the installer recorded. Imports nothing of the package."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError):  # not UTF-8, or empty: it is there, but its version is not known
+        return "unreadable"
+
+
+def loaded(package: str) -> str | None:
+    """The version of the code that is imported, which a checkout on the path can make differ from the metadata."""
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return str(version) if isinstance(version, str) else None
+
+
+def loaded_in(package: str, span: Span) -> bool:
+    """Whether the imported package is in the span."""
+    return bool(span.covers(loaded(package)))
+
+
+def installed() -> dict[str, str | None]:
+    """The version of each package that a fix depends on."""
+    return {package: loaded(package) or from_metadata(package) for package in PACKAGES}
+
+
+def caveats(stack: Stack) -> list[str]:
+    """A remark for each package that is outside the tested releases."""
+    remarks = []
+    for package, newest in NEWEST_TESTED.items():
+        version = stack.get(package)
+        if isinstance(version, str) and parse(version):
+            if release(version) > release(newest):
+                remarks.append(f"{package} {version} is newer than any release tested ({newest})")
+            elif package in OLDEST_SUPPORTED and release(version) < release(OLDEST_SUPPORTED[package]):
+                remarks.append(f"{package} {version} is older than the supported {OLDEST_SUPPORTED[package]}")
+    return remarks

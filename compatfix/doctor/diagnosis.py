@@ -1,0 +1,80 @@
+"""What the records say about one stack of versions. Imports nothing of the stack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compatfix.core import catalogue
+from compatfix.core.record import SEVERITIES, Fix
+from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
+from compatfix.core.versions import Span, Stack, Unpinned, caveats, parse, release
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """One fix on one stack. `fixed_in` and `nearest` map a package to a release of it that lacks the fault."""
+
+    fix: Fix
+    affected: bool | None
+    mended: bool
+    note: str
+    fixed_in: dict[str, str]
+    nearest: dict[str, str]
+
+
+def diagnose(stack: Stack) -> list[Diagnosis]:
+    """Every fix, worst first."""
+    excluded = catalogue.excluded_by_environment()
+    found = [_diagnose(fix, stack, excluded) for fix in catalogue.FIXES]
+    return sorted(found, key=lambda one: list(SEVERITIES).index(one.fix.severity))
+
+
+def _diagnose(fix: Fix, stack: Stack, excluded: dict[str, str]) -> Diagnosis:
+    affected = fix.affected(stack)
+    if affected is False:
+        elsewhere = "torch_xla" in fix.packages and fix.affected({**stack, "torch_xla": "2"})
+        note = "It does not concern this machine: torch_xla is not installed." if elsewhere else ""
+        return Diagnosis(fix, False, False, note, {}, {})
+    needed = [catalogue.BY_ID[one] for one in sorted(catalogue.with_requirements([fix.id]))]
+    off = [one.id for one in needed if one.id in excluded and one.affected(stack) is not False]
+    notes = [f"Note: {remark}." for remark in caveats({name: stack.get(name) for name in fix.packages})]
+    if affected is None:
+        notes.insert(0, _doubt(fix, stack))
+    if not fix.mends(stack):
+        notes.insert(0, fix.advice)
+    elif off:
+        notes.insert(0, f"{off[0]} is excluded {excluded[off[0]]}.")
+    ways_out = {name: _without(fix, stack, name) for name in fix.packages}
+    later, nearest = ({name: found[which] for name, found in ways_out.items() if found[which]} for which in (0, 1))
+    return Diagnosis(fix, affected, fix.mends(stack) and not off, " ".join(notes), later, nearest)
+
+
+def _doubt(fix: Fix, stack: Stack) -> str:
+    open_ended = {name: version for name in fix.packages if isinstance(version := stack.get(name), Unpinned)}
+    reasons = [f"{name} is {version.description}" for name, version in open_ended.items()]
+    reason = " and ".join(reasons) or "a version is a pre-release at the boundary, or unreadable; apply() leaves it"
+    return f"Cannot tell: {reason}. Affected: {fix.releases()}."
+
+
+def _without(fix: Fix, stack: Stack, package: str) -> tuple[str, str]:
+    """The next release of one package that ends the fault while the others stay, and the closest; "" for none."""
+    spans = [spans[package] for spans in fix.affects if package in spans]
+    bounds = sorted({span.fixed for span in spans if span.fixed}, key=release)
+    releases = RELEASES.get(package, bounds)
+    version = stack.get(package)
+
+    def first_good(candidates: list[str]) -> str:
+        return next((one for one in candidates if fix.affected({**stack, package: one}) is False), "")
+
+    if not isinstance(version, str) or not parse(version):
+        last = first_good(bounds[-1:]) if all(span.fixed for span in spans) else ""
+        return last, last
+    later = first_good([one for one in bounds if release(one) >= release(version)])
+    # A range that starts at the oldest supported release was not measured below it.
+    starts = [releases.index(span.first) for span in spans if span.first in releases[1:]]
+    before = [releases[index - 1] for index in sorted(starts, reverse=True)]
+    earlier = first_good([one for one in before if Span(OLDEST_SUPPORTED.get(package), version).covers(one)])
+    if not earlier or not later:
+        return later, later or earlier
+    place = sum(release(one) < release(version) for one in releases)
+    return later, later if releases.index(later) - place <= place - releases.index(earlier) else earlier

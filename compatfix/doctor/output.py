@@ -1,0 +1,116 @@
+"""Doctor's two output formats."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from compatfix.core.record import CLASH, FAULT, OLD_CODE
+from compatfix.core.versions import CORE, Stack, Unpinned, caveats
+from compatfix.doctor.diagnosis import Diagnosis
+from compatfix.doctor.terminal import printable, show
+
+# For a fix id and "unpatched" or "patched": the verdict, and what was measured.
+Proofs = dict[str, dict[str, tuple[str, str]]]
+
+_HEADINGS = {
+    FAULT: "Faults of these releases, worst first",
+    CLASH: "Packages that clash",
+    OLD_CODE: "Only for code written for an earlier release",
+}
+
+
+def as_json(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> None:
+    """Schema 1, described in docs/command-line.md."""
+    packages = {name: version if isinstance(version, str) else None for name, version in stack.items()}
+    print(json.dumps({"schema": 1, "packages": packages, "fixes": [_entry(one, proofs) for one in found]}, indent=2))
+
+
+def _entry(one: Diagnosis, proofs: Proofs) -> dict[str, Any]:
+    fix = one.fix
+    entry = {
+        "id": fix.id,
+        "affected": one.affected,
+        "severity": fix.severity,
+        "summary": fix.summary,
+        "kind": fix.kind,
+        "mended": one.mended,
+        "releases": fix.releases(),
+        "fixed_in": one.fixed_in,
+        "nearest_without": one.nearest,
+        "upstream": fix.upstream,
+        "note": printable(one.note),
+    }
+    if proof := proofs.get(fix.id):
+        entry.update({mode: verdict for mode, (verdict, _) in proof.items()})
+        entry["measured"] = {mode: measured for mode, (_, measured) in proof.items()}
+        entry["stand_in"] = fix.stand_in
+    return entry
+
+
+def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> None:
+    """For a person."""
+    show(", ".join(_version(name, version) for name, version in stack.items() if version or name in CORE))
+    for remark in caveats(stack):
+        show(f"Note: {remark}.", colour="yellow")
+    sections = {
+        title: [one for one in found if one.affected and one.fix.kind == kind] for kind, title in _HEADINGS.items()
+    }
+    sections["May be affected"] = [one for one in found if one.affected is None]
+    for title, members in sections.items():
+        if members:
+            print()
+            show(title, colour="bold")
+        for one in members:
+            _show_fault(one, proofs.get(one.fix.id, {}))
+    print()
+    for one in found:
+        if one.affected is False and one.note:
+            show(f"{one.fix.id}: {one.note}")
+    show(_summary(stack, found, proofs), colour="bold")
+
+
+def _version(name: str, version: str | Unpinned | None) -> str:
+    return (
+        f"{name} ({version.description})" if isinstance(version, Unpinned) else f"{name} {version or 'not installed'}"
+    )
+
+
+def _listed(releases: dict[str, str]) -> str:
+    return " or ".join(f"{name} {version}" for name, version in releases.items())
+
+
+def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
+    print()
+    show(f"{one.fix.id} [{one.fix.severity}]", 2, "yellow" if one.mended else "red")
+    show(one.fix.summary, 4)
+    facts = ["apply() mends it." if one.mended else "apply() does NOT mend it."]
+    if one.fixed_in:
+        facts.append(f"Fixed upstream in {_listed(one.fixed_in)}.")
+    elif one.affected:
+        facts.append("Not fixed upstream.")
+    if one.nearest != one.fixed_in:
+        facts.append(f"Nearest release without it: {_listed(one.nearest)}.")
+    show(" ".join([*facts, one.note]), 4)
+    for mode, (verdict, measured) in proof.items():
+        expected = verdict == ("fine" if mode == "patched" else "broken")
+        label = "inconclusive, so not verified" if verdict == "inconclusive" else verdict
+        show(
+            f"{mode}: {label} ({measured})", 4, "green" if expected and mode == "patched" else "" if expected else "red"
+        )
+    if proof and one.fix.stand_in:
+        show(f"Shown on a stand-in: {one.fix.stand_in}.", 4)
+
+
+def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
+    present = [one for one in found if one.affected]
+    unsure = sum(one.affected is None for one in found)
+    if not present and not unsure:
+        return "No known fault." if stack.get("transformers") else "transformers is not installed: nothing to mend."
+    parts = [f"{len(present)} found, of which apply() mends {sum(one.mended for one in present)}."] if present else []
+    if unsure:
+        parts.append(f"Cannot tell about {unsure}; pin exact versions to settle them.")
+    if proofs:
+        proved = sum((proof["unpatched"][0], proof["patched"][0]) == ("broken", "fine") for proof in proofs.values())
+        parts.append(f"{proved} of {len(proofs)} shown broken without the fix and fine with it.")
+    return " ".join([*parts, "For details: compatfix explain FIX_ID"])

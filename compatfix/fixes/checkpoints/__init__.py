@@ -1,0 +1,8 @@
+"""Saving and resuming."""
+
+MODULES = (
+    "resume_weights",
+    "resume_data_order",
+    "resume_rng_state",
+    "resume_position",
+)

@@ -1,0 +1,100 @@
+"""Up to 4.51 a resume works out its place as if every epoch had a whole number of accumulation windows.
+
+Trainer takes `global_step // steps_per_epoch` for the epoch, and `global_step % steps_per_epoch` times the
+accumulation steps for the batches to skip, all in local variables. For those two statements the step is an int
+that answers with the place that the checkpoint itself recorded.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import messages, runs
+from compatfix.runtime.patching import Patcher
+
+_ID = "resume-position"
+
+# The trainer's arguments and the length of its data loader, between making the loader and the start of training.
+_starting: ContextVar[tuple[Any, int] | None] = ContextVar("starting", default=None)
+
+
+class _Batches(int):
+    """A number of batches, which Trainer takes for a number of steps and multiplies."""
+
+    def __mul__(self, accumulation_steps: int) -> int:
+        return int(self)
+
+
+class _Step(int):
+    epochs: int
+    batches: int
+
+    def __floordiv__(self, steps_per_epoch: int) -> int:
+        return self.epochs
+
+    def __mod__(self, steps_per_epoch: int) -> int:
+        return _Batches(self.batches)
+
+
+def _load_from_json(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state, starting = stock(*args, **kwargs), _starting.get()
+    if starting is None or not state.epoch:
+        return state
+    arguments, length = starting
+    steps = arguments.gradient_accumulation_steps
+    if length % steps == 0 or length < steps or arguments.ignore_data_skip:
+        return state
+    # Windows either span epochs or end with them. The recorded epoch says which, and that the data is the same.
+    epochs, windows = divmod(state.global_step, length // steps + 1)
+    for seen in (state.global_step * steps, epochs * length + windows * steps):
+        if abs(seen - state.epoch * length) < 1e-3:
+            state.global_step = _Step(state.global_step)
+            state.global_step.epochs, state.global_step.batches = divmod(seen, length)
+            messages.acted(_ID)
+            return state
+    messages.say_once(
+        f"the checkpoint's step {state.global_step} and epoch {state.epoch:.3f} do not fit an epoch of {length} "
+        f"batches with {steps} accumulation steps, so the resume may not land on the batch where training stopped."
+    )
+    return state
+
+
+def _start(run: runs.Run) -> None:
+    from transformers.trainer_utils import has_length
+
+    trainer = run.trainer
+
+    def get_train_dataloader(stock: Any) -> Any:
+        loader = stock()
+        _starting.set((trainer.args, len(loader)) if has_length(loader) else None)
+        return loader
+
+    def on_train_begin(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        _starting.set(None)
+        trainer.state.global_step = trainer._globalstep_last_logged = int(trainer.state.global_step)
+        return stock(*args, **kwargs)
+
+    run.callback(_starting.set, None)
+    run.intercept(trainer, "get_train_dataloader", get_train_dataloader)
+    run.intercept(trainer.callback_handler, "on_train_begin", on_train_begin)
+
+
+def _patch(patcher: Patcher, trainer_module: Any) -> None:
+    patcher.wrap(trainer_module.TrainerState, "load_from_json", _load_from_json)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-training",
+    summary="A resume lands on the wrong batch when the accumulation steps do not divide an epoch.",
+    symptom="No message is printed. Batches are skipped or repeated, and the run ends with other weights than an "
+    "unbroken one.",
+    remedy="The run goes on from the batch that the checkpoint recorded, or warns if the data no longer fits it.",
+    upstream=source("transformers", "4.51.3", "trainer.py"),
+    affects=({"transformers": Span("4.38.0", "4.52.0")},),
+    hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(_ID, _start)),
+    changes_numbers=True,
+)

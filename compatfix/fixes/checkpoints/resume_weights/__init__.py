@@ -1,0 +1,72 @@
+"""Saving writes a model's hub key names, and Trainer loads them back unconverted and non-strictly.
+
+Upstream still finds, checks and reads the files. Only what it passes to `load_state_dict` is converted.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.versions import Span
+from compatfix.errors import NotRestoredError
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher, intercept
+
+
+def _own_method(trainer: Any, loading: str) -> str | None:
+    """A method of the user's that may leave tensors out of a checkpoint, or load them separately."""
+    methods = [(trainer, name) for name in (loading, "_save", "_save_checkpoint", "save_model")]
+    for owner, name in [*methods, (trainer.model, "save_pretrained")]:
+        function = functions.innermost(getattr(type(owner), name, None))
+        if function and functions.package_of(function) not in ("transformers", "trl"):
+            return f"{type(owner).__name__}.{name}"
+    return None
+
+
+def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from compatfix.fixes.checkpoints.resume_weights.loading import Loader
+
+    model = trainer.model
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or hasattr(model, "peft_config"):
+        return stock(trainer, *args, **kwargs)  # they save under their own names, and have their own loaders
+    loader = Loader(model)
+
+    def after_load(issue_warnings: Any, result: Any) -> None:
+        if not loader.used:
+            return issue_warnings(result)  # type: ignore[no-any-return]
+        issue_warnings(loader.finish())
+        if lost := loader.trainable_but_missing():
+            message = f"the checkpoint has no value for {len(lost)} trainable tensors: {', '.join(lost)}."
+            if not (own := _own_method(trainer, stock.__name__)):
+                raise NotRestoredError(f"{message} To go on without them, exclude the fix {FIX.id!r}.")
+            messages.say_once(f"{message} That is taken to be on purpose, since {own} is your own.")
+
+    with ExitStack() as stack:
+        stack.enter_context(intercept(model, "load_state_dict", loader.load))
+        stack.enter_context(intercept(trainer, "_issue_warnings_after_load", after_load))
+        return stock(trainer, *args, **kwargs)
+
+
+def _patch(patcher: Patcher, trainer_module: Any) -> None:
+    from compatfix.fixes.checkpoints.resume_weights.conversion import check_upstream
+
+    check_upstream(trainer_module.Trainer)
+    patcher.wrap(trainer_module.Trainer, "_load_from_checkpoint", _loading)
+    patcher.wrap(trainer_module.Trainer, "_load_best_model", _loading)
+
+
+FIX = Fix(
+    id="resume-weights",
+    severity="lost-work",
+    summary="resume_from_checkpoint and load_best_model_at_end do not restore the trained weights of some models.",
+    symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
+    "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
+    remedy="Keys and tensors are converted as from_pretrained converts them. If a trainable tensor is still not "
+    "restored, the run stops with an error that names it. What is saved does not change.",
+    upstream=issue(43701),
+    affects=({"transformers": Span("4.52.4")},),
+    hooks=(Hook("transformers.trainer", _patch),),
+    changes_numbers=True,
+)

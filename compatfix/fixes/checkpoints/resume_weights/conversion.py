@@ -1,0 +1,100 @@
+"""Hub names and layouts to a model's own, by the rules that upstream's `from_pretrained` uses."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from compatfix.errors import PatchError
+
+_CORE = "transformers.core_model_loading"
+
+
+def check_upstream(trainer_class: Any) -> None:
+    """Raise unless upstream has the functions that the conversion calls."""
+    if _CORE in sys.modules:
+        needed = [(sys.modules[_CORE], name) for name in ("rename_source_key", "dot_natural_key", "WeightConverter")]
+    else:
+        needed = [(sys.modules["transformers.modeling_utils"].PreTrainedModel, "_get_key_renaming_mapping")]
+    for owner, name in [*needed, (trainer_class, "_issue_warnings_after_load")]:
+        if not hasattr(owner, name):
+            raise PatchError(f"{owner.__name__} has no {name}")
+
+
+class Conversion:
+    """Leaves every key as it is: for a model that is not upstream's."""
+
+    def __init__(self, model: Any, own: dict[str, Any]) -> None:
+        self.model, self.own = model, own
+
+    def place(self, key: str, tensor: Any) -> str | None:
+        """The model's name for a saved tensor, or None if it is kept for `merged`."""
+        return key
+
+    def merged(self) -> Iterator[dict[str, Any]]:
+        """The tensors that are made of several saved ones, or reshaped, a group at a time."""
+        return iter(())
+
+
+class _Renaming(Conversion):
+    """transformers 4: a table of patterns on the model's class."""
+
+    def place(self, key: str, tensor: Any) -> str | None:
+        name = self.model._get_key_renaming_mapping([key], self.model._checkpoint_conversion_mapping)[key]
+        return name if name in self.own else key
+
+
+class _Transforming(Conversion):
+    """transformers 5: renamings, and converters that stack, split or permute tensors."""
+
+    def __init__(self, model: Any, own: dict[str, Any]) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        super().__init__(model, own)
+        self._core = sys.modules[_CORE]
+        self._kept: dict[str, tuple[str, Any, str, Any]] = {}
+        # Saving reverses the rules that this model was loaded with, which a key_mapping can have added to.
+        rule_sets = (get_model_conversion_mapping(model), getattr(model, "_weight_conversions", None) or [])
+        self._rules: list[Any] = [
+            [[rule for rule in rules if isinstance(rule, kind)] for kind in self._kinds()] for rules in rule_sets
+        ]
+
+    def _kinds(self) -> tuple[type, type]:
+        return self._core.WeightRenaming, self._core.WeightConverter
+
+    def place(self, key: str, tensor: Any) -> str | None:
+        for renamings, converters in self._rules:
+            prefix = self.model.base_model_prefix
+            name, pattern = self._core.rename_source_key(key, renamings, converters, prefix, self.own)
+            if name not in self.own:
+                continue
+            if pattern is None:
+                return str(name)
+            converter = next(one for one in reversed(converters) if pattern in one.source_patterns)
+            self._kept[key] = (name, converter, pattern, tensor)
+            return None
+        return key
+
+    def merged(self) -> Iterator[dict[str, Any]]:
+        groups: dict[str, Any] = {}
+        for key in sorted(self._kept, key=self._core.dot_natural_key):  # experts are stacked in this order
+            name, converter, pattern, tensor = self._kept.pop(key)
+            if name not in groups:
+                groups[name] = copy.deepcopy(converter)
+            groups[name].add_tensor(name, key, pattern, tensor)
+        while groups:
+            yield self._converted(*groups.popitem())
+
+    def _converted(self, name: str, group: Any) -> dict[str, Any]:
+        result = group.convert(name, model=self.model, config=self.model.config)
+        tensors = result[0] if isinstance(result, tuple) else result
+        return {key: value[0] if isinstance(value, list) else value for key, value in tensors.items()}
+
+
+def for_model(model: Any, own: dict[str, Any]) -> Conversion:
+    """The conversion for a model whose state dict is `own`."""
+    if not isinstance(model, sys.modules["transformers.modeling_utils"].PreTrainedModel):
+        return Conversion(model, own)
+    return (_Transforming if _CORE in sys.modules else _Renaming)(model, own)

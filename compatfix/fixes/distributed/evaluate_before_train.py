@@ -1,0 +1,37 @@
+"""accelerate marks a model that it prepared for evaluation as prepared, and never wraps it for training."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.fixes.distributed.preparation import MARK, lacks_its_wrapper, unprepared
+from compatfix.runtime.patching import Patcher
+
+
+def _prepare_model(
+    stock: Any, accelerator: Any, /, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+) -> Any:
+    if not evaluation_mode and getattr(model, MARK, False) and lacks_its_wrapper(accelerator, model):
+        model = unprepared(accelerator, model)
+    return stock(accelerator, model, device_placement, evaluation_mode)
+
+
+def _patch(patcher: Patcher, module: Any) -> None:
+    patcher.wrap(module.Accelerator, "prepare_model", _prepare_model, takes=("device_placement", "evaluation_mode"))
+
+
+FIX = Fix(
+    id="evaluate-before-train",
+    severity="lost-work",
+    summary="evaluate() or predict() before train() turns DDP off, and every rank trains a model of its own.",
+    symptom="No message is printed. The ranks' weights drift apart, and the saved model has seen one rank's data. "
+    "A plain Accelerator loop that calls prepare_model(evaluation_mode=True) first is hit too, with DDP or FSDP.",
+    remedy="A model that was only prepared for evaluation is wrapped, once, when it is prepared for training.",
+    upstream=source("accelerate", "1.14.0", "accelerator.py"),
+    affects=({"accelerate": Span("1.14.0")},),
+    hooks=(Hook("accelerate.accelerator", _patch),),
+    stand_in="two gloo ranks on the CPU",
+    changes_numbers=True,
+)

@@ -1,0 +1,13 @@
+"""Code written for an earlier release, and packages of different times."""
+
+MODULES = (
+    "old_loss_overrides",
+    "old_method_overrides",
+    "old_training_arguments",
+    "old_trainer_arguments",
+    "old_callback_arguments",
+    "trl_batch_samples",
+    "unwrap_keep_compile",
+    "accelerator_loader_arguments",
+    "peft_hybrid_cache",
+)

@@ -1,0 +1,37 @@
+"""Trainer passes Accelerator the data loader options that accelerate 1.0 moved into `dataloader_config`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime.patching import Patcher
+
+_MOVED = ("dispatch_batches", "even_batches", "use_seedable_sampler")
+
+
+def _patch(patcher: Patcher, module: Any) -> None:
+    def init(stock: Any, /, *args: Any, **kwargs: Any) -> None:
+        if any(name in kwargs for name in _MOVED):
+            # split_batches is still a parameter, but no longer has any effect.
+            moved = {name: kwargs.pop(name) for name in (*_MOVED, "split_batches") if name in kwargs}
+            config = kwargs.get("dataloader_config") or module.DataLoaderConfiguration()
+            kwargs["dataloader_config"] = dataclasses.replace(config, **moved)
+        stock(*args, **kwargs)
+
+    patcher.wrap(module.Accelerator, "__init__", init, takes=("dataloader_config",))
+
+
+FIX = Fix(
+    id="accelerator-loader-arguments",
+    severity="crash",
+    summary="Making a Trainer crashes in Accelerator().",
+    symptom="\"Accelerator.__init__() got an unexpected keyword argument 'dispatch_batches'\".",
+    remedy="The options are passed on in a DataLoaderConfiguration.",
+    upstream=source("transformers", "4.39.3", "trainer.py"),
+    affects=({"transformers": Span(fixed="4.40.0"), "accelerate": Span("1.0.0")},),
+    hooks=(Hook("accelerate.accelerator", _patch),),
+    kind=CLASH,
+)

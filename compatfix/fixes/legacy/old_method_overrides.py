@@ -1,0 +1,49 @@
+"""Overrides of other Trainer methods whose signatures have changed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher
+
+
+def _save_checkpoint(stock: Any, trainer: Any, /, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or "metrics" in kwargs:
+        messages.say_once(f"{type(trainer).__name__} passes `metrics` to _save_checkpoint(model, trial); leave it out.")
+        kwargs.pop("metrics", None)
+    return stock(trainer, model, trial, **kwargs)
+
+
+def _patch(patcher: Patcher, trainer_module: Any) -> None:
+    from compatfix.legacy.overrides import Added, install
+
+    table = (
+        Added("log", "start_time", "4.47.0"),
+        Added("_maybe_log_save_evaluate", "start_time", "4.47.0"),
+        Added("get_batch_samples", "device", "4.50.0"),
+        Added("_maybe_log_save_evaluate", "learning_rate", "4.51.0"),
+        Added("_get_train_sampler", "train_dataset", "4.52.0"),
+        Added("create_optimizer", "model", "5.3.0"),
+    )
+    trainer_class = trainer_module.Trainer
+    install(patcher, trainer_class, table)
+    if list(functions.signature(trainer_class._save_checkpoint).parameters) == ["self", "model", "trial"]:
+        patcher.wrap(trainer_class, "_save_checkpoint", _save_checkpoint)
+
+
+FIX = Fix(
+    id="old-method-overrides",
+    severity="crash",
+    summary="An override of log, _get_train_sampler or another Trainer method with an earlier signature raises.",
+    symptom='"log() takes 2 positional arguments but 3 were given" (from 4.47), "_get_train_sampler() takes 1 '
+    'positional argument but 2 were given" (from 4.52), and the like for _maybe_log_save_evaluate, _save_checkpoint, '
+    "get_batch_samples and create_optimizer.",
+    remedy="The override is called as before. Upstream's method still gets the new argument through super().",
+    upstream=source("transformers", "4.47.0", "trainer.py"),
+    affects=({"transformers": Span("4.47.0")},),
+    hooks=(Hook("transformers.trainer", _patch),),
+    kind=OLD_CODE,
+)

@@ -1,0 +1,77 @@
+"""Arguments that TrainingArguments has renamed or dropped. The table is in `old_code/renames.py`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime.patching import Patcher
+
+
+def _rows() -> Any:
+    from compatfix.legacy import renames
+
+    return renames.in_this_release(renames.ARGUMENTS)
+
+
+def _patch(patcher: Patcher, module: Any) -> None:
+    from compatfix.legacy import arguments, attributes
+
+    rows = _rows()
+    arguments.in_every_subclass(patcher, module.TrainingArguments, lambda init: arguments.renaming(rows, init, True))
+    attributes.install(patcher, module.TrainingArguments, rows)
+    if "warmup_ratio" in rows:
+        renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
+        patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)
+
+
+def _patch_seq2seq(patcher: Patcher, module: Any) -> None:
+    from compatfix.legacy import arguments
+
+    cls = module.Seq2SeqTrainingArguments
+    patcher.wrap(cls, "__init__", arguments.renaming(_rows(), cls.__init__, keep=True))
+
+
+def _patch_parser(patcher: Patcher, module: Any) -> None:
+    from compatfix.legacy import parser
+
+    parser.install(patcher, module.HfArgumentParser, _rows())
+
+
+def _patch_trl_parser(patcher: Patcher, module: Any) -> None:
+    from compatfix.legacy import parser
+
+    parser.install(patcher, module.TrlParser, _rows())
+
+
+def _patch_tensorboard(patcher: Patcher, module: Any) -> None:
+    def init_writer(stock: Any, callback: Any, /, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        if folder := vars(args).get("logging_dir"):
+            callback.logging_dir = os.path.expanduser(folder)
+        return stock(callback, args, *rest, **kwargs)
+
+    if "logging_dir" in _rows():
+        patcher.wrap(module.TensorBoardCallback, "_init_summary_writer", init_writer, takes=("args",))
+
+
+FIX = Fix(
+    id="old-training-arguments",
+    severity="crash",
+    summary="TrainingArguments refuses evaluation_strategy, warmup_ratio, no_cuda and other earlier arguments.",
+    symptom='"TrainingArguments.__init__() got an unexpected keyword argument \'evaluation_strategy\'", or "Some '
+    'specified arguments are not used by the HfArgumentParser".',
+    remedy="An argument with a successor is passed on as that, also in subclasses, flags and config files. One "
+    "without is ignored if that is harmless, and otherwise refused with what to do.",
+    upstream=source("transformers", "5.0.0", "training_args.py"),
+    affects=({"transformers": Span("4.51.0")},),
+    hooks=(
+        Hook("transformers.training_args", _patch),
+        Hook("transformers.training_args_seq2seq", _patch_seq2seq),
+        Hook("transformers.hf_argparser", _patch_parser),
+        Hook("trl.scripts.utils", _patch_trl_parser),
+        Hook("transformers.integrations.integration_utils", _patch_tensorboard),
+    ),
+    kind=OLD_CODE,
+)

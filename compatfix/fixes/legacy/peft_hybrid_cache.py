@@ -1,0 +1,17 @@
+"""PEFT imports `HybridCache`, which transformers 5.0 removed. A stand-in class would only move the crash."""
+
+from compatfix.core.record import CLASH, Fix, source
+from compatfix.core.versions import Span
+
+FIX = Fix(
+    id="peft-hybrid-cache",
+    severity="crash",
+    summary="PEFT cannot be imported, and with it installed neither can Trainer.",
+    symptom="\"ImportError: cannot import name 'HybridCache' from 'transformers'\".",
+    remedy="None: the class is gone, and PEFT relies on what it did.",
+    advice='Install "peft>=0.18" or "transformers<5".',
+    upstream=source("peft", "0.17.1", "peft_model.py"),
+    affects=({"peft": Span("0.16.0", "0.18.0"), "transformers": Span("5.0.0")},),
+    hooks=(),
+    kind=CLASH,
+)

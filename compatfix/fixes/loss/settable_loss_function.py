@@ -1,0 +1,102 @@
+"""A loss assigned to `model.loss_function` is refused or ignored.
+
+The property has no setter up to 4.48.2. And `nn.Module.__setattr__` files a module under `_modules` without
+calling any setter, where upstream's getter never looks.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher
+
+_FITS, _MISFITS = "*", "!"
+
+
+@functions.compile_time
+def _fit(model_class: type, module_class: type) -> str:
+    """_FITS, _MISFITS, or the keywords that the module takes if it fits only when `forward`'s extras are left out."""
+    keywords = _keywords(model_class, module_class)
+    if keywords == _MISFITS:
+        messages.say_once(
+            f"{model_class.__name__}.forward cannot call the {module_class.__name__} assigned to loss_function, "
+            "because their signatures differ, so the stock loss stays in use. Assign a module or function that "
+            "takes (logits, labels, **kwargs)."
+        )
+    return keywords
+
+
+@functools.lru_cache(maxsize=64)
+def _keywords(model_class: type, module_class: Any) -> str:
+    signature = functions.signature(module_class.forward)
+    passes_extras = False
+    for call in functions.loss_calls(functions.loss_forward(model_class)):
+        passes_extras |= any(keyword.arg is None for keyword in call.keywords)
+        try:
+            signature.bind(None, *call.args, **{keyword.arg: None for keyword in call.keywords if keyword.arg})
+        except TypeError:
+            return _MISFITS
+    return (
+        " ".join(signature.parameters)
+        if passes_extras and not functions.takes_any_keyword(module_class.forward)
+        else _FITS
+    )
+
+
+def _without_extras(module: Any, keywords: str, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **{name: value for name, value in kwargs.items() if name in keywords.split()})
+
+
+def _asked_by_forward() -> bool:
+    """Whether a `forward` is reading the property. Loaders, PEFT and users must get the module itself."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__name__", "").startswith("compatfix."):
+        frame = frame.f_back
+    return "forward" in frame.f_code.co_name
+
+
+def _patch(patcher: Patcher, modeling_utils: Any) -> None:
+    import torch
+
+    compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+    def getter(stock: Any, model: Any) -> Any:
+        module = model._modules.get("loss_function")
+        if module is not None:
+            if not compiling() and not _asked_by_forward():
+                return module
+            keywords = _fit(type(model), type(module))
+            if keywords == _FITS:
+                return module
+            if keywords != _MISFITS:
+                return functools.partial(_without_extras, module, keywords)
+        # Not `in model.__dict__`: dynamo 2.5 puts no guard on that, and one model would run another's loss.
+        return model._loss_function if hasattr(model, "_loss_function") else stock(model)
+
+    def setter(model: Any, loss: Any) -> None:
+        model._loss_function = loss  # upstream's name from 4.48.3, so a pickled model keeps it there
+
+    def deleter(model: Any) -> None:
+        del model._loss_function
+
+    patcher.wrap_property(modeling_utils.PreTrainedModel, "loss_function", getter, fset=setter, fdel=deleter)
+
+
+FIX = Fix(
+    id="settable-loss-function",
+    severity="wrong-training",
+    summary="A loss assigned to model.loss_function is silently ignored (a module) or refused (a function).",
+    symptom="Up to 4.48.2, assigning a function raises \"property 'loss_function' ... has no setter\". In every "
+    "release an assigned nn.Module such as nn.CrossEntropyLoss() is ignored, so a PreTrainedModel subclass fails "
+    "with \"ForCausalLMLoss() missing 1 required positional argument: 'vocab_size'\".",
+    remedy="Functions and modules can be assigned, per model. A module that the model's forward cannot call is "
+    "passed over with a warning. On a PEFT wrapper, assign to model.get_base_model().loss_function.",
+    upstream=source("transformers", "4.46.0", "modeling_utils.py"),
+    affects=({"transformers": Span("4.46.0")},),
+    hooks=(Hook("transformers.modeling_utils", _patch),),
+)

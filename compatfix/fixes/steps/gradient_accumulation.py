@@ -1,0 +1,24 @@
+"""An optimizer step does not have the gradient of the mean loss over its accumulation window.
+
+Upstream's scaling changed about a dozen times. The mechanism in `steps` does not depend on which one is installed.
+"""
+
+from compatfix import scaling
+from compatfix.core.record import Fix, source
+from compatfix.core.versions import Span
+
+FIX = Fix(
+    id=scaling.ACCUMULATION,
+    severity="wrong-training",
+    summary="With gradient accumulation, a step's gradient and logged loss are not those of the whole batch.",
+    symptom="Loss and gradient norm are multiplied by the accumulation steps (4.46.0-4.48.0, and classifiers, "
+    "masked and seq2seq models from 5.0; by the ranks as well), or the gradient is divided by them twice "
+    "(5.2.0-5.5.3). In every release, some models weigh micro-batches equally however many targets each holds.",
+    remedy="Each micro-batch adds its share of the window's mean. A loss whose scaling cannot be told is left as "
+    "released, with a warning; trainer.loss_is_scaled_for_ga settles it.",
+    upstream=source("transformers", "4.46.0", "trainer.py"),
+    affects=({"transformers": Span("4.38.0")},),
+    hooks=scaling.HOOKS,
+    requires=(scaling.WINDOW,),
+    changes_numbers=True,
+)

@@ -1,0 +1,19 @@
+"""A router's auxiliary loss, a micro-batch mean, is added to a loss that is divided by the window's count."""
+
+from compatfix import scaling
+from compatfix.core.record import Fix, issue
+from compatfix.core.versions import Span
+
+FIX = Fix(
+    id=scaling.ROUTER,
+    severity="wrong-training",
+    summary="In mixture-of-experts models, the router's loss is weighted by the number of accumulation steps.",
+    symptom="With output_router_logits=True, router_aux_loss_coef acts as if multiplied by the accumulation steps, "
+    "and by the ranks with average_tokens_across_devices.",
+    remedy="The router's loss is averaged over the window's micro-batches.",
+    upstream=issue(48690),
+    affects=({"transformers": Span("4.46.0")},),
+    hooks=scaling.HOOKS,
+    requires=(scaling.ACCUMULATION,),
+    changes_numbers=True,
+)

@@ -1,0 +1,24 @@
+"""Trainer counts other labels than the loss scores.
+
+A causal loss scores `labels[..., 1:]`. 4.46.0 and 4.46.1 count those for every model, later releases count all of
+`labels`, and from 5.10 the choice goes by the class's name. The mechanism in `steps` sees what the loss was given.
+"""
+
+from compatfix import scaling
+from compatfix.core.record import Fix, source
+from compatfix.core.versions import Span
+
+FIX = Fix(
+    id=scaling.TOKEN_COUNT,
+    severity="wrong-scale",
+    summary="Trainer divides the loss by a wrong token count, so loss and gradient are too small or too large.",
+    symptom="From 4.46.2 to 5.9 the loss of a causal model is too small by one token a row, and from 4.57 the "
+    "eval loss too. 4.46.0-4.46.1 drop a token a row for models that do not shift. From 5.10, models whose name "
+    "does not say ForCausalLM, such as GPT-2, and prompt tuning are still miscounted.",
+    remedy="Upstream's loss is divided by the number of labels that it scores, over all ranks where Trainer "
+    "gathers them. A loss that you wrote keeps the stock count unless you set trainer.loss_shifts_labels.",
+    upstream=source("transformers", "4.46.2", "trainer.py"),
+    affects=({"transformers": Span("4.46.0")},),
+    hooks=scaling.HOOKS,
+    changes_numbers=True,
+)

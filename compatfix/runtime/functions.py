@@ -1,0 +1,140 @@
+"""Questions about a function that can be answered without running it. Source is only ever read."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, TypeVar
+
+F = TypeVar("F")
+_LIBRARIES = ("transformers", "accelerate", "torch", "compatfix")
+
+
+def compile_time(function: F) -> F:
+    """Have torch.compile run the function while it traces and keep the result, which must be a constant.
+
+    This is the mark of `torch.compiler.assume_constant_result`, set without the cost of importing dynamo.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """The plain functions that a callable is made of, from its outermost wrapper inwards."""
+    while function is not None:
+        function = getattr(function, "__func__", function)
+        if inspect.isfunction(function):
+            yield function
+        function = function.func if _is_bare_partial(function) else getattr(function, "__wrapped__", None)
+
+
+def _is_bare_partial(function: Any) -> bool:
+    return isinstance(function, functools.partial) and not hasattr(function, "__wrapped__")
+
+
+def innermost(function: Any) -> Any:
+    """The function under every wrapper, or None if the callable is not made of functions."""
+    return next(reversed(list(layers(function))), None)
+
+
+def bare(wrapper: Any) -> Any:
+    """The object under any that stand in for it."""
+    return bare(wrapper.__wrapped__) if "__wrapped__" in getattr(wrapper, "__dict__", ()) else wrapper
+
+
+def package_of(function: Any) -> str:
+    """The top-level package that a plain function was written in; `functools.wraps` cannot disguise it."""
+    return str(function.__globals__.get("__name__", "")).partition(".")[0]
+
+
+def is_upstream(function: Any) -> bool:
+    """Whether the callable is transformers' own, with no wrapper from outside the libraries around it."""
+    packages = [package_of(layer) for layer in layers(function)]
+    return packages[-1:] == ["transformers"] and all(package in _LIBRARIES for package in packages)
+
+
+def signature(function: Any, follow_wrapped: bool = True) -> inspect.Signature:
+    """`inspect.signature`, which from Python 3.14 would raise for an annotation that names what is not imported."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def takes_any_keyword(function: Any) -> bool:
+    """Whether the function has a `**kwargs` parameter."""
+    inner = innermost(function)
+    return inner is None or bool(inner.__code__.co_flags & inspect.CO_VARKEYWORDS)
+
+
+def reads(function: Any, name: str) -> bool:
+    """Whether the function's body may use this argument, by name or through its `**kwargs`."""
+    inner = innermost(function)
+    return inner is None or _reads(inner.__code__, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _reads(code: CodeType, name: str) -> bool:
+    names = {name, inspect.getargs(code).varkw}
+    loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+    loaded = {one for value in loads for one in (value if isinstance(value, tuple) else (value,))}
+    return bool(names & (loaded | set(code.co_cellvars)))
+
+
+def literals(function: Any) -> set[Any]:
+    """The numbers that are written in the function's body."""
+    inner = innermost(function)
+    return {one for one in (inner.__code__.co_consts if inner else ()) if isinstance(one, (int, float))}
+
+
+def mentions(function: Any, name: str) -> bool:
+    """Whether the function's body names this attribute or global."""
+    inner = innermost(function)
+    return inner is not None and name in inner.__code__.co_names
+
+
+def syntax(function: Any) -> ast.AST | None:
+    """The function's syntax tree, or None where its source is not to be had."""
+    inner = innermost(function)
+    return inner and _syntax(inner.__code__)
+
+
+@functools.lru_cache(maxsize=256)
+def _syntax(code: CodeType) -> ast.AST | None:
+    try:
+        text = inspect.getsource(code)
+        # An indented block parses under an `if`, even when a docstring in it defeats dedent.
+        return ast.parse("if 1:\n" + text if text[0].isspace() else textwrap.dedent(text))
+    except (OSError, SyntaxError):
+        return None
+
+
+def divides_by(function: Any, number: int) -> bool:
+    """Whether the function's source divides something by this literal."""
+    tree = syntax(function)
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, (ast.BinOp, ast.AugAssign)) and isinstance(node.op, ast.Div):
+            divisor = node.right if isinstance(node, ast.BinOp) else node.value
+            if isinstance(divisor, ast.Constant) and divisor.value == number:
+                return True
+    return False
+
+
+def loss_calls(function: Any) -> list[ast.Call]:
+    """The calls of `self.loss_function` in a function."""
+    tree = syntax(function) if mentions(function, "loss_function") else None
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call)) if tree else ()
+    return [call for call in calls if ast.unparse(call.func) == "self.loss_function"]
+
+
+def loss_forward(model_class: type) -> Any:
+    """The `forward` of a model class, or of its nearest parent, that calls `self.loss_function`; or None."""
+    forwards = (vars(parent).get("forward") for parent in model_class.__mro__)
+    return next((forward for forward in forwards if mentions(forward, "loss_function")), None)

@@ -1,0 +1,37 @@
+"""Messages to the user.
+
+They go through `logging`, not `warnings`: with `-W error` a warning would stop a run that works without compatfix.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+
+from compatfix.runtime.state import process
+
+logger = logging.getLogger("compatfix")
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
+
+
+def on_main_rank() -> bool:
+    """Whether the launcher made this process rank 0, or there is no launcher."""
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    return not rank.isdigit() or int(rank) == 0
+
+
+def say_once(message: str, level: int = logging.WARNING, any_rank: bool = False) -> None:
+    """Log a message the first time that it comes up. `any_rank` is for what may befall one rank alone."""
+    if message not in process.said:
+        process.said.add(message)
+        if any_rank or on_main_rank():
+            logger.log(level, "compatfix: %s", message)
+
+
+def acted(fix_id: str, change: str = "") -> None:
+    """Note that a fix changed an outcome. `change` says what differs from stock, if the user should hear of it."""
+    acts = process.acted_in_run if process.runs else process.acted
+    acts[fix_id] = change or acts.get(fix_id, "")
+    if change:
+        say_once(f"{change} ({fix_id})")

@@ -1,0 +1,85 @@
+"""What can be told about a model without running it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import sys
+from typing import Any
+
+from compatfix.runtime import functions, stock_loss
+
+_SHIFT = re.compile(r"labels\[(\.\.\.|:), 1:\]")
+_OWN_CROSS_ENTROPY = re.compile(r"CrossEntropyLoss\((ignore_index=-100|reduction=\w+|, )*\)")
+_DELEGATION = re.compile(r"self\.(\w+)\([^\n]*\blabels=labels\b")
+
+
+def unwrap(model: Any) -> Any:
+    """The model under DDP, FSDP, torch.compile and PEFT."""
+    while True:
+        children = model._modules
+        wrapper = type(model).__module__.partition(".")[0] in ("torch", "torch_xla")
+        inner = [children[name] for name in ("module", "_fsdp_wrapped_module", "_orig_mod") if name in children]
+        if inner and (wrapper or "_orig_mod" in children):
+            model = inner[0]
+        elif hasattr(type(model), "get_base_model") and model.get_base_model() is not model:
+            model = model.get_base_model()
+        else:
+            return model
+
+
+def pretrained_parts(model: Any) -> list[Any]:
+    """Every PreTrainedModel in a model, itself included."""
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+def computes_upstreams_loss(model: Any) -> bool:
+    """Whether `forward` is upstream's, and no subclass has put a `loss_function` of its own behind it."""
+    if not functions.is_upstream(model.forward):
+        return False
+    if not functions.mentions(model.forward, "loss_function"):
+        return True
+    return functions.is_upstream(getattr(getattr(type(model), "loss_function", None), "fget", None))
+
+
+@functools.lru_cache(maxsize=64)
+def _text(tree: ast.AST | None) -> str:
+    return ast.unparse(tree) if tree else ""
+
+
+def shifts_labels(function: Any) -> bool:
+    """Whether the function's source takes `labels[..., 1:]`."""
+    return bool(_SHIFT.search(_text(functions.syntax(function))))
+
+
+def _has_causal_loss(model: Any) -> bool:
+    """Without reading the property, which may log, and which a witness may be wrapping."""
+    losses = stock_loss.mapping()
+    loss_type = vars(model).get("loss_type") or stock_loss.named_in(type(model))
+    return vars(model).get("_loss_function", losses.get(loss_type, losses["ForCausalLM"])) is losses["ForCausalLM"]
+
+
+def token_loss(model: Any) -> str | None:
+    """How an upstream model's own loss pairs logits with labels: "shifted", "in place", or None if unknown.
+
+    Read from the source of its `forward`, for when there is no loss to look at.
+    """
+    if not computes_upstreams_loss(model):
+        return None
+    text = _text(functions.syntax(model.forward))
+    if shifts_labels(model.forward):
+        return "shifted"
+    if functions.loss_calls(model.forward):
+        if (
+            _has_causal_loss(model)
+            and "shift_labels=" not in text
+            and not getattr(model.config, "is_encoder_decoder", False)
+        ):
+            return "shifted"
+        return None
+    if _OWN_CROSS_ENTROPY.search(text):
+        return "in place"
+    inner = [model._modules.get(name) for name in _DELEGATION.findall(text)]
+    return token_loss(inner[0]) if inner and inner[0] is not None else None

@@ -1,0 +1,129 @@
+"""The one hook on a training run. A fix subscribes to it, and changes that run's objects for as long as it lasts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from compatfix.core.record import Hook
+from compatfix.errors import PatchError
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher, Wrapper, intercept
+from compatfix.runtime.state import process
+
+if TYPE_CHECKING:
+    from compatfix.runtime.protocols import Trainer
+
+T = TypeVar("T")
+
+
+class Run(ExitStack):
+    """One subscriber's part in one call of the training loop. What it enters is left when the loop ends."""
+
+    def __init__(self, trainer: Trainer, fix_ids: Iterable[str]) -> None:
+        super().__init__()
+        self.trainer = trainer
+        self.fix_ids = frozenset(fix_id for fix_id in fix_ids if fix_id in process.applied)
+        self.kept: Any = None  # for the subscriber's patches on classes, which find it through `kept_for`
+
+    def intercept(self, instance: object, name: str, wrapper: Wrapper) -> None:
+        """Pass calls to one object's method through `wrapper(method, ...)`, outside any subclass's override."""
+        self.enter_context(intercept(instance, name, wrapper))
+
+
+def subscribe(fix_ids: str | tuple[str, ...], start: Callable[[Run], None]) -> tuple[Hook, ...]:
+    """The hooks that have `start` called before each training loop. If it raises, these fixes stand aside."""
+    key = (fix_ids,) if isinstance(fix_ids, str) else fix_ids
+    return _LOOP, Hook(_LOOP.module, lambda patcher, _: patcher.set(process.subscribers, key, start))
+
+
+def kept_for(trainer: Trainer, kind: type[T]) -> T | None:
+    """What a subscriber keeps for this trainer's run, if one is in progress."""
+    for run in reversed(process.runs):
+        if run.trainer is trainer and isinstance(run.kept, kind):
+            return run.kept
+    return None
+
+
+def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "") -> None:
+    """Have `status()` say why these fixes leave the latest run alone, and say it once."""
+    applied = sorted(fix_id for fix_id in fix_ids if fix_id in process.applied)
+    process.aside.update(dict.fromkeys(applied, reason))
+    if applied:
+        messages.say_once(message or f"standing aside in this run ({', '.join(applied)}): {reason}.")
+
+
+def describe(error: Exception) -> str:
+    """An error of compatfix's own, as a reason to stand aside."""
+    return f"compatfix met an error of its own, {type(error).__name__}: {error}"
+
+
+def give_up(fix_ids: Iterable[str], reason: str, cause: Exception | None = None) -> None:
+    """Stand aside because of an error in compatfix itself; or raise, under `strict`."""
+    fix_ids = list(fix_ids)
+    if process.strict.intersection(fix_ids):
+        raise PatchError(f"{', '.join(sorted(fix_ids))}: {reason}") from cause
+    stand_aside(fix_ids, reason)
+
+
+def from_all_ranks(trainer: Trainer, value: T) -> list[T]:
+    """Each rank's value. Every rank must call this at the same point."""
+    distributed = sys.modules["torch"].distributed
+    if trainer.accelerator.num_processes == 1 or not distributed.is_available() or not distributed.is_initialized():
+        return [value]
+    if distributed.get_backend() == "xla":  # it has no collective for objects
+        return [value]
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def _training(trainer: Trainer) -> Iterator[None]:
+    if not process.runs:
+        process.aside, process.acted_in_run, process.plan = {}, {}, ""
+    failed: dict[tuple[str, ...], str] = {}
+    while True:
+        with ExitStack() as started:
+            errors = _start(trainer, started, [key for key in process.subscribers if key not in failed])
+            reasons = from_all_ranks(trainer, {key: describe(error) for key, error in errors.items()})
+            if not any(reasons):
+                yield
+                return
+        # Subscribers' wrappers nest, so all are taken off, and those that work on every rank start again.
+        for key, reason in (pair for one in reasons for pair in one.items() if pair[0] not in failed):
+            failed[key] = reason
+            give_up(key, reason, errors.get(key))
+
+
+def _start(trainer: Trainer, started: ExitStack[Any], keys: list[tuple[str, ...]]) -> dict[tuple[str, ...], Exception]:
+    errors = {}
+    for key in keys:
+        run = started.enter_context(Run(trainer, key))
+        process.runs.append(run)
+        run.callback(process.runs.remove, run)
+        try:
+            process.subscribers[key](run)
+        except Exception as error:
+            errors[key] = error
+    return errors
+
+
+def _train(patcher: Patcher, stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+    if replaced := patcher.displaced():
+        messages.say_once(
+            f"other code replaced {replaced[0]}, as unsloth and axolotl do, so these fixes cannot act and their "
+            f"faults remain: {', '.join(one for key in process.subscribers for one in key if one in process.applied)}."
+        )
+    return stock(trainer, *args, **kwargs)
+
+
+def _install(patcher: Patcher, trainer_module: Any) -> None:
+    patcher.around(trainer_module.Trainer, "_inner_training_loop", _training)
+    patcher.wrap(trainer_module.Trainer, "train", partial(_train, patcher))
+
+
+_LOOP = Hook("transformers.trainer", _install)
