@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from compatfix.core import catalogue
-from compatfix.core.record import Fix
+from compatfix.core.record import CHOICE, Fix
 from compatfix.core.releases import OLDEST_SUPPORTED
 from compatfix.core.versions import Span, Stack
 from compatfix.doctor.verification import BROKEN, FINE, PATCHED, UNPATCHED, Task
@@ -20,12 +20,13 @@ def runnable(stack: Stack) -> list[Fix]:
 
 
 def expected(fixes: Iterable[Fix], stack: Stack) -> dict[Task, str]:
-    """The verdict that each probe must give, unpatched and patched."""
+    """The verdict that each probe must give, unpatched and patched. A matter of choice has no patch to try."""
     verdicts = {}
     for fix in fixes:
         affected = fix.affected(stack)
         verdicts[Task.of(fix, UNPATCHED)] = BROKEN if affected else FINE
-        verdicts[Task.of(fix, PATCHED)] = BROKEN if affected and not fix.mends(stack) else FINE
+        if fix.kind != CHOICE:
+            verdicts[Task.of(fix, PATCHED)] = BROKEN if affected and not fix.mends(stack) else FINE
     return verdicts
 
 

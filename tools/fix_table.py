@@ -5,15 +5,21 @@ from __future__ import annotations
 from pathlib import Path
 
 from compatfix.core import catalogue
-from compatfix.core.record import CLASH, FAULT, OLD_CODE, SEVERITIES, Fix
+from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE, SEVERITIES, Fix
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
-_SECTIONS = {FAULT: "Faults", CLASH: "Packages that clash", OLD_CODE: "Code written for an earlier release"}
+_SECTIONS = {
+    FAULT: "Faults",
+    CLASH: "Packages that clash",
+    OLD_CODE: "Code written for an earlier release",
+    CHOICE: "Matters of choice, which doctor reports and `apply()` leaves alone",
+}
 
 
 def _row(fix: Fix) -> str:
     remedy = " ".join(filter(None, [fix.remedy, fix.advice, *(f"Requires `{one}`." for one in fix.requires)]))
-    cells = [f"[`{fix.id}`]({fix.upstream})", fix.severity, fix.releases(), fix.summary, remedy]
+    fault = f"{fix.summary} Only if {fix.only_if}." if fix.only_if else fix.summary
+    cells = [f"[`{fix.id}`]({fix.upstream})", fix.severity, fix.releases(), fault, remedy]
     return f"| {' | '.join(cells)} |"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compatfix.core import catalogue
-from compatfix.core.record import SEVERITIES
+from compatfix.core.record import CHOICE, SEVERITIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 _COLOURS = dict(zip(SEVERITIES, ("#7a0177", "#d7301f", "#fc8d59", "#2b8cbe", "#969696")))
@@ -16,7 +16,8 @@ Measured = dict[str, Any]
 
 
 def _broken(kept: Measured) -> list[str]:
-    return [fix.id for fix in catalogue.FIXES if kept["results"].get(f"{fix.id} unpatched", [""])[0] == "broken"]
+    faults = (fix for fix in catalogue.FIXES if fix.kind != CHOICE)
+    return [fix.id for fix in faults if kept["results"].get(f"{fix.id} unpatched", [""])[0] == "broken"]
 
 
 def _picture(releases: list[Measured]) -> str:
@@ -72,7 +73,9 @@ def _boundary_rows(boundaries: list[Measured]) -> list[str]:
         for kept in boundaries:
             if f"{fix.id} unpatched" in kept["results"]:
                 stack = ", ".join(f"{name} {version}" for name, version in kept["stack"].items() if version)
-                verdicts = [kept["results"][f"{fix.id} {mode}"][0] for mode in ("unpatched", "patched")]
+                verdicts = [
+                    kept["results"].get(f"{fix.id} {mode}", ["no patch"])[0] for mode in ("unpatched", "patched")
+                ]
                 rows.append(f"| `{fix.id}` | {stack} | {' | '.join(verdicts)} |")
     return rows
 

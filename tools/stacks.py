@@ -1,4 +1,6 @@
-"""The stacks that the sweep runs: every transformers release, and both sides of every other boundary."""
+"""The stacks that are tested: tox's environments, and for the sweep every transformers release and both sides of
+every other boundary. After a change to `ENVIRONMENTS`, run `python -m tools.tox_file`.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +20,14 @@ _ACCELERATE_OF_ITS_TIME = {
     "5.0.0": "1.10.1",
     "5.8.0": "1.12.0",
 }
+
+
+class Environment(NamedTuple):
+    """One tox environment: what it installs besides pytest, and what pytest is given."""
+
+    name: str
+    deps: tuple[str, ...]
+    tests: str
 
 
 class Pins(NamedTuple):
@@ -50,6 +60,16 @@ def _pairs(transformers: str, accelerates: str, *only: str, base: tuple[str, ...
     ]
 
 
+def _with(package: str, versions: str, transformers: str, *only: str) -> list[Pins]:
+    """Releases of peft or TRL, with what their probes import."""
+    base = (TORCH,) if package == "peft" else (TORCH, "datasets>=3.1", "rich", "peft==0.17.1")
+    return [
+        Pins({**of_its_time(one), package: version}, base, only)
+        for one in transformers.split()
+        for version in versions.split()
+    ]
+
+
 _OLD = ("torch==2.5.0", "numpy<2", "setuptools<80")
 _XLA = ("torch==2.3.0", "torch_xla==2.3.0", "numpy<2", "setuptools<80")
 _TRL = (TORCH, "datasets==3.1.0", "rich")
@@ -57,7 +77,7 @@ _TRL = (TORCH, "datasets==3.1.0", "rich")
 EVERY_RELEASE = [
     Pins(of_its_time(one)) for one in RELEASES["transformers"] if Span(OLDEST_SUPPORTED["transformers"]).covers(one)
 ]
-BOUNDARIES = [
+_BOUNDARIES = [
     *_pairs("4.31.0", "0.20.3 0.21.0 0.22.0 0.23.0 0.24.0", "fsdp-bf16-autocast", "hidden-nan-loss", base=_OLD),
     *_pairs("4.38.2", "0.28.0 0.29.0 0.29.1 0.29.2", "xla-state", "nvidia-smi-once", base=_XLA),
     *_pairs("4.35.2 4.36.0 4.37.2 4.38.2 4.39.3 4.40.2 4.41.0", "0.27.2", "xla-checkpoint-cache", base=_XLA),
@@ -86,4 +106,75 @@ BOUNDARIES = [
         for transformers, pefts in (("4.57.6", "0.17.1"), ("5.0.0", "0.15.2 0.16.0 0.17.1 0.18.0"))
         for peft in pefts.split()
     ),
+    *_pairs("4.31.0", "0.24.0", "sampler-epoch", base=_OLD),
+    *_pairs("4.38.2", "0.27.2", "data-seed", "resume-shuffle"),
+    *_with("peft", "0.13.2", "4.38.0 4.54.1 4.55.0", "peft-eval-loss"),
+    *_with("trl", "0.11.4", "4.45.2", "dpo-precomputed-reference", "adapter-reference"),
+    *_with("trl", "0.12.0 0.12.2 0.13.0", "4.46.3", "dpo-precomputed-reference"),
+    *_with("trl", "0.16.1 0.17.0 0.18.2 0.19.1 0.20.0", "4.53.3", "packing-drops-masks"),
+    *_with("trl", "0.28.0 0.29.0", "4.57.6", "adapter-reference"),
+]
+
+
+def _merged(stacks: list[Pins]) -> list[Pins]:
+    """A stack that several rows name is run once, with the probes of all."""
+    by_name: dict[str, Pins] = {}
+    for pins in stacks:
+        earlier = by_name.get(pins.name, pins)
+        by_name[pins.name] = earlier._replace(only=tuple(dict.fromkeys(earlier.only + pins.only)))
+    return list(by_name.values())
+
+
+BOUNDARIES = _merged(_BOUNDARIES)
+
+SUITE, PROBES, CORE = "tests/stack", "tests/stack/test_probes.py", "tests/core"
+_WITH_TRL = f"{PROBES} tests/stack/test_trl.py tests/stack/test_adapters.py"
+_WITH_XLA = f"{PROBES} tests/stack/test_xla.py"
+
+
+def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[str, ...] = (TORCH,)) -> Environment:
+    """A release with the sweep's accelerate and torch. `more` adds requirements, or replaces those."""
+    pins = [f"{package}=={version}" for package, version in of_its_time(transformers).items()]
+    by_package = {pin.partition("==")[0]: pin for pin in (*base, *pins, *more.split())}
+    return Environment(name, tuple(by_package.values()), tests)
+
+
+_TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
+_TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
+_NEWEST = RELEASES["transformers"][-1]
+
+# The slowest first, so that parallel runs end together.
+ENVIRONMENTS = [
+    _env("hf4460-suite", "4.46.0", SUITE, "torch==2.5.0 setuptools"),
+    _env("newest-suite", _NEWEST, SUITE, "tensorboard"),
+    _env("hf4402-suite", "4.40.2", SUITE, "accelerate==0.30.1"),
+    _env("hf4513-suite", "4.51.3", SUITE),
+    _env("hf530-suite", "5.3.0", SUITE),
+    _env("hf4576-suite", "4.57.6", SUITE),
+    _env("hf4452-probes", "4.45.2", PROBES),
+    _env("hf4462-probes", "4.46.2", PROBES),
+    _env("hf4463-probes", "4.46.3", PROBES),
+    _env("hf4470-probes", "4.47.0", PROBES),
+    _env("hf4482-probes", "4.48.2", PROBES),
+    _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
+    _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 {_TRL_OF_2024}"),
+    _env("trlnewest", _NEWEST, _WITH_TRL, _TRL_NEWEST),
+    _env("trl0191", "4.53.3", "tests/stack/test_adapters.py", "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),
+    _env("xla4393", "4.39.3", _WITH_XLA, "accelerate==0.29.2", _XLA),
+    _env("xlagood", "4.41.2", _WITH_XLA, "accelerate==0.30.1", _XLA),
+    _env("fsdp0220-probes", "4.31.0", PROBES, "accelerate==0.22.0", _OLD),
+    _env("fsdp0230-probes", "4.31.0", PROBES, "accelerate==0.23.0", _OLD),
+    _env("fsdpgood-probes", "4.31.0", PROBES, "accelerate==0.24.0", _OLD),
+    _env("clashtrain-probes", "4.45.2", PROBES, "accelerate==0.33.0"),
+    _env("clashunwrap-probes", "4.52.4", PROBES, "accelerate==1.2.1"),
+    _env("clashloader-probes", "4.39.3", PROBES, "accelerate==1.0.1"),
+    _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
+    Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3"), CORE),
+    Environment("py313-core", (), CORE),
+]
+# Unpinned, and run only when they are named.
+WEEKLY = [
+    Environment("latest-suite", ("torch", "transformers", "accelerate"), SUITE),
+    Environment("latesttrl", ("torch", "trl", "peft"), _WITH_TRL),
 ]

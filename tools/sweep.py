@@ -1,9 +1,10 @@
 """Run every probe, unpatched and patched, on every release, and compare with the records.
 
-    python -m tools.sweep [--jobs N] [--fresh] [--again FIX_ID] [TEXT ...]
+    python -m tools.sweep [--jobs N] [--fresh] [--again FIX_ID] [--only FIX_ID] [TEXT ...]
 
-Needs uv. Results are kept in .sweep/, so a sweep that was stopped goes on where it was. It exits 1 where a
-record's range and the observed behaviour differ. A full sweep that agrees rewrites docs/releases.md.
+Needs uv. Results are kept in .sweep/, each with a hash of the code that it depends on, so a sweep repeats only what
+has changed. It exits 1 where a record's range and the observed behaviour differ. A full sweep that agrees
+rewrites docs/releases.md.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 from compatfix.core import catalogue
-from compatfix.core.versions import PACKAGES
+from compatfix.core.versions import PACKAGES, Stack
 from compatfix.doctor import verification
 
-from . import expectations, release_page
+from . import expectations, fingerprint, release_page
 from .stacks import BOUNDARIES, EVERY_RELEASE, Pins
 
 HOME = Path(__file__).parents[1] / ".sweep"
@@ -49,36 +50,53 @@ def _install(pins: Pins, worker: int) -> tuple[str, dict[str, str | None]]:
     return python, {name: found.get(name) or found.get(name.replace("_", "-")) for name in PACKAGES}
 
 
-def _expected(pins: Pins, stack: dict[str, str | None]) -> dict[verification.Task, str]:
+def _expected(pins: Pins, stack: Stack, only: list[str]) -> dict[verification.Task, str]:
     fixes = [catalogue.find(one) for one in pins.only] or expectations.runnable(stack)
-    return expectations.expected(fixes, stack)
+    return expectations.expected([fix for fix in fixes if not only or fix.id in only], stack)
 
 
-def _measure(pins: Pins, worker: int, again: list[str]) -> dict[str, Any]:
-    """The stack's results, running only the probes that have none yet."""
+def _key(task: verification.Task) -> str:
+    return f"{task.fix_id} {task.mode}"
+
+
+def _measure(pins: Pins, worker: int, options: argparse.Namespace) -> dict[str, Any]:
+    """The stack's results, running only the probes that have no verdict for the code as it is now."""
     path = HOME / "results" / f"{pins.name}.json"
     kept: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {"stack": None, "results": {}}
-    results = {key: value for key, value in kept["results"].items() if key.split()[0] not in again}
+    results = kept["results"]
 
-    def missing(stack: Any) -> list[verification.Task]:
-        return [task for task in _expected(pins, stack) if f"{task.fix_id} {task.mode}" not in results]
+    def current(task: verification.Task) -> bool:
+        verdict, _, *code = results.get(_key(task), [verification.INCONCLUSIVE, ""])
+        forgotten = options.fresh or task.fix_id in options.again
+        return not forgotten and verdict != verification.INCONCLUSIVE and code == [fingerprint.of_task(task)]
+
+    def missing(stack: Stack) -> list[verification.Task]:
+        return [task for task in _expected(pins, stack, options.only) if not current(task)]
 
     if kept["stack"] is None or missing(kept["stack"]):
         python, stack = _install(pins, worker)
+        if stack != kept["stack"]:  # an unpinned package has moved
+            results.clear()
         for task, verdict, measured in verification.run(missing(stack), python=python):
-            results[f"{task.fix_id} {task.mode}"] = [verdict, measured]
-        kept = {"stack": stack, "results": results}
+            results[_key(task)] = [verdict, measured, fingerprint.of_task(task)]
+        kept["stack"] = stack
         path.with_suffix(".part").write_text(json.dumps(kept, indent=1))
         path.with_suffix(".part").replace(path)
-    return kept
+    wanted = _expected(pins, kept["stack"], options.only)
+    return {"stack": kept["stack"], "results": {_key(task): results[_key(task)][:2] for task in wanted}}
 
 
-def _disagreements(pins: Pins, kept: dict[str, Any]) -> list[str]:
+def _disagreements(pins: Pins, kept: dict[str, Any], only: list[str]) -> list[str]:
     found = []
-    for task, wanted in _expected(pins, kept["stack"]).items():
-        verdict, measured = kept["results"][f"{task.fix_id} {task.mode}"]
+    for task, wanted in _expected(pins, kept["stack"], only).items():
+        verdict, measured = kept["results"][_key(task)]
         found.append(expectations.disagreement(task, wanted, verdict, measured, kept["stack"]))
     return list(filter(None, found))
+
+
+def _chosen(pins: Pins, options: argparse.Namespace) -> bool:
+    named = not options.text or any(text in pins.name for text in options.text)
+    return named and not (options.only and pins.only and set(pins.only).isdisjoint(options.only))
 
 
 def main() -> int:
@@ -88,12 +106,12 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--fresh", action="store_true", help="forget the kept results of these stacks")
     parser.add_argument("--again", action="append", default=[], metavar="FIX_ID", help="forget one fix's results")
+    parser.add_argument("--only", action="append", default=[], metavar="FIX_ID", help="run only these fixes' probes")
     options = parser.parse_args()
+    options.only, options.again = (catalogue.ids(" ".join(given)) for given in (options.only, options.again))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     (HOME / "results").mkdir(parents=True, exist_ok=True)
-    stacks = [one for one in EVERY_RELEASE + BOUNDARIES if not options.text or any(t in one.name for t in options.text)]
-    for pins in stacks if options.fresh else ():
-        (HOME / "results" / f"{pins.name}.json").unlink(missing_ok=True)
+    stacks = [one for one in EVERY_RELEASE + BOUNDARIES if _chosen(one, options)]
     workers: queue.Queue[int] = queue.Queue()
     for worker in range(options.jobs):
         workers.put(worker)
@@ -101,8 +119,8 @@ def main() -> int:
     def sweep(pins: Pins) -> dict[str, Any] | None:
         worker = workers.get()
         try:
-            kept = _measure(pins, worker, options.again)
-            wrong = _disagreements(pins, kept)
+            kept = _measure(pins, worker, options)
+            wrong = _disagreements(pins, kept, options.only)
         except subprocess.CalledProcessError as error:
             wrong = [f"cannot be installed: {error.stderr}"]
         finally:
@@ -114,7 +132,7 @@ def main() -> int:
         outcomes = list(pool.map(sweep, stacks))
     agreeing = [kept for kept in outcomes if kept]
     print(f"{len(agreeing)} of {len(stacks)} stacks agree with the records")
-    if len(agreeing) == len(EVERY_RELEASE + BOUNDARIES):
+    if not options.only and len(agreeing) == len(EVERY_RELEASE + BOUNDARIES):
         release_page.write(agreeing[: len(EVERY_RELEASE)], agreeing[len(EVERY_RELEASE) :])
     return int(len(agreeing) < len(stacks) or not stacks)
 

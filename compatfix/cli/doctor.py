@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from compatfix.core import versions
+from compatfix.core.record import CHOICE
 from compatfix.doctor import output
 from compatfix.doctor.diagnosis import Diagnosis, diagnose
 from compatfix.doctor.output import Proofs
@@ -46,11 +47,12 @@ def main(options: argparse.Namespace) -> int:
     else:
         stack = versions.installed()
     found = diagnose(stack)
-    proofs = _verify([one for one in found if one.affected]) if options.verify else {}
+    faults = [one for one in found if one.fix.kind != CHOICE]
+    proofs = _verify([one for one in faults if one.affected]) if options.verify else {}
     (output.as_json if options.json else output.as_text)(stack, found, proofs)
-    if options.strict and any(one.affected is not False for one in found):
+    if options.strict and any(one.affected is not False for one in faults):
         return 1
-    remains = any(one.affected and not one.mended for one in found)
+    remains = any(one.affected and not one.mended for one in faults)
     return int(remains or any(proof["patched"][0] == "broken" for proof in proofs.values()))
 
 

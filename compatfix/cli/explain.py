@@ -26,6 +26,7 @@ def main(options: argparse.Namespace) -> int:
     show(fix.summary)
     sections = {
         "Severity": f"{fix.severity}: {SEVERITIES[fix.severity]}.",
+        "Only if": fix.only_if and f"{fix.only_if}.",
         "Symptom": fix.symptom,
         "Affected releases": fix.releases(),
         "This environment": _HERE[fix.affected(versions.installed())],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from compatfix.core.record import CLASH, FAULT, OLD_CODE
+from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE
 from compatfix.core.versions import CORE, Stack, Unpinned, caveats
 from compatfix.doctor.diagnosis import Diagnosis
 from compatfix.doctor.terminal import printable, show
@@ -17,6 +17,7 @@ _HEADINGS = {
     FAULT: "Faults of these releases, worst first",
     CLASH: "Packages that clash",
     OLD_CODE: "Only for code written for an earlier release",
+    CHOICE: "Matters of choice, which apply() leaves alone",
 }
 
 
@@ -34,6 +35,7 @@ def _entry(one: Diagnosis, proofs: Proofs) -> dict[str, Any]:
         "severity": fix.severity,
         "summary": fix.summary,
         "kind": fix.kind,
+        "only_if": fix.only_if,
         "mended": one.mended,
         "releases": fix.releases(),
         "fixed_in": one.fixed_in,
@@ -56,7 +58,7 @@ def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> None:
     sections = {
         title: [one for one in found if one.affected and one.fix.kind == kind] for kind, title in _HEADINGS.items()
     }
-    sections["May be affected"] = [one for one in found if one.affected is None]
+    sections["May be affected"] = [one for one in found if one.affected is None and one.fix.kind != CHOICE]
     for title, members in sections.items():
         if members:
             print()
@@ -81,9 +83,10 @@ def _listed(releases: dict[str, str]) -> str:
 
 
 def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
+    choice = one.fix.kind == CHOICE
     print()
-    show(f"{one.fix.id} [{one.fix.severity}]", 2, "yellow" if one.mended else "red")
-    show(one.fix.summary, 4)
+    show(f"{one.fix.id} [{one.fix.severity}]", 2, "" if choice else "yellow" if one.mended else "red")
+    show(f"{one.fix.summary} Only if {one.fix.only_if}." if one.fix.only_if else one.fix.summary, 4)
     facts = ["apply() mends it." if one.mended else "apply() does NOT mend it."]
     if one.fixed_in:
         facts.append(f"Fixed upstream in {_listed(one.fixed_in)}.")
@@ -91,7 +94,7 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
         facts.append("Not fixed upstream.")
     if one.nearest != one.fixed_in:
         facts.append(f"Nearest release without it: {_listed(one.nearest)}.")
-    show(" ".join([*facts, one.note]), 4)
+    show(one.note if choice else " ".join([*facts, one.note]), 4)
     for mode, (verdict, measured) in proof.items():
         expected = verdict == ("fine" if mode == "patched" else "broken")
         label = "inconclusive, so not verified" if verdict == "inconclusive" else verdict
@@ -103,6 +106,7 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
 
 
 def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
+    found = [one for one in found if one.fix.kind != CHOICE]
     present = [one for one in found if one.affected]
     unsure = sum(one.affected is None for one in found)
     if not present and not unsure:

@@ -34,7 +34,7 @@ def main() -> None:
     compatfix.revert()  # under `compatfix run` it has been applied
     for package in set(versions.OPTIONAL) - set(tasks[0].needs):
         sys.modules[package] = None  # type: ignore[assignment]  # so that Trainer neither imports nor uses it
-    if not tasks[0].needs:
+    if "torch_xla" not in tasks[0].needs:
         for module in _SHARED:
             with contextlib.suppress(Exception):  # each probe will meet the error again, and report it
                 importlib.import_module(module)

@@ -8,7 +8,7 @@ import pytest
 from compatfix.core import catalogue
 from compatfix.core.record import SEVERITIES
 from compatfix.core.releases import RELEASES
-from tools import fix_table
+from tools import fix_table, tox_file
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +25,10 @@ def test_record(fix):
 def test_every_fix_module_is_in_the_catalogue():
     files = [path for path in (ROOT / "compatfix" / "fixes").rglob("*.py") if "\nFIX = " in path.read_text()]
     assert len(files) == len(catalogue.BY_ID)
+
+
+def test_the_tox_file_is_current():
+    assert tox_file.FILE.read_text() == tox_file.text(), "run: python -m tools.tox_file"
 
 
 def test_the_table_of_fixes_is_current():

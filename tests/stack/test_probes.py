@@ -1,5 +1,6 @@
 """In every environment, each fix is broken unpatched and fine patched, or not applied and fine."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sys
 import pytest
 
 import compatfix
+from compatfix.core import catalogue
+from compatfix.core.record import CHOICE
 from compatfix.doctor import verification
 from tools import expectations
 
@@ -27,7 +30,12 @@ def test_fixes_are_applied_exactly_where_they_are_needed():
     import transformers.trainer  # noqa: F401
 
     for fix in compatfix.status():
-        assert fix.state == ("applied" if fix.affected else "not needed"), fix
+        record = catalogue.BY_ID[fix.id]
+        if fix.affected and record.hooks:
+            importlib.import_module(record.hooks[0].module)
+    for fix in compatfix.status():
+        present = "excluded" if catalogue.BY_ID[fix.id].kind == CHOICE else "applied"
+        assert fix.state == (present if fix.affected else "not needed"), fix
 
 
 @pytest.mark.on(peft=("0.16.0", "0.18.0"), transformers=("5.0.0",))

@@ -5,4 +5,7 @@ MODULES = (
     "resume_data_order",
     "resume_rng_state",
     "resume_position",
+    "resume_shuffle",
+    "resume_config",
+    "best_checkpoint",
 )

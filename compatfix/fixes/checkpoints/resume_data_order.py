@@ -9,6 +9,7 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
+from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 
@@ -16,6 +17,8 @@ def _skip_first_batches(stock: Any, /, dataloader: Any, *args: Any, **kwargs: An
     skipped = stock(dataloader, *args, **kwargs)
     before, after = (getattr(loader, "dataloader", loader) for loader in (dataloader, skipped))  # XLA wraps them
     if hasattr(before, "iteration") and hasattr(after, "iteration"):
+        if after.iteration != before.iteration:
+            messages.acted("resume-data-order")
         after.iteration = before.iteration
     return skipped
 
@@ -34,4 +37,5 @@ FIX = Fix(
     affects=({"transformers": Span(fixed="5.0.0"), "accelerate": Span("1.7.0", "1.15.0")},),
     hooks=(Hook("accelerate.data_loader", _patch),),
     changes_numbers=True,
+    only_if="you resume in the middle of an epoch after the first",
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.runtime import messages, runs
 from compatfix.runtime.patching import Patcher
@@ -93,8 +93,9 @@ FIX = Fix(
     symptom="No message is printed. Batches are skipped or repeated, and the run ends with other weights than an "
     "unbroken one.",
     remedy="The run goes on from the batch that the checkpoint recorded, or warns if the data no longer fits it.",
-    upstream=source("transformers", "4.51.3", "trainer.py"),
+    upstream=issue(37923),
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
     hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(_ID, _start)),
     changes_numbers=True,
+    only_if="you resume a run whose epochs are not a whole number of accumulation windows",
 )

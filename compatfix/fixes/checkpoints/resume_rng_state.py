@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.runtime.patching import Patcher
 
@@ -37,7 +37,7 @@ FIX = Fix(
     summary="Resuming from a checkpoint crashes on rng_state.pth.",
     symptom='"_pickle.UnpicklingError: Weights only load failed", naming numpy\'s multiarray._reconstruct.',
     remedy="The numpy types in that file are allowed during that load only. weights_only stays on.",
-    upstream=source("transformers", "4.46.3", "trainer.py"),
+    upstream=issue(37162),
     affects=(
         {"transformers": Span(fixed="4.47.0"), "torch": Span("2.6.0")},
         {"transformers": Span("4.51.0", "4.52.0"), "torch": Span(fixed="2.6.0")},
@@ -45,4 +45,5 @@ FIX = Fix(
     hooks=(Hook("transformers.trainer", _patch),),
     beyond_repair={"torch": Span(fixed="2.5.0")},
     advice='torch below 2.5 cannot load the file with weights_only on: install "torch>=2.5" or "transformers<4.51".',
+    only_if="you resume from a checkpoint",
 )

@@ -49,3 +49,15 @@ def trainer_for(method: str, model: Any = None, **options: Any) -> Any:
         parts["ref_model"] = copy.deepcopy(model)
     arguments = training.arguments(cls=config, **known, **options)
     return cls(model=model, args=arguments, train_dataset=datasets.Dataset.from_list(table), **parts)
+
+
+def without_reference(model: Any, **options: Any) -> Any:
+    """A DPOTrainer that is given no reference model."""
+    rows = [row["input_ids"] for row in data.tokens(2)]
+    table = [{"prompt": _text(ids[:2]), "chosen": _text(ids[2:6]), "rejected": _text(ids[6:])} for ids in rows]
+    wishes = {"bf16": False, "gradient_checkpointing": False, "max_length": 24, "max_prompt_length": 8}
+    known = {name: value for name, value in wishes.items() if name in trl.DPOConfig.__dataclass_fields__}
+    takes = inspect.signature(trl.DPOTrainer.__init__).parameters
+    parts = {"processing_class" if "processing_class" in takes else "tokenizer": tokenizer()}
+    arguments = training.arguments(cls=trl.DPOConfig, **known, **options)
+    return trl.DPOTrainer(model=model, args=arguments, train_dataset=datasets.Dataset.from_list(table), **parts)

@@ -37,6 +37,8 @@ def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not loader.used:
             return issue_warnings(result)  # type: ignore[no-any-return]
         issue_warnings(loader.finish())
+        if loader.converted:
+            messages.acted(FIX.id)
         if lost := loader.trainable_but_missing():
             message = f"the checkpoint has no value for {len(lost)} trainable tensors: {', '.join(lost)}."
             if not (own := _own_method(trainer, stock.__name__)):
@@ -69,4 +71,5 @@ FIX = Fix(
     affects=({"transformers": Span("4.52.4")},),
     hooks=(Hook("transformers.trainer", _patch),),
     changes_numbers=True,
+    only_if="you resume or load the best model, and the model is saved under other names than it has",
 )

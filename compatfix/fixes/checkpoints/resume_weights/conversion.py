@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from compatfix.errors import PatchError
@@ -42,6 +43,8 @@ class _Renaming(Conversion):
     """transformers 4: a table of patterns on the model's class."""
 
     def place(self, key: str, tensor: Any) -> str | None:
+        if key in self.own:
+            return key
         name = self.model._get_key_renaming_mapping([key], self.model._checkpoint_conversion_mapping)[key]
         return name if name in self.own else key
 
@@ -64,12 +67,25 @@ class _Transforming(Conversion):
     def _kinds(self) -> tuple[type, type]:
         return self._core.WeightRenaming, self._core.WeightConverter
 
+    @cached_property
+    def _saved_as_they_are(self) -> set[str]:
+        """A few models save one tensor under another's name, or permuted under its own. These are all the rest."""
+        shapes = {name: tensor.to("meta") for name, tensor in self.own.items() if hasattr(tensor, "to")}
+        try:
+            saved = self._core.revert_weight_conversion(self.model, dict(shapes))
+        except Exception:  # a conversion that needs values: the rules decide alone
+            return set()
+        return {name for name, tensor in shapes.items() if saved.get(name) is tensor}
+
     def place(self, key: str, tensor: Any) -> str | None:
         for renamings, converters in self._rules:
-            prefix = self.model.base_model_prefix
+            # Saving never adds or strips the backbone's prefix, so a key of the model's needs neither.
+            prefix = None if key in self.own else self.model.base_model_prefix
             name, pattern = self._core.rename_source_key(key, renamings, converters, prefix, self.own)
             if name not in self.own:
                 continue
+            if key in self.own and (name != key or pattern is not None) and key in self._saved_as_they_are:
+                return key
             if pattern is None:
                 return str(name)
             converter = next(one for one in reversed(converters) if pattern in one.source_patterns)

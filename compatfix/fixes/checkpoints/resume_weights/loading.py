@@ -24,7 +24,7 @@ class Loader:
         self._conversion = conversion.for_model(self._model, self._own)
         self._missing = set(self._own)
         self._unexpected: list[str] = []
-        self.used = False
+        self.used = self.converted = False
 
     def load(self, stock: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """Load what only needs another name. Parts of a merged tensor can lie in several shards, so they wait."""
@@ -32,6 +32,7 @@ class Loader:
         renamed = type(state_dict)()
         for key, tensor in state_dict.items():
             name = self._conversion.place(key.removeprefix(_COMPILED) if self._unwrapped else key, tensor)
+            self.converted |= name != key
             if name is not None:
                 renamed[name] = tensor
         if hasattr(state_dict, "_metadata"):

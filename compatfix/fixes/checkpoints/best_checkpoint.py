@@ -1,0 +1,77 @@
+"""From 4.47 the best score is taken over all evaluations, also those that were not saved, and then no later checkpoint
+can become the best. From 4.50 to 5.3, `save_strategy="best"` never notes its checkpoint at all.
+
+Only `best_model_checkpoint` is set here. `best_metric`, which early stopping reads, stays upstream's.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+from compatfix.core.record import Fix, issue
+from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import functions, messages, runs
+from compatfix.runtime.protocols import Trainer
+
+_ID = "best-checkpoint"
+
+
+class _Saved:
+    """The best of one run's checkpoints."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.scores: dict[str, float] = {}
+
+    def determine(self, stock: Any, metrics: dict[str, float], trial: Any) -> Any:
+        state = self.trainer.state
+        before = state.best_model_checkpoint
+        is_best = stock(metrics=metrics, trial=trial)
+        with deciding(_ID):
+            state.best_model_checkpoint = self._best(before, is_best, metrics, trial)
+        return is_best
+
+    def _best(self, before: str | None, is_best: bool, metrics: dict[str, float], trial: Any) -> str | None:
+        trainer, args = self.trainer, self.trainer.args
+        if not (is_best if args.save_strategy == "best" else trainer.control.should_save):
+            return before
+        name = args.metric_for_best_model
+        name = name if name.startswith("eval_") else f"eval_{name}"
+        folder = os.path.join(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+        score = self.scores[folder] = float(metrics[name])
+        if not is_best:
+            sign = 1 if args.greater_is_better else -1
+            to_beat = -math.inf if before is None else sign * self._score(before, name)
+            if not sign * score > to_beat:  # also where either is NaN
+                return before
+            messages.acted(_ID, "the best score was not at a saved step, so the best checkpoint that was saved is kept")
+        return folder
+
+    def _score(self, folder: str, name: str) -> float:
+        """That of a checkpoint from before a resume is in the log. NaN if it is not."""
+        log = self.trainer.state.log_history
+        logged = (entry[name] for entry in log if name in entry and folder.endswith(f"-{entry.get('step')}"))
+        return self.scores.get(folder, next(logged, math.nan))
+
+
+def _start(run: runs.Run) -> None:
+    trainer = run.trainer
+    wanted = trainer.args.load_best_model_at_end and trainer.args.metric_for_best_model
+    if wanted and functions.is_upstream(trainer._determine_best_metric):  # a subclass's own rule stays
+        run.intercept(trainer, "_determine_best_metric", _Saved(trainer).determine)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="lost-work",
+    summary="load_best_model_at_end ends with other weights than those of the best checkpoint.",
+    symptom='No message is printed, or "Could not locate the best model". The model has the last weights.',
+    remedy="The best of the checkpoints that were saved is kept and loaded. No further checkpoint is written.",
+    upstream=issue(44583),
+    affects=({"transformers": Span("4.47.0")},),
+    hooks=runs.subscribe(_ID, _start),
+    only_if='you evaluate more often than you save, or use save_strategy="best" from 4.50 to 5.3',
+)

@@ -1,0 +1,15 @@
+"""Shuffling, batching and scoring."""
+
+MODULES = (
+    "prediction_order",
+    "stale_eval_set",
+    "eval_workers_leak",
+    "peft_eval_loss",
+    "sampler_epoch",
+    "data_seed",
+    "eval_loss_batches",
+    "eos_as_padding",
+    "flattened_rows",
+    "packing_drops_masks",
+    "dpo_precomputed_reference",
+)

@@ -1,0 +1,68 @@
+"""accelerate wraps a batch sampler to shard it or to skip batches, and `set_epoch` stops at the wrapper."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from compatfix.core.record import Fix, Hook
+from compatfix.core.versions import Span
+from compatfix.fixes.data import loaders
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher
+
+_ID = "sampler-epoch"
+
+# By the id of a sampler, which may not be hashable: the epoch that it showed after it was last told from here.
+_left_at: dict[int, Any] = {}
+
+
+def _epoch_of(sampler: Any) -> Any:
+    return next((getattr(sampler, name) for name in ("epoch", "_epoch", "current_epoch") if hasattr(sampler, name)), 0)
+
+
+def _untold(loader: Any, epoch: int) -> list[Any]:
+    """The samplers whose epoch nobody else moves: not accelerate, not the user, and not they themselves."""
+    inside = loaders.samplers(loader)
+    if epoch == 0 and any(type(one).__name__ == "SkipBatchSampler" for one in inside):
+        return []  # the copy that skips batches begins at 0, whichever epoch it is for
+    theirs = [one for one in inside if hasattr(one, "set_epoch") and not type(one).__module__.startswith("accelerate.")]
+    return [one for one in theirs if (_epoch_of(one) or 0) == _left_at.get(id(one), 0)]
+
+
+def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
+    stock(loader, epoch)
+    untold = []
+    with deciding(_ID):
+        untold = _untold(loader, epoch)
+    for sampler in untold:
+        before = _epoch_of(sampler) or 0
+        if before != _left_at.get(id(sampler), 0):  # the batch sampler around it has just told it
+            continue
+        sampler.set_epoch(epoch)
+        with deciding(_ID):
+            if id(sampler) not in _left_at:
+                weakref.finalize(sampler, _left_at.pop, id(sampler), None)
+            _left_at[id(sampler)] = _epoch_of(sampler) or 0
+            if _left_at[id(sampler)] != before:
+                messages.acted(_ID)
+
+
+def _patch(patcher: Patcher, data_loader: Any) -> None:
+    for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
+        patcher.wrap(loader_class, "set_epoch", _set_epoch, takes=("epoch",))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-training",
+    summary="On several ranks a batch sampler is never told the epoch.",
+    symptom="No message is printed. Every epoch has the batches of the first.",
+    remedy="set_epoch reaches the samplers inside accelerate's wrappers, unless your code sets their epoch.",
+    upstream="https://github.com/huggingface/accelerate/issues/3246",
+    affects=({"accelerate": Span("0.24.0")},),
+    hooks=(Hook("accelerate.data_loader", _patch),),
+    changes_numbers=True,
+    only_if="your own sampler or batch sampler shuffles by set_epoch",
+)

@@ -1,0 +1,53 @@
+"""transformers 5 runs `_init_weights` after loading, and shields the loaded tensors only from `torch.nn.init`.
+
+Code that writes `module.weight.data.normal_()`, as all of transformers 4 did, draws them anew. Later releases skip
+a custom module that is wholly loaded, but not one that also has a missing tensor or a non-persistent buffer.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Module
+
+_ID = "own-model-init"
+
+
+def _initialize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if type(model).__module__.startswith("transformers."):
+        return stock(model, *args, **kwargs)
+    from compatfix.fixes.models.own_model_init.shield import Shield
+
+    shield = None
+    with ExitStack() as stack:
+        with deciding(_ID):
+            shield = stack.enter_context(Shield(model))
+        result = stock(model, *args, **kwargs)
+    with deciding(_ID):
+        if shield is not None and (shield.restore() or shield.refused):
+            messages.acted(_ID, f"{type(model).__name__}._init_weights is kept from overwriting the loaded weights")
+    return result
+
+
+def _patch(patcher: Patcher, modeling: Any) -> None:
+    patcher.wrap(modeling.PreTrainedModel, "_initialize_missing_keys", _initialize)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="lost-work",
+    summary="from_pretrained lets your own _init_weights overwrite the weights that it has just loaded.",
+    symptom="No message is printed, and no key is reported missing. The model behaves as if untrained.",
+    remedy="While missing tensors are initialized, the loaded ones can be read but not written.",
+    upstream=issue(46620),
+    affects=({"transformers": Span("5.0.0")},),
+    hooks=(Hook("transformers.modeling_utils", _patch),),
+    changes_numbers=True,
+    only_if="your own or remote model code initializes in place, as in module.weight.data.normal_()",
+)

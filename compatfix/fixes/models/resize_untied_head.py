@@ -1,0 +1,72 @@
+"""transformers 5 loads a head that differs from the embeddings untied, whatever the config says, and T5's configs
+always say tied. Resizing then ties by the config again, which throws the head away.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.fixes.models import heads
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher, intercept
+from compatfix.runtime.protocols import Module
+
+_ID = "resize-untied-head"
+
+
+def _untied(model: Module) -> list[str]:
+    """The weights that the config would tie, but that have values of their own."""
+    with deciding(_ID):
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+        return [name for name, source in pairs if heads.differ(weights.get(name), weights.get(source))]
+    return []
+
+
+def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    untied = _untied(model)
+
+    def still_tied(mapping: Any, *args: Any, **kwargs: Any) -> dict[str, str]:
+        pairs = mapping(*args, **kwargs).items()
+        return {name: source for name, source in pairs if name not in untied}
+
+    with intercept(model, "get_expanded_tied_weights_keys", still_tied) if untied else nullcontext():
+        resized = stock(model, *args, **kwargs)
+    if untied:
+        messages.acted(_ID, f"resizing keeps the values of {', '.join(untied)}; model.tie_weights() would replace them")
+    return resized
+
+
+def _tie(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    # Loading passes arguments. A bare call may be meant to tie, so it is carried out, but not silently.
+    if not args and not kwargs:
+        loaded_apart = [name for name in _untied(model) if name not in getattr(model, "all_tied_weights_keys", ())]
+        if loaded_apart:
+            messages.say_once(
+                f"tie_weights() replaces {', '.join(loaded_apart)}, which had other values than the embeddings. To "
+                "keep them, set model.config.tie_word_embeddings = False after loading."
+            )
+    return stock(model, *args, **kwargs)
+
+
+def _patch(patcher: Patcher, modeling: Any) -> None:
+    patcher.wrap(modeling.PreTrainedModel, "resize_token_embeddings", _resize)
+    patcher.wrap(modeling.PreTrainedModel, "tie_weights", _tie, takes=("recompute_mapping",))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="lost-work",
+    summary="resize_token_embeddings overwrites a head of its own with the embeddings.",
+    symptom="No message is printed. After tokens are added, the loss is hundreds of times higher.",
+    remedy="A head that differs from the embeddings is resized and kept. tie_weights() still ties it, with a warning.",
+    upstream=issue(48154),
+    affects=({"transformers": Span("5.0.0")},),
+    hooks=(Hook("transformers.modeling_utils", _patch),),
+    changes_numbers=True,
+    only_if="you resize flan-t5, mT5 or another model whose config says tied while its head is its own",
+)

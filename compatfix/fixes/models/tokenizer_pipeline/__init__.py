@@ -1,0 +1,50 @@
+"""transformers 5 takes only the vocabulary from `tokenizer.json`, and the rest from the class that the folder names.
+
+Many folders name the class of another family, which transformers 4 never minded.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher
+
+_ID = "tokenizer-pipeline"
+
+
+def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    path = kwargs.get("tokenizer_file") or files.get("tokenizer_file")
+    tokenizer = stock(cls, files, *args, **kwargs)
+    # A user's class means the pipeline that it builds, and `fix_mistral_regex` asks for another than the file's.
+    rebuilt = cls.__module__.startswith("transformers.models.") and hasattr(tokenizer, "backend_tokenizer")
+    if rebuilt and path and os.path.isfile(path) and not tokenizer.init_kwargs.get("fix_mistral_regex"):
+        from compatfix.fixes.models.tokenizer_pipeline import pipeline
+
+        with deciding(_ID):
+            if pipeline.restore(tokenizer.backend_tokenizer, path, kwargs.get("add_prefix_space")):
+                change = f"{cls.__name__} would give other ids than its tokenizer.json, so the file's rules are used"
+                messages.acted(_ID, change)
+    return tokenizer
+
+
+def _patch(patcher: Patcher, base: Any) -> None:
+    patcher.wrap(base.PreTrainedTokenizerBase, "_from_pretrained", _load, takes=("resolved_vocab_files",))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-training",
+    summary="A tokenizer loads with other rules than its tokenizer.json, and gives other ids.",
+    symptom='No message is printed. Spaces vanish ("helloworld"), or words fall apart into characters.',
+    remedy="Where the file has another kind of model or byte-level splitting, and the ids differ, its rules are used.",
+    upstream=issue(45488),
+    affects=({"transformers": Span("5.0.0")},),
+    hooks=(Hook("transformers.tokenization_utils_base", _patch),),
+    changes_numbers=True,
+    only_if="a tokenizer's folder names the class of another family, as DeepSeek's, Granite's and CamemBERTv2's do",
+)
