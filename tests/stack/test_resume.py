@@ -1,8 +1,10 @@
 """Stop, resume, finish, and end with the weights of an unbroken run."""
 
+import os
 import pickle
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -10,7 +12,7 @@ import torch
 import transformers
 
 import compatfix
-from compatfix.probes.kit import data, models, training
+from compatfix.probes.kit import data, folders, models, scoring, training
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 converts = pytest.mark.on(transformers=("4.52.4",))
@@ -162,3 +164,89 @@ def test_a_model_that_shifted_twice_is_counted_right_as_well():
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
 
     assert training.against_one_batch(model, rows, objective, gradient_accumulation_steps=4) is None
+
+
+@converts
+def test_a_saved_key_that_the_model_has_is_not_moved_into_the_backbone():
+    class Normed(transformers.LlamaPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model, self.norm = transformers.LlamaModel(config), torch.nn.LayerNorm(config.hidden_size)
+            self.post_init()
+
+    compatfix.apply()
+    model, fresh = (Normed(transformers.LlamaConfig(**models.TEXT)) for _ in range(2))
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight)
+    training.trainer_for(fresh, None)._load_from_checkpoint(folders.saved(model))
+    assert same_weights(fresh, model)
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+def test_a_model_with_layer_types_of_its_own_resumes_but_a_broken_config_still_raises():
+    compatfix.apply()
+    folder = folders.saved(models.llama())
+    transformers.DeepseekV4Config().save_pretrained(folder)
+    trainer = training.trainer_for(models.llama(), None)
+    trainer._load_from_checkpoint(folder)
+    with pytest.raises(Exception, match="layer_types"):
+        transformers.PreTrainedConfig.from_json_file(f"{folder}/config.json")
+    Path(folder, "config.json").write_text("{")
+    with pytest.raises(ValueError):
+        trainer._load_from_checkpoint(folder)
+
+
+@pytest.mark.parametrize("seedable", [True, False], ids=["by length", "not seedable"])
+def test_a_sampler_on_the_global_random_state_resumes_from_every_step(seedable):
+    compatfix.apply()
+    options = scoring.by_length() if seedable else {"accelerator_config": {"use_seedable_sampler": False}}
+    options.update(max_steps=8, per_device_train_batch_size=4)
+    whole = trained(scoring.Echo(), TEXT[:12], **options)
+    for stop in range(1, 8):
+        resumed = trained(scoring.Echo(), TEXT[:12], f"{whole.args.output_dir}/checkpoint-{stop}", **options)
+        assert resumed.model.seen == whole.model.seen[4 * stop :], stop
+
+
+def step_kept(trainer, resume=None):
+    trainer.train(resume)
+    return round(-trainer.model.weight.item())
+
+
+SCORES = [0.5, 0.3, 0.9, 0.6, 0.1, 0.4, 0.2, 0.2]
+
+
+@pytest.mark.parametrize(("greater", "step"), [(True, 4), (False, 8)])
+def test_the_best_saved_checkpoint_outlives_rotation_and_is_loaded(greater, step):
+    compatfix.apply()
+    assert step_kept(scoring.with_scores(SCORES, save_steps=2, save_total_limit=1, greater_is_better=greater)) == step
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6])
+def test_the_best_saved_checkpoint_is_found_across_a_resume(stop):
+    compatfix.apply()
+    first = scoring.with_scores(SCORES, save_steps=2)
+    first.train()
+    again = scoring.with_scores(SCORES, save_steps=2, output_dir=first.args.output_dir)
+    assert step_kept(again, f"{first.args.output_dir}/checkpoint-{stop}") == 4
+
+
+@pytest.mark.on(transformers=("4.48.0",))
+def test_the_strategy_best_loads_its_checkpoint():
+    compatfix.apply()
+    assert step_kept(scoring.with_scores(SCORES, save_strategy="best")) == 3
+
+
+def test_a_callback_that_saves_each_best_and_early_stopping_work_as_before():
+    class SavingBest(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            control.should_save |= metrics["eval_score"] > (state.best_metric or 0)
+
+    def outcome():
+        trainer = scoring.with_scores(SCORES, save_steps=2)
+        trainer.add_callback(SavingBest)
+        trainer.add_callback(transformers.EarlyStoppingCallback(2))
+        return step_kept(trainer), trainer.state.global_step, sorted(os.listdir(trainer.args.output_dir))
+
+    stock = outcome()
+    compatfix.apply()
+    assert outcome() == stock and stock[0] == 3

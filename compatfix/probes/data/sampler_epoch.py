@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
-from accelerate import data_loader
+from accelerate import Accelerator, data_loader
 
 from compatfix.probes import Finding
 
@@ -26,6 +26,7 @@ class Rotating:
 
 
 def probe() -> Finding:
+    Accelerator(cpu=True)
     whole = torch.utils.data.DataLoader(range(8), batch_sampler=Rotating())
     loader = data_loader.prepare_data_loader(whole, num_processes=2, process_index=0)
     first, second = (torch.cat(list(loader)).tolist() for _ in range(2))

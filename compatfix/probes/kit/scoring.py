@@ -20,6 +20,7 @@ class Echo(torch.nn.Module):
 
     def forward(self, input_ids: Any, labels: Any) -> Any:
         self.seen += data.numbers(input_ids)
+        torch.rand(1)  # moves the random state, as dropout does
         numbers = input_ids[:, 0] - 4.0
         return {"loss": numbers.mean() + self.weight, "logits": numbers}
 

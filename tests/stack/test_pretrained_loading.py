@@ -1,0 +1,34 @@
+"""A pretrained model and tokenizers, downloaded from the hub once (about 310 MB)."""
+
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix.probes.kit import folders
+
+pytestmark = pytest.mark.on(transformers=("5.27.1",))
+
+
+def test_adding_tokens_to_flan_t5_keeps_the_earlier_tokens_logits_also_after_saving():
+    compatfix.apply()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-small")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
+    batch = tokenizer("Translate to German: Good morning.", text_target="Guten Morgen.", return_tensors="pt")
+    with torch.no_grad():
+        before = model(**batch).logits
+        tokenizer.add_tokens([f"<new{number}>" for number in range(40)])
+        model.resize_token_embeddings(len(tokenizer))
+        folder = folders.saved(model)
+        compatfix.revert()
+        for one in (model, type(model).from_pretrained(folder)):
+            after = one(**batch).logits
+            assert after.shape[-1] == len(tokenizer) > before.shape[-1]
+            assert torch.allclose(after[..., : before.shape[-1]], before, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "distilbert/distilgpt2"])
+def test_a_tokenizer_whose_class_fits_its_file_is_as_before(name):
+    stock = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str()
+    compatfix.apply(strict=True)
+    assert transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str() == stock
