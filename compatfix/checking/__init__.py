@@ -16,7 +16,7 @@ from compatfix.core.record import OLD_CODE
 from compatfix.report import APPLIED, PENDING
 from compatfix.runtime import activation, functions, models
 from compatfix.runtime.state import process
-from compatfix.scaling import ACCUMULATION, backends
+from compatfix.scaling import ACCUMULATION, engines
 from compatfix.verdict import CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, Verdict
 
 _UNKNOWN_FAULT = "The loss is upstream's own, and no fix covers this. Please report it with `compatfix doctor --json`."
@@ -37,7 +37,8 @@ def check(trainer: Any) -> Verdict:
 
 
 def _refuse_what_cannot_be_undone(trainer: Any) -> None:
-    backend = "FSDP" if trainer.is_fsdp_enabled else backends.foreign(trainer)
+    engine = engines.of(trainer)
+    backend = engines.unknown(trainer) if engine is None else None if engine.whole_tensors else engine.name
     if backend:
         raise CannotTell(f"a trial step under {backend} could not be undone. Run the check on one plain device.")
     if trainer.is_in_train:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dis
 import functools
 import inspect
 import sys
@@ -45,7 +44,8 @@ def innermost(function: Any) -> Any:
 
 def bare(wrapper: Any) -> Any:
     """The object under any that stand in for it."""
-    return bare(wrapper.__wrapped__) if "__wrapped__" in getattr(wrapper, "__dict__", ()) else wrapper
+    inner = getattr(wrapper, "__wrapped__", None)
+    return wrapper if inner is None else bare(inner)
 
 
 def package_of(function: Any) -> str:
@@ -53,10 +53,10 @@ def package_of(function: Any) -> str:
     return str(function.__globals__.get("__name__", "")).partition(".")[0]
 
 
-def is_upstream(function: Any) -> bool:
-    """Whether the callable is transformers' own, with no wrapper from outside the libraries around it."""
+def is_upstream(function: Any, makers: tuple[str, ...] = ("transformers",)) -> bool:
+    """Whether the callable is transformers' own, or these makers', with no wrapper from other code around it."""
     packages = [package_of(layer) for layer in layers(function)]
-    return packages[-1:] == ["transformers"] and all(package in _LIBRARIES for package in packages)
+    return bool(packages) and packages[-1] in makers and all(one in _LIBRARIES + makers for one in packages)
 
 
 def signature(function: Any, follow_wrapped: bool = True) -> inspect.Signature:
@@ -74,24 +74,35 @@ def takes_any_keyword(function: Any) -> bool:
     return inner is None or bool(inner.__code__.co_flags & inspect.CO_VARKEYWORDS)
 
 
-def reads(function: Any, name: str) -> bool:
-    """Whether the function's body may use this argument, by name or through its `**kwargs`."""
+def takes(function: Any, name: str) -> bool:
+    """Whether the callable can be given this keyword."""
+    parameters = signature(function).parameters
+    return name in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+
+def names(function: Any) -> tuple[str, ...]:
+    """The function's parameters and local variables."""
     inner = innermost(function)
-    return inner is None or _reads(inner.__code__, name)
+    return () if inner is None else inner.__code__.co_varnames
+
+
+def reads(function: Any, name: str, through_keywords: bool = False) -> bool:
+    """Whether the function's body uses this argument by its name; or may, by handing on its `**kwargs`."""
+    inner = innermost(function)
+    if inner is None:
+        return through_keywords
+    code = inner.__code__
+    wanted = {name, inspect.getargs(code).varkw} if through_keywords else {name}
+    return name in code.co_consts or bool(wanted & _loaded(code))
 
 
 @functools.lru_cache(maxsize=256)
-def _reads(code: CodeType, name: str) -> bool:
-    names = {name, inspect.getargs(code).varkw}
+def _loaded(code: CodeType) -> set[str]:
+    """The one place where bytecode is read. Unlike source, it is there for a function typed into a console too."""
+    import dis
+
     loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
-    loaded = {one for value in loads for one in (value if isinstance(value, tuple) else (value,))}
-    return bool(names & (loaded | set(code.co_cellvars)))
-
-
-def literals(function: Any) -> set[Any]:
-    """The numbers that are written in the function's body."""
-    inner = innermost(function)
-    return {one for one in (inner.__code__.co_consts if inner else ()) if isinstance(one, (int, float))}
+    return {one for value in loads for one in (value if isinstance(value, tuple) else (value,))} | set(code.co_cellvars)
 
 
 def mentions(function: Any, name: str) -> bool:

@@ -29,9 +29,12 @@ def say_once(message: str, level: int = logging.WARNING, any_rank: bool = False)
             logger.log(level, "compatfix: %s", message)
 
 
-def acted(fix_id: str, change: str = "") -> None:
-    """Note that a fix changed an outcome. `change` says what differs from stock, if the user should hear of it."""
+def acted(fix_id: str, was: str = "", now: str = "") -> None:
+    """Note that a fix changed an outcome. If the user should hear of it, say how it `was` and is `now`."""
     acts = process.acted_in_run if process.runs else process.acted
-    acts[fix_id] = change or acts.get(fix_id, "")
-    if change:
-        say_once(f"{change} ({fix_id})")
+    acts.setdefault(fix_id, "")
+    if was:
+        sentence = f"{was} ({fix_id})" + (f"; {now}." if now else "")
+        if sentence not in acts[fix_id]:
+            acts[fix_id] = f"{acts[fix_id]} {sentence}".strip()
+        say_once(sentence)

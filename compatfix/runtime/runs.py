@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,11 +28,17 @@ class Run(ExitStack):
         super().__init__()
         self.trainer = trainer
         self.fix_ids = frozenset(fix_id for fix_id in fix_ids if fix_id in process.applied)
-        self.kept: Any = None  # for the subscriber's patches on classes, which find it through `kept_for`
 
     def intercept(self, instance: object, name: str, wrapper: Wrapper) -> None:
         """Pass calls to one object's method through `wrapper(method, ...)`, outside any subclass's override."""
         self.enter_context(intercept(instance, name, wrapper))
+
+    def keep(self, name: str, value: object, owner: object = None) -> None:
+        """Let patches on classes find `value` by the trainer, or by `owner`. An evaluation in a run keeps its own."""
+        key = id(self.trainer if owner is None else owner), name
+        outer = process.kept.get(key)
+        self.callback(lambda: process.kept.pop(key) if outer is None else process.kept.update({key: outer}))
+        process.kept[key] = value
 
 
 def subscribe(fix_ids: str | tuple[str, ...], start: Callable[[Run], None]) -> tuple[Hook, ...]:
@@ -40,20 +47,18 @@ def subscribe(fix_ids: str | tuple[str, ...], start: Callable[[Run], None]) -> t
     return _LOOP, Hook(_LOOP.module, lambda patcher, _: patcher.set(process.subscribers, key, start))
 
 
-def kept_for(trainer: Trainer, kind: type[T]) -> T | None:
-    """What a subscriber keeps for this trainer's run, if one is in progress."""
-    for run in reversed(process.runs):
-        if run.trainer is trainer and isinstance(run.kept, kind):
-            return run.kept
-    return None
+def kept_for(owner: object, name: str) -> Any:
+    """What a subscriber keeps for this trainer or model; None unless its run is in progress."""
+    return process.kept.get((id(owner), name))
 
 
-def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "") -> None:
+def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "", quietly: bool = False) -> None:
     """Have `status()` say why these fixes leave the latest run alone, and say it once."""
     applied = sorted(fix_id for fix_id in fix_ids if fix_id in process.applied)
     process.aside.update(dict.fromkeys(applied, reason))
     if applied:
-        messages.say_once(message or f"standing aside in this run ({', '.join(applied)}): {reason}.")
+        message = message or f"standing aside in this run ({', '.join(applied)}): {reason}."
+        messages.say_once(message, logging.INFO if quietly else logging.WARNING)
 
 
 def describe(error: Exception) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compatfix.core.record import Hook
@@ -23,6 +23,8 @@ class Process:
         self.installed: dict[Hook, Patcher] = {}
         self.subscribers: dict[tuple[str, ...], Callable[[Run], None]] = {}  # by the fix ids that each serves
         self.runs: list[Run] = []  # those in progress, innermost last
+        self.kept: dict[tuple[int, str], Any] = {}  # by those runs, under the trainer's id and a name
+        self.recorder: Any = None  # while Trainer computes a loss that is observed
         self.reset()
 
     def reset(self) -> None:

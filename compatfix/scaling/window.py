@@ -3,51 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from compatfix.runtime.protocols import Accelerator, Tensor
+
 IGNORED = -100
-_Key = tuple[str, bool, int]
 
 
 class Targets(NamedTuple):
-    """What a loss is a mean over. `class_weights` and `ignored` are those of its cross-entropy."""
+    """What a loss is a mean over. `ignored` is its cross-entropy's `ignore_index`."""
 
     kind: str
-    class_weights: Any = None
     ignored: int = IGNORED
 
 
-BATCHES = Targets("batches")
+BATCHES = Targets("micro-batches")
 ROWS = Targets("rows")
 LABELS = Targets("labels")
 SHIFTED = Targets("labels[..., 1:]")
 PRESHIFTED = Targets("shift_labels")
-_KINDS = (BATCHES, ROWS, LABELS, SHIFTED, PRESHIFTED)
 
 
-class Share(NamedTuple):
-    """What a micro-batch adds to a step. Where it is `empty` of targets its loss is 0/0, but its gradient zero."""
+class Weight(NamedTuple):
+    """A micro-batch's part in its window. Where it is `empty` of targets its loss is 0/0, but its gradient zero."""
 
-    loss: Any
-    empty: Any = False
-    in_place: bool = False  # `empty` is a scalar beside a loss that no other code keeps, so it needs no copy
-
-    def logged(self) -> Any:
-        """What it adds to the logged loss."""
-        loss = self.loss.detach()
-        if self.in_place:
-            return loss.masked_fill_(self.empty, 0)
-        if isinstance(self.empty, torch.Tensor):
-            return loss.masked_fill(beside(loss, self.empty.reshape(()) if self.empty.dim() else self.empty), 0)
-        return torch.zeros_like(loss) if self.empty else loss
+    value: Tensor | float
+    empty: Tensor | bool = False
 
 
-def field(batch: Any, name: str) -> Any:
+def field(batch: object, name: str) -> Tensor | None:
     """The tensor of that name in a batch or a model's output, or None."""
-    value = batch.get(name) if type(batch) is dict or isinstance(batch, Mapping) else None
+    value = batch.get(name) if isinstance(batch, (dict, Mapping)) else None
     return value if isinstance(value, torch.Tensor) else None
 
 
@@ -68,87 +56,69 @@ def rows_in(batch: Any) -> int | None:
 
 
 class Batch:
-    """What is needed of one micro-batch. The labels are noted before Trainer or an override can take them out."""
+    """One micro-batch as it was drawn. The labels are noted before Trainer or an override can take them out."""
 
-    moved: Any = None  # the labels once Trainer has put them on the device
+    __slots__ = ("inputs", "labels")
 
-    def __init__(self, batch: Any) -> None:
-        self._batch, self.labels = batch, field(batch, "labels")
+    def __init__(self, inputs: object) -> None:
+        self.inputs, self.labels = inputs, field(inputs, "labels")
 
     @property
-    def shift_labels(self) -> Any:
+    def shift_labels(self) -> Tensor | None:
         """Labels that the collator has shifted already."""
-        return field(self._batch, "shift_labels")
+        return field(self.inputs, "shift_labels")
 
-    def scored(self, targets: Targets) -> Any:
+    def scored(self, targets: Targets) -> Tensor | None:
         """The labels that a loss of this kind scores, or None if the batch has none."""
         labels = self.shift_labels if targets.kind == PRESHIFTED.kind else self.labels
         if labels is None or labels.is_floating_point() or labels.dim() == 0:
             return None
         return labels[..., 1:] if targets.kind == SHIFTED.kind else labels
 
-    def size(self, targets: Targets) -> Any:
-        """The number of targets: an int, a tensor, or None if the batch has none of that kind."""
-        if targets is BATCHES or targets is ROWS:
-            return 1 if targets is BATCHES else rows_in(self._batch)
+    def size(self, targets: Targets) -> Tensor | int | None:
+        """The number of targets, or None if the batch has none of that kind."""
+        if targets in (BATCHES, ROWS):
+            return 1 if targets == BATCHES else rows_in(self.inputs)
         labels = self.scored(targets)
-        if labels is None:
-            return None
-        scored = labels.ne(targets.ignored)
-        if targets.class_weights is None:
-            return scored.sum()
-        return (beside(labels, targets.class_weights).float()[(labels * scored).long()] * scored).sum()
+        return None if labels is None else labels.ne(targets.ignored).sum()
 
-    def is_viewed_by(self, target: Any) -> bool:
-        """Whether a loss's target is this batch's labels, whole and not a copy."""
-        return any(
-            own is not None and own.numel() == target.numel() and own.data_ptr() == target.data_ptr()
-            for own in (self.labels, self.moved)
-        )
+    def sizes_by_replica(self, targets: Targets, replicas: int) -> Tensor | None:
+        """The same for each part that DataParallel splits the batch into."""
+        if targets in (BATCHES, ROWS):
+            rows = rows_in(self.inputs)
+            scored = None if rows is None else torch.ones(rows)
+        else:
+            labels = self.scored(targets)
+            scored = None if labels is None else labels.ne(targets.ignored)
+        return None if scored is None else torch.stack([part.sum() for part in scored.chunk(replicas)])
 
 
 class Window:
-    """The micro-batches that Trainer drew for one step, and the count that it handed out with them.
+    """The micro-batches that Trainer drew for one step, and the count that it handed out with them."""
 
-    With `accelerator`, totals are over all ranks. They are gathered at once and for every kind of target, so
-    that all ranks take part in the same collective whatever their data.
-    """
-
-    def __init__(self, batches: Sequence[Any], accelerator: Any = None) -> None:
+    def __init__(self, batches: Sequence[object], count: Tensor | int | None) -> None:
         self.batches = [Batch(batch) for batch in batches]
         self.index, self.batch = -1, self.batches[-1]  # the micro-batch that is being run
-        self.count: Any = None
-        self.count_is_stock = False
-        self.counts: Targets | None = None  # what `count` is known to be the number of
-        self.ranks = accelerator.num_processes if accelerator else 1
-        self._accelerator = accelerator
-        self._sizes: dict[_Key, Any] = {}
-        self._unit: Targets | None = None
-        self._shares: dict[Any, list[tuple[Any, Any]]] = {}  # by the loss's device
-        self._totals: dict[_Key, Any] = {}
-        self._recounts: dict[str, Any] = {}
-        if accelerator:
-            self._totals.update(zip(map(_key, _KINDS), self._gathered(_KINDS)))
+        self.count = count
+        self._sizes: dict[Targets, Any] = {}
+        self._totals: dict[Targets, Any] = {}
+        self._weights: dict[tuple[Targets, float], list[Weight]] = {}
 
     def advance(self) -> None:
         """Go on to the next micro-batch."""
         self.index = (self.index + 1) % len(self.batches)
         self.batch = self.batches[self.index]
 
-    def sizes(self, targets: Targets) -> Any:
-        """Each micro-batch's number of targets, as a list of ints or one tensor; None unless all have that kind."""
-        key = _key(targets)
-        if key not in self._sizes:
-            self._sizes[key] = self._count(targets)
-        return self._sizes[key]
+    def sizes(self, targets: Targets) -> Tensor | list[int] | None:
+        """Each micro-batch's number of targets; None unless all have that kind."""
+        if targets not in self._sizes:
+            self._sizes[targets] = None  # if counting fails, it is not tried again
+            self._sizes[targets] = self._count(targets)
+        return self._sizes[targets]
 
-    def has(self, targets: Targets) -> bool:
-        """Whether every micro-batch has targets of that kind."""
-        return self.sizes(targets) is not None
-
-    def _count(self, targets: Targets) -> Any:
-        if targets is not ROWS and targets is not BATCHES and targets.class_weights is None:
-            labels = [batch.scored(targets) for batch in self.batches]
+    def _count(self, targets: Targets) -> Tensor | list[int] | None:
+        if targets not in (BATCHES, ROWS):
+            labels: list[Tensor] = [batch.scored(targets) for batch in self.batches]
             if all(one is not None and one.shape == labels[0].shape for one in labels):  # the same, in fewer calls
                 return torch.stack(labels).ne(targets.ignored).sum(tuple(range(1, labels[0].dim() + 1)))
         sizes = [batch.size(targets) for batch in self.batches]
@@ -156,60 +126,58 @@ class Window:
             return None
         return torch.stack(sizes) if isinstance(sizes[0], torch.Tensor) else sizes
 
-    def total(self, targets: Targets) -> Any:
-        """The window's number of targets."""
-        key = _key(targets)
-        if key not in self._totals:
-            self._totals[key] = self._gathered([targets])[0] if self._accelerator else self._own_total(targets)
-        return self._totals[key]
+    def has(self, targets: Targets) -> bool:
+        """Whether every micro-batch has targets of that kind."""
+        return self.sizes(targets) is not None
 
-    def recount(self, targets: Targets) -> Any:
-        """The factor that turns a sum divided by `count` into one divided by the number of these targets."""
-        if targets.kind not in self._recounts:
-            self._recounts[targets.kind] = self.count / beside(self.count, self.total(targets).clamp(min=1))
-        return self._recounts[targets.kind]
+    def total(self, targets: Targets) -> Tensor | int:
+        """The window's number of targets: over all ranks if they were gathered, and otherwise this rank's."""
+        if targets not in self._totals:
+            sizes: Any = self.sizes(targets)
+            self._totals[targets] = sizes.sum() if isinstance(sizes, torch.Tensor) else sum(sizes or ())
+        return self._totals[targets]
 
-    def _own_total(self, targets: Targets) -> Any:
-        sizes = self.sizes(targets)
-        return sizes.sum() if isinstance(sizes, torch.Tensor) else sum(sizes or ())
+    def gather(self, accelerator: Accelerator, kinds: Sequence[Targets]) -> None:
+        """Total these over all ranks, in one collective. This rank takes part in it even if its counting fails."""
+        own = torch.zeros(len(kinds), dtype=torch.long, device=accelerator.device)
+        try:
+            for place, targets in enumerate(kinds):
+                total = self.total(targets) if targets not in self._gathered else 0
+                own[place].copy_(total) if isinstance(total, torch.Tensor) else own[place].fill_(total)
+        finally:
+            totals = accelerator.gather(own).view(-1, len(kinds)).sum(0)
+        self._totals.update(pair for pair in zip(kinds, totals) if pair[0] not in self._gathered)
+        self._gathered += tuple(kinds)
 
-    def _gathered(self, kinds: Sequence[Targets]) -> Any:
-        device = self._accelerator.device
-        own = [_on(device, self._own_total(targets)) for targets in kinds]
-        return self._accelerator.gather(torch.stack(own)).view(self.ranks, -1).sum(0)
+    _gathered: tuple[Targets, ...] = ()
 
-    def share(self, mean: Any, targets: Targets) -> Share:
-        """What the running micro-batch adds to the window's mean, given its own mean.
+    def weight(self, targets: Targets, scale: float, ranks: int) -> Weight:
+        """The running micro-batch's part of the window's targets, times `scale`. `ranks` share a gathered total."""
+        weights = self._weights.get((targets, scale))
+        if weights is None:
+            weights = self._weights[targets, scale] = self._weigh(targets, scale, ranks)
+        return weights[self.index]
 
-        The first to ask decides the kind of target for all, so that the weights add up to one.
-        """
-        shares = self._shares.get(mean.device)
-        if shares is None:
-            self._unit = self._unit or (targets if self.has(targets) else ROWS if self.has(ROWS) else BATCHES)
-            shares = self._shares[mean.device] = self._weigh(self._unit, mean)
-        weight, empty = shares[self.index]
-        return Share(mean * weight, empty, empty is not False)
-
-    def _weigh(self, targets: Targets, mean: Any) -> list[tuple[Any, Any]]:
-        sizes, total = beside(mean, self.sizes(targets)), beside(mean, self.total(targets))
-        total = total if self.ranks == 1 else total / self.ranks
+    def _weigh(self, targets: Targets, scale: float, ranks: int) -> list[Weight]:
+        if not self.has(targets):
+            return self._weigh(BATCHES if targets == ROWS else ROWS, scale, ranks)
+        sizes, total = self._sizes[targets], self.total(targets)
+        scale *= ranks if targets in self._gathered else 1
         if not isinstance(sizes, torch.Tensor):
-            return [(size / total, False) for size in sizes]
+            return [Weight(size * scale / total) for size in sizes]
         empty = sizes.logical_not()
-        return list(zip(sizes.div(total).masked_fill_(empty, 0).unbind(), empty.unbind()))
+        weights = sizes.div(beside(sizes, total)).masked_fill_(empty, 0)
+        return list(map(Weight, (weights if scale == 1 else weights.mul_(scale)).unbind(), empty.unbind()))
 
-    @cached_property
-    def has_no_count(self) -> Any:
-        """Whether the count that was handed out is zero."""
-        return self.count.logical_not() if isinstance(self.count, torch.Tensor) else self.count == 0
-
-
-def _key(targets: Targets) -> _Key:
-    return targets.kind, targets.class_weights is not None, targets.ignored
-
-
-def _on(device: Any, number: Any) -> Any:
-    return number.to(device) if isinstance(number, torch.Tensor) else torch.full((), number, device=device)
+    def recount(self, targets: Targets | None, scale: float) -> Weight:
+        """`scale`, times what turns a sum divided by `count` into one divided by the number of these targets."""
+        key = (targets or BATCHES, -scale)
+        if key not in self._weights:
+            count = self.count.reshape(-1)[0] if getattr(self.count, "ndim", 0) else self.count  # type: ignore[union-attr]
+            ratio = 1 if targets is None else count / beside(count, self.total(targets).clamp(min=1))  # type: ignore[union-attr]
+            empty = count.logical_not() if isinstance(count, torch.Tensor) else count == 0
+            self._weights[key] = [Weight(ratio if scale == 1 else ratio * scale, empty)]
+        return self._weights[key][0]
 
 
 def beside(loss: Any, number: Any) -> Any:

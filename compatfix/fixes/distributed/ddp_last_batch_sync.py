@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.scaling import backends
+from compatfix.runtime import messages, runs
 
 _ID = "ddp-last-batch-sync"
 
 
-@contextmanager
-def _training(trainer: Any) -> Iterator[None]:
-    if not backends.in_force(trainer, [_ID]):
-        yield
+def _start(run: runs.Run) -> None:
+    from compatfix.scaling import engines
+
+    trainer = run.trainer
+    if not engines.for_fixes(trainer, run.fix_ids) or trainer.accelerator.num_processes == 1:
         return
     accelerator = trainer.accelerator
     no_sync, in_step = accelerator.no_sync, False
@@ -33,12 +32,9 @@ def _training(trainer: Any) -> Iterator[None]:
         in_step = False
         return loss
 
-    with intercept(accelerator, "no_sync", ignored), intercept(trainer, "training_step", training_step):
-        yield
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_inner_training_loop", _training)
+    run.intercept(accelerator, "no_sync", ignored)
+    run.intercept(trainer, "training_step", training_step)
+    messages.acted(_ID, "The ranks would have drifted apart", "each step's gradient is now reduced over them")
 
 
 FIX = Fix(
@@ -50,7 +46,7 @@ FIX = Fix(
     remedy="Gradients are reduced on the micro-batch that Trainer steps after, and on no other.",
     upstream=source("transformers", "4.46.2", "trainer.py"),
     affects=({"transformers": Span("4.46.2", "4.46.3")},),
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=runs.subscribe(_ID, _start),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
 )

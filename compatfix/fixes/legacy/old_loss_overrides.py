@@ -12,16 +12,16 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
 from compatfix.core.versions import Span, loaded_in
+from compatfix.runtime import runs
 from compatfix.runtime.patching import Patcher
-from compatfix.scaling import ACCUMULATION, COUNT
+from compatfix.scaling import ACCUMULATION, COUNT, SCALER
 
 
 def _as_a_mean(trainer: Any) -> AbstractContextManager[Any] | None:
-    from compatfix.scaling.books import OPEN
-
-    books = OPEN.get(id(trainer))
-    if books is not None and ACCUMULATION in books.parts:
-        books.old_style = True
+    training = runs.kept_for(trainer, SCALER)
+    if training is not None and ACCUMULATION in training.setting.parts:
+        if deciding := getattr(training, "deciding", None):
+            deciding.old_signature = True
     elif trainer.model.training and trainer.args.gradient_accumulation_steps > 1:
         return None  # nothing would divide the mean: better the crash than a silently wrong scale
     return nullcontext()

@@ -6,7 +6,7 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, models
+from compatfix.runtime import functions, messages, models
 from compatfix.runtime.patching import Patcher, Shadow
 
 
@@ -22,6 +22,8 @@ class _Shifting:
     def __call__(self, outputs: Any, labels: Any, shift_labels: bool = False, **options: Any) -> Any:
         logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
         per_token = labels.dim() > 1 and logits.shape[:-1] == labels.shape
+        if per_token and not shift_labels:
+            messages.acted(FIX.id, "Label smoothing scored each token against itself", "it now scores the next one")
         return self.__wrapped__(outputs, labels, shift_labels=shift_labels or per_token, **options)
 
 

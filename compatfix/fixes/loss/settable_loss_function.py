@@ -6,9 +6,12 @@ calling any setter, where upstream's getter never looks.
 
 from __future__ import annotations
 
+import copy
 import functools
-import sys
+import operator
 from typing import Any
+
+import wrapt
 
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
@@ -52,12 +55,25 @@ def _without_extras(module: Any, keywords: str, /, *args: Any, **kwargs: Any) ->
     return module(*args, **{name: value for name, value in kwargs.items() if name in keywords.split()})
 
 
-def _asked_by_forward() -> bool:
-    """Whether a `forward` is reading the property. Loaders, PEFT and users must get the module itself."""
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith("compatfix."):
-        frame = frame.f_back
-    return "forward" in frame.f_code.co_name
+class _StandIn(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-ignore]
+    """To loaders and PEFT it is the assigned module. A call goes to `instead`, which `forward` can call."""
+
+    def __init__(self, module: Any, instead: Any) -> None:
+        super().__init__(module)
+        self._self_instead = instead
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            functions.signature(self.__wrapped__.forward).bind(*args, **kwargs)
+        except TypeError:
+            return self._self_instead(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
 
 
 def _patch(patcher: Patcher, modeling_utils: Any) -> None:
@@ -67,16 +83,14 @@ def _patch(patcher: Patcher, modeling_utils: Any) -> None:
 
     def getter(stock: Any, model: Any) -> Any:
         module = model._modules.get("loss_function")
-        if module is not None:
-            if not compiling() and not _asked_by_forward():
-                return module
-            keywords = _fit(type(model), type(module))
-            if keywords == _FITS:
-                return module
-            if keywords != _MISFITS:
-                return functools.partial(_without_extras, module, keywords)
-        # Not `in model.__dict__`: dynamo 2.5 puts no guard on that, and one model would run another's loss.
-        return model._loss_function if hasattr(model, "_loss_function") else stock(model)
+        keywords = _MISFITS if module is None else _fit(type(model), type(module))
+        if keywords == _FITS:
+            return module
+        if keywords != _MISFITS:
+            instead = functools.partial(_without_extras, module, keywords)
+        else:  # Not `in model.__dict__`: dynamo 2.5 puts no guard on that, and one model would run another's loss.
+            instead = model._loss_function if hasattr(model, "_loss_function") else stock(model)
+        return instead if module is None or compiling() else _StandIn(module, instead)
 
     def setter(model: Any, loss: Any) -> None:
         model._loss_function = loss  # upstream's name from 4.48.3, so a pickled model keeps it there

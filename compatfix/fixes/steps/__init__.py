@@ -2,6 +2,8 @@
 
 MODULES = (
     "hidden_nan_loss",
+    "flops_count",
+    "rounded_token_count",
     "shifted_token_count",
     "accumulation_window",
     "gradient_accumulation",

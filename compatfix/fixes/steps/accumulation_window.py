@@ -8,15 +8,15 @@ of every window, and this fix makes earlier releases do the same.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, source
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.scaling import WINDOW, backends
+from compatfix.runtime import messages, runs
+from compatfix.runtime.protocols import Trainer
+from compatfix.scaling import WINDOW
 
 
 class _Window(list):  # type: ignore[type-arg]
@@ -27,7 +27,7 @@ class _Window(list):  # type: ignore[type-arg]
     next statement, which tells accelerate the outcome. No other code runs in between.
     """
 
-    trainer: Any
+    trainer: Trainer
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self.trainer.accelerator
@@ -52,27 +52,35 @@ class _Window(list):  # type: ignore[type-arg]
             restore()
 
 
-def _draw(trainer: Any, get_batch_samples: Any, iterator: Any, number: int, *args: Any, **kwargs: Any) -> Any:
+def _draw(
+    trainer: Trainer,
+    early: bool,
+    counts_on: bool,
+    stock: Callable[..., Any],
+    /,
+    iterator: Any,
+    number: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`early` releases ask for too few batches. 4.46 `counts_on` across epochs, so a short window shifts the rest."""
     steps = trainer.args.gradient_accumulation_steps
-    if loaded_in("transformers", Span(fixed="4.52.0")):
-        number = steps
-    batches, count = get_batch_samples(iterator, number, *args, **kwargs)
-    # 4.46 counts batches across epochs, so after one short window its counter is off for all that follow.
-    if isinstance(batches, list) and len(batches) < steps + loaded_in("transformers", Span(fixed="4.47.0")):
+    batches, count = stock(iterator, steps if early else number, *args, **kwargs)
+    if isinstance(batches, list) and len(batches) < steps + counts_on:
         batches = _Window(batches[:])
         batches.trainer = trainer
+    if isinstance(batches, list) and batches and (len(batches) < steps or len(batches) > number):
+        messages.acted(WINDOW)
     return batches, count
 
 
-@contextmanager
-def _training(trainer: Any) -> Iterator[None]:
-    active = backends.in_force(trainer, [WINDOW])
-    with intercept(trainer, "get_batch_samples", partial(_draw, trainer)) if active else nullcontext():
-        yield
+def _start(run: runs.Run) -> None:
+    from compatfix.scaling import engines
 
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_inner_training_loop", _training)
+    if engine := engines.for_fixes(run.trainer, run.fix_ids):
+        engine.start(run)
+        early, counts_on = (loaded_in("transformers", Span(fixed=one)) for one in ("4.52.0", "4.47.0"))
+        run.intercept(run.trainer, "get_batch_samples", partial(_draw, run.trainer, early, counts_on))
 
 
 FIX = Fix(
@@ -85,6 +93,6 @@ FIX = Fix(
     "learning-rate schedule stay as they are.",
     upstream=source("transformers", "4.51.3", "trainer.py"),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=runs.subscribe(WINDOW, _start),
     changes_numbers=True,
 )

@@ -1,62 +1,78 @@
 """`logging_nan_inf_filter` leaves a non-finite loss out of the log without a word.
 
-Trainer tests each micro-batch's loss itself, so nothing more is read from the device: this only notices which
-branch it took. In the training loop, only the branch that hides a loss subtracts `_globalstep_last_logged`.
+The micro-batches' losses are kept on their device. They are read only where the run waits anyway and rarely: when a
+log looks wrong, at a save, and at the end.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, intercept
+from compatfix.runtime import messages, runs
+from compatfix.runtime.protocols import Tensor
+
+_ID = "hidden-nan-loss"
+_KEPT = 64  # losses, before they are added up
 
 
-class _Overheard(int):
-    def __rsub__(self, other: int) -> int:
-        if sys._getframe(1).f_code.co_name in ("_inner_training_loop", "_run_epoch"):
+def _start(run: runs.Run) -> None:
+    import torch
+
+    trainer = run.trainer
+    if not trainer.args.logging_nan_inf_filter or trainer.args.device.type == "xla":  # there the filter is off
+        return
+    losses: list[Tensor] = []
+
+    def total() -> Tensor:
+        losses[:] = [torch.stack([one.detach().reshape(()).float() for one in losses]).sum()]
+        return losses[0]
+
+    def training_step(stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        loss = stock(*args, **kwargs)
+        if isinstance(loss, torch.Tensor) and loss.device == trainer.args.device and not loss.requires_grad:
+            losses.append(loss)
+        if len(losses) > _KEPT:
+            total()
+        return loss
+
+    def look() -> None:
+        if losses and not math.isfinite(total().tolist()):
+            messages.acted(_ID)
             messages.say_once(
                 "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows "
                 "the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
                 any_rank=True,
             )
-        return other - int(self)
+        losses.clear()
 
+    def on_log(stock: Callable[..., Any], /, arguments: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
+        norm = logs.get("grad_norm")
+        if logs.get("loss") == 0 or "train_loss" in logs or (isinstance(norm, float) and not math.isfinite(norm)):
+            look()
+        return stock(arguments, state, control, logs, **kwargs)
 
-@contextmanager
-def _training(trainer: Any) -> Iterator[None]:
-    def make_it(kind: type) -> None:
-        if hasattr(trainer, "_globalstep_last_logged"):
-            trainer._globalstep_last_logged = kind(trainer._globalstep_last_logged)
+    def on_save(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        look()
+        return stock(*args, **kwargs)
 
-    def after_it_is_set(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        make_it(_Overheard)
-        return result
-
-    with ExitStack() as stack:
-        stack.callback(make_it, int)
-        stack.enter_context(intercept(trainer.callback_handler, "on_train_begin", after_it_is_set))
-        stack.enter_context(intercept(trainer, "log", after_it_is_set))
-        yield
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_inner_training_loop", _training)
+    run.intercept(trainer, "training_step", training_step)
+    run.intercept(trainer.callback_handler, "on_log", on_log)
+    run.intercept(trainer.callback_handler, "on_save", on_save)
 
 
 FIX = Fix(
-    id="hidden-nan-loss",
+    id=_ID,
     severity="waste",
     summary="A NaN or infinite loss is logged as 0.0 or as the recent average, so a dead run looks alive.",
     symptom="The log shows 'loss': 0.0, often with 'grad_norm': nan, and training goes on.",
-    remedy="One warning when the filter first hides a loss. The log itself is unchanged.",
+    remedy="One warning: at the first log that shows such a sign, at the next save, or at the end. The log itself is "
+    "unchanged.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.31.0")},),
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=runs.subscribe(_ID, _start),
+    only_if="a loss is not finite",
 )

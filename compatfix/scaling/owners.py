@@ -1,15 +1,18 @@
-"""What a trainer, its model or its library declares about the loss that it returns."""
+"""Whose code computes a trainer's loss, and what that code declares about it. Nothing here runs the model."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import functions
+from compatfix.runtime import functions, models
 from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Module, Trainer
 
 _FLAG = "model_accepts_loss_kwargs"
 _REASSIGNED = "_compatfix_loss_kwargs_declared"
+_IGNORES_FLAG = Span("4.46.0", "4.48.1")  # these releases do not divide for it
 
 
 class Known(NamedTuple):
@@ -35,25 +38,39 @@ _KNOWN = (
 )
 
 
-class Ownership:
-    """The declarations, read once at the start of a run."""
+class Owners:
+    """Read once, at the start of a run."""
 
-    def __init__(self, trainer: Any, model: Any) -> None:
-        function = getattr(trainer, "compute_loss_func", None)
+    def __init__(self, trainer: Trainer) -> None:
+        self.model = model = models.unwrap(trainer.model)
+        self.parts = models.pretrained_parts(model)
+        self.scoring = [part for part in self.parts if "labels" in functions.names(part.forward)]
+        self.library_model = all(map(models.computes_upstreams_loss, (model, *self.scoring)))
+        self.compute_loss = trainer.compute_loss
         self.overridden = not functions.is_upstream(trainer.compute_loss)
-        self.has_loss_func = function is not None
+        self.users_code = self.overridden or not self.library_model
+        self.known = _known(trainer.compute_loss)
+        self.in_trl = _package(trainer.compute_loss) == "trl"
+        self.loss_func = getattr(trainer, "compute_loss_func", None)
         self.scaled: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
         self.opted_out = _opted_out(trainer, model)
-        self.literals = functions.literals(trainer.compute_loss if self.overridden else model.forward)
-        self.known = _known(trainer.compute_loss)
-        declared = (getattr(owner, "loss_shifts_labels", None) for owner in (trainer, function, model))
+        declared = (getattr(owner, "loss_shifts_labels", None) for owner in (trainer, self.loss_func, model))
         self.shifts: bool | None = next((one for one in declared if one is not None), self.known and self.known.shifts)
+        adapters = getattr(trainer.model, "peft_config", None)
+        self.adalora = isinstance(adapters, dict) and any(hasattr(one, "orth_reg_weight") for one in adapters.values())
         self.name = f"{type(trainer).__name__}.compute_loss" if self.overridden else f"{type(model).__name__}'s loss"
-        if callable(function) and not self.overridden:
+        if callable(self.loss_func) and not self.overridden:
             self.name = "compute_loss_func"
 
+    def model_code(self) -> list[Callable[..., Any]]:
+        """The functions of the user's own that may compute the model's loss."""
+        module = self.model._modules.get("loss_function")
+        assigned = (vars(self.model).get("_loss_function"), getattr(type(self.model), "loss_function", None))
+        code = (self.model.forward, module.forward if module is not None else None, *assigned)
+        return [one for one in code if callable(one) and not functions.is_upstream(one)]
 
-def _opted_out(trainer: Any, model: Any) -> bool:
+
+def _opted_out(trainer: Trainer, model: Module) -> bool:
     """Whether somebody said that the loss takes no count, as opposed to Trainer guessing it from a signature."""
     if any(getattr(owner, "accepts_loss_kwargs", None) is False for owner in (model, trainer.model)):
         return True
@@ -63,32 +80,38 @@ def _opted_out(trainer: Any, model: Any) -> bool:
         return False
     if _REASSIGNED in vars(trainer) or not loaded_in("transformers", Span("4.46.0")):
         return True
-    # A trainer that was made before apply(): from 4.47 Trainer's own guess is True for any **kwargs.
+    # From 4.47 Trainer's own guess is True for any **kwargs.
     return loaded_in("transformers", Span("4.47.0")) and functions.takes_any_keyword(model.forward)
 
 
-def _known(compute_loss: Any) -> Known | None:
-    function = functions.innermost(compute_loss)
-    if function is None:
+def _package(compute_loss: Callable[..., Any]) -> str | None:
+    """The package that the method is from, unless other code has wrapped it."""
+    packages = {functions.package_of(layer) for layer in functions.layers(compute_loss)} - {"transformers", "compatfix"}
+    return packages.pop() if len(packages) == 1 else None
+
+
+def _known(compute_loss: Callable[..., Any]) -> Known | None:
+    package = _package(compute_loss)
+    if package is None:
         return None
-    package, owner = functions.package_of(function), function.__qualname__.partition(".")[0]
+    owner = functions.innermost(compute_loss).__qualname__.partition(".")[0]
     matching = (one for one in _KNOWN if one.package == package and owner in one.classes)
     return next((one for one in matching if loaded_in(package, one.releases)), None)
 
 
-def install(patcher: Patcher, trainer_class: Any) -> None:
+def install(patcher: Patcher, trainer_class: type) -> None:
     """Notice when `model_accepts_loss_kwargs` is assigned a second time: the first is Trainer's guess."""
 
-    def get(trainer: Any) -> Any:
+    def get(trainer: Trainer) -> Any:
         try:
             return vars(trainer)[_FLAG]
         except KeyError:
             raise AttributeError(_FLAG) from None
 
-    def assign(trainer: Any, value: Any) -> None:
+    def assign(trainer: Trainer, value: object) -> None:
         if _FLAG in vars(trainer):
             vars(trainer)[_REASSIGNED] = True
         vars(trainer)[_FLAG] = value
 
-    if loaded_in("transformers", Span("4.46.0")):
+    if loaded_in("transformers", _IGNORES_FLAG):
         patcher.set(trainer_class, _FLAG, property(get, assign, lambda trainer: vars(trainer).pop(_FLAG)))

@@ -11,17 +11,32 @@ from typing import Any
 
 import torch
 
-from compatfix.scaling.window import BATCHES, ROWS, Batch, Share, Targets, beside
+from compatfix.runtime import functions
+from compatfix.runtime.protocols import Tensor, Trainer
+from compatfix.scaling.engines import Engine
+from compatfix.scaling.window import BATCHES, ROWS, Batch, Targets, Weight, beside
 
 # A provisional weight is at most about this many times the usual one, so that fp16 gradients do not overflow.
 _HEADROOM = 8
 
 
-class RunningWindow:
+def obstacle(trainer: Trainer, engine: Engine) -> str | None:
+    """Why the gradient within a window cannot be rescaled: it is not local, or holds more than upstream's step put."""
+    steps = (vars(parent).get("training_step") for parent in type(trainer).__mro__)
+    if not engine.local_gradients:
+        return engine.name
+    if trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False):
+        return "sync_each_batch"
+    if any(functions.mentions(step, "backward") and not functions.is_upstream(step) for step in steps):
+        return "a training_step with a backward pass of its own"
+    return "LOMO" if "lomo" in str(trainer.args.optim).lower() else None
+
+
+class RollingWindow:
     """Follows Trainer's own count of micro-batches through a run."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, engine: Engine) -> None:
+        self._trainer, self._engine = trainer, engine
         self._seen = 0
         self._start()
 
@@ -30,7 +45,7 @@ class RunningWindow:
         self._weights: list[Any] = []
         self._logged: Any = 0
         self._factor: Any = 1
-        self.mended = self._settled = False
+        self._weighted = self._settled = False
 
     def next_is_last(self) -> bool:
         """Whether Trainer will step after the coming micro-batch."""
@@ -41,62 +56,48 @@ class RunningWindow:
             ends_short_epoch = False
         return ends_short_epoch or (self._seen + 1) % steps == 0
 
-    def enter(self, inputs: Any) -> None:
-        """Note the micro-batch that is about to run."""
+    def enter(self, inputs: object) -> None:
+        """Note the micro-batch that is about to run. If an override skips it, it keeps the weight 0."""
         self.batch, self._last = Batch(inputs), self.next_is_last()
         self._seen += 1
         self._weights.append(0)
 
-    def runs(self) -> None:
-        """Upstream's step is running, so the micro-batch is not one that an override skips."""
-        self._weights[-1] = 1
-
-    def leave(self, logged: Any) -> Any:
+    def leave(self, logged: Tensor) -> Tensor:
         """Takes what the micro-batch adds to the logged loss, and corrects it for the provisional weights."""
         if not self._last:
             self._logged = self._logged + logged
             return logged
-        if self.mended:
+        if self._weighted:
             self._settle()
             logged = logged + beside(logged, self._logged * beside(self._logged, self._factor - 1))
         self._start()
         return logged
 
-    def share(self, mean: Any, targets: Targets) -> Share:
-        """What the micro-batch adds to the gradient."""
-        self.mended = True
-        weight = self._weights[-1] = self._weight(targets)
+    def weight(self, targets: Targets, scale: float, ranks: int) -> Weight:
+        """As `Window.weight`. These releases never average over ranks."""
+        self._weighted = True
+        size = self._weights[-1] = self._relative_size(targets)
         if self._last:
             self._settle()
-        return _weighted(mean, weight * self._factor, self._trainer.args.gradient_accumulation_steps)
+        return Weight(size * self._factor * (scale / self._trainer.args.gradient_accumulation_steps), size == 0)
 
     def _settle(self) -> None:
         """Rescale what has been accumulated, once, now that every weight is known."""
         if not self._settled:
-            total = sum(self._weights)
+            # Equal weights stay as released, whether or not an override skipped some micro-batches.
+            total = sum(self._weights) if self._unit and self._unit[0] != BATCHES else len(self._weights)
             self._settled, self._factor = True, self._trainer.args.gradient_accumulation_steps / (total + (total == 0))
             if len(self._weights) > 1 and (isinstance(total, torch.Tensor) or self._factor != 1):
-                _rescale(self._trainer.model_wrapped, self._factor)
+                for gradient in self._engine.gradients():
+                    gradient.mul_(beside(gradient, self._factor))
 
-    def _weight(self, targets: Targets) -> Any:
+    def _relative_size(self, targets: Targets) -> Any:
         """The micro-batch's size as a multiple of the first one's, which decides the kind of target for all."""
         if self._unit is None:
-            targets, size = next(
-                (one, n) for one in (targets, ROWS, BATCHES) if (n := self.batch.size(one)) is not None
-            )
-            counted = isinstance(size, torch.Tensor)
-            self._unit = targets, size.clamp(min=self.batch.labels.numel() / _HEADROOM) if counted else size
+            sizes = ((one, self.batch.size(one)) for one in (targets, ROWS, BATCHES))
+            self._unit = next(pair for pair in sizes if pair[1] is not None)
+            if isinstance(self._unit[1], torch.Tensor):
+                labels: Tensor = self.batch.scored(targets)
+                self._unit = targets, self._unit[1].clamp(min=labels.numel() / _HEADROOM)
         size = self.batch.size(self._unit[0])
         return 1 if size is None else size / self._unit[1]
-
-
-def _weighted(mean: Any, weight: Any, total: Any) -> Share:
-    return Share(mean * beside(mean, weight / total), weight == 0)
-
-
-def _rescale(model: Any, factor: Any) -> None:
-    # Between synchronisations FSDP keeps the whole local gradient on its flat parameters.
-    flat = (getattr(vars(module).get("_handle"), "flat_param", None) for module in model.modules())
-    parameters = {id(one): one for one in flat if one is not None}.values() or model.parameters()
-    for gradient in [one.grad for one in parameters if one.grad is not None]:
-        gradient.mul_(beside(gradient, factor))

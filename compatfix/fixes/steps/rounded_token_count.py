@@ -1,0 +1,51 @@
+"""From 5.23 the token count is a floating tensor, so an engine that casts the model's inputs casts it too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Tensor, Trainer
+
+_ID = "rounded-token-count"
+
+
+def _whole(stock: Callable[..., Tensor], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Tensor:
+    count = stock(trainer, *args, **kwargs)
+    casts = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    casts = casts or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    if not casts or not getattr(count, "is_floating_point", bool)():
+        return count
+    # Trainer divides by the ranks that share a batch, which leaves a whole number only if it has gathered them.
+    if (
+        trainer.args.average_tokens_across_devices
+        or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() == 1
+    ):
+        messages.acted(_ID)
+        return count.round().long()
+    return count
+
+
+def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
+    patcher.wrap(trainer_module.Trainer, "_get_num_items_in_batch", _whole)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-scale",
+    summary="Under FSDP with mixed precision, the token count is rounded, or overflows so that the loss is 0.",
+    symptom="In bf16 the loss is off by up to 0.4%. In fp16, with more than 65,504 tokens a step, the count is "
+    "infinite: the loss is 0.0 and nothing is learned.",
+    remedy="The count reaches the model as a whole number, as before 5.23, which no engine casts.",
+    upstream=source("transformers", "5.23.0", "trainer.py"),
+    affects=({"transformers": Span("5.23.0")},),
+    hooks=(Hook("transformers.trainer", _patch),),
+    stand_in="two gloo ranks on the CPU",
+    changes_numbers=True,
+    only_if="you train with FSDP in bf16 or fp16",
+)

@@ -1,0 +1,61 @@
+"""The engines under which a step is mended, one adapter each. Under any other, the step fixes stand aside."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+from compatfix.runtime import runs
+from compatfix.runtime.protocols import Trainer
+from compatfix.scaling.engines.base import Ddp, Engine, Fsdp
+from compatfix.scaling.engines.data_parallel import DataParallel
+from compatfix.scaling.engines.deepspeed import DeepSpeed
+from compatfix.scaling.engines.tensor_parallel import TensorParallel, tensor_ranks
+
+__all__ = ["Engine", "for_fixes", "of", "unknown"]
+
+_WITHOUT_ADAPTER = {"MEGATRON_LM": "Megatron-LM", "XLA": "XLA", "TPU": "XLA"}
+
+
+def unknown(trainer: Trainer) -> str | None:
+    """The name of the trainer's engine, if it has no adapter."""
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    loaded_as = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    if name := _WITHOUT_ADAPTER.get(trainer.accelerator.distributed_type.value):
+        return name
+    if any((getattr(parallelism, size, 1) or 1) > 1 for size in ("cp_size", "sp_size")):
+        return "context or sequence parallelism"
+    if getattr(loaded_as, "enable_expert_parallel", False) or (getattr(loaded_as, "pp_size", 1) or 1) > 1:
+        return "expert or pipeline parallelism"
+    if DeepSpeed.runs(trainer) and DeepSpeed.shares_data(trainer):
+        return "DeepSpeed's tensor or sequence parallelism"
+    if getattr(trainer, "use_apex", False):
+        return "apex"
+    if sys.modules["transformers.trainer"].is_sagemaker_mp_enabled() or "SAGEMAKER" in trainer.args.parallel_mode.name:
+        return "SageMaker"
+    return None
+
+
+def of(trainer: Trainer) -> Engine | None:
+    """The adapter for the trainer's engine, if there is one."""
+    if unknown(trainer):
+        return None
+    if DeepSpeed.runs(trainer):
+        return DeepSpeed(trainer)
+    if tensor_ranks(trainer) > 1:
+        return TensorParallel(trainer)
+    if trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False):
+        return Fsdp(trainer)
+    if trainer.args.n_gpu > 1:
+        return DataParallel(trainer)
+    return Ddp(trainer) if trainer.accelerator.num_processes > 1 else Engine(trainer)
+
+
+def for_fixes(trainer: Trainer, fix_ids: Iterable[str]) -> Engine | None:
+    """The same; where there is none, these fixes stand aside and say so."""
+    engine = of(trainer)
+    if engine is None:
+        reason = f"this run uses {unknown(trainer)}"
+        message = f"{reason}, so the fixes to token counts and accumulation stand aside; Trainer acts as released."
+        runs.stand_aside(fix_ids, reason, message)
+    return engine
