@@ -16,6 +16,16 @@ def installed(monkeypatch):
     return lambda **stack: monkeypatch.setattr(versions, "from_metadata", stack.get)
 
 
+def test_a_matter_of_choice_is_reported_but_never_fails(command, installed, monkeypatch):
+    choice = catalogue.BY_ID["eval-loss-batches"]
+    monkeypatch.setattr(catalogue, "FIXES", (choice,))
+    installed(**SEED)
+    status, out, _ = command("doctor", "--strict", "--verify")
+    words = " ".join(out.split())
+    assert status == 0 and choice.advice in words and f"Only if {choice.only_if}." in words
+    assert "Matters of choice" in words and "NOT" not in words
+
+
 def test_json(command, installed):
     installed(**SEED)
     status, out, _ = command("doctor", "--json")

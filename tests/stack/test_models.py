@@ -51,6 +51,7 @@ def test_resizing_keeps_an_untied_head_and_the_other_ties(size):
 def test_a_tied_model_stays_tied_through_resizing_and_saving(said):
     compatfix.apply()
     model = models.llama(tie_word_embeddings=True)
+    model.lm_head = torch.nn.Linear(16, data.WORDS, bias=False)  # a new layer, which resizing is to tie
     model.resize_token_embeddings(64)
     for one in (model, reloaded(model)):
         assert one.lm_head.weight is one.model.embed_tokens.weight and one.config.tie_word_embeddings
@@ -244,6 +245,16 @@ def test_checkpointing_behind_frozen_layers_gives_the_plain_gradient(worked_arou
         assert len(calls) == 1  # the frozen layer is not run again for a gradient that nothing needs
 
 
+@pytest.mark.on(transformers=("4.57.6", "5.0.0"))
+def test_a_checkpointed_model_compiles_to_one_graph():
+    compatfix.apply()
+    model = models.llama()
+    model.model.embed_tokens.requires_grad_(False)
+    wanted = gradients(model)
+    model.gradient_checkpointing_enable()
+    assert torch.allclose(gradients(torch.compile(model, backend="aot_eager", fullgraph=True)), wanted, atol=1e-6)
+
+
 def test_a_checkpointed_model_pickles_without_compatfix():
     compatfix.apply()
     model, file = models.vit(), io.BytesIO()
@@ -324,7 +335,7 @@ def test_options_that_a_schedule_does_not_have_are_still_ignored():
     assert [factor_at(20, name, **options) for name, options in cases] == stock
 
 
-@pytest.mark.on(transformers=("4.39.0",))
+@pytest.mark.on(transformers=("4.39.0", "4.52.0"), torch=(None, "2.7.0"))
 def test_each_layer_of_a_layer_wise_optimizer_gets_the_options():
     compatfix.apply()
     weight = torch.nn.Parameter(torch.zeros(1))

@@ -47,7 +47,9 @@ class _Saved:
             to_beat = -math.inf if before is None else sign * self._score(before, name)
             if not sign * score > to_beat:  # also where either is NaN
                 return before
-            messages.acted(_ID, "the best score was not at a saved step, so the best checkpoint that was saved is kept")
+            messages.acted(_ID, "a best score between two saves hid later checkpoints", "the best saved one now counts")
+        elif args.save_strategy == "best" and not getattr(trainer.state, "best_global_step", True):
+            messages.acted(_ID)
         return folder
 
     def _score(self, folder: str, name: str) -> float:

@@ -23,7 +23,7 @@ def _train_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any
             for sampler in loaders.samplers(loader):
                 if type(sampler).__name__ == "SeedableRandomSampler" and getattr(sampler, "initial_seed", seed) != seed:
                     sampler.initial_seed = seed
-                    messages.acted(_ID, "the rows are shuffled by data_seed, not by seed")
+                    messages.acted(_ID, "data_seed was ignored", "it now decides the order of the rows")
     return loader
 
 

@@ -33,7 +33,7 @@ def _patch(patcher: Patcher, sft: Any) -> None:
         masks = [mask for mask in wanted if mask in next(iter(rows), ())]
         if not masks:
             return stock(trainer, *args, **kwargs)
-        messages.acted(_ID, f"packed rows keep their {' and '.join(masks)}, so the prompts are not trained on")
+        messages.acted(_ID, f"packing dropped {' and '.join(masks)}", "the prompts are now masked")
         strategy = [options.packing_strategy] if hasattr(options, "packing_strategy") else []
         return sft.pack_dataset(rows.select_columns(["input_ids", *masks]), options.max_length, *strategy)
 

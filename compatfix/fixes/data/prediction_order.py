@@ -36,7 +36,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         sampler = stock(*args, **kwargs)
         if type(sampler) is not grouped or _loss_only.get():
             return sampler
-        messages.acted(_ID, "predictions come in the dataset's order, not grouped by length")
+        messages.acted(_ID, "predictions were shuffled by length grouping", "they now come in the dataset's order")
         return sys.modules["torch"].utils.data.SequentialSampler(range(len(sampler)))
 
     patcher.wrap(trainer_module.Trainer, "_get_eval_sampler", eval_sampler)

@@ -23,8 +23,15 @@ def _untied(model: Module) -> list[str]:
     with deciding(_ID):
         weights = dict(model.named_parameters(remove_duplicate=False))
         pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-        return [name for name, source in pairs if heads.differ(weights.get(name), weights.get(source))]
+        apart = (name for name, source in pairs if heads.differ(weights.get(name), weights.get(source)))
+        return [name for name in apart if _has_its_weights(model, name)]
     return []
+
+
+def _has_its_weights(model: Module, name: str) -> bool:
+    """False for a layer that the user has just made, and that waits to be tied."""
+    untied_by_loading = name not in getattr(model, "all_tied_weights_keys", [name])
+    return untied_by_loading or getattr(model.get_submodule(name.rpartition(".")[0]), "_is_hf_initialized", False)
 
 
 def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,14 +44,14 @@ def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     with intercept(model, "get_expanded_tied_weights_keys", still_tied) if untied else nullcontext():
         resized = stock(model, *args, **kwargs)
     if untied:
-        messages.acted(_ID, f"resizing keeps the values of {', '.join(untied)}; model.tie_weights() would replace them")
+        messages.acted(_ID, f"resizing overwrote {', '.join(untied)} with the embeddings", "it now keeps its values")
     return resized
 
 
 def _tie(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     # Loading passes arguments. A bare call may be meant to tie, so it is carried out, but not silently.
     if not args and not kwargs:
-        loaded_apart = [name for name in _untied(model) if name not in getattr(model, "all_tied_weights_keys", ())]
+        loaded_apart = [name for name in _untied(model) if name not in getattr(model, "all_tied_weights_keys", [name])]
         if loaded_apart:
             messages.say_once(
                 f"tie_weights() replaces {', '.join(loaded_apart)}, which had other values than the embeddings. To "

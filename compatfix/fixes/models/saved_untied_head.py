@@ -52,9 +52,7 @@ def _save(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
         with deciding(_ID):
             for config in _wrongly_tied(model):
                 stack.enter_context(Shadow(config, "tie_word_embeddings", False))
-                messages.acted(
-                    _ID, "the head differs from the embeddings, so the saved config says that it is not tied"
-                )
+                messages.acted(_ID, "a head of its own was saved as tied", "the saved config now says that it is not")
         return stock(model, *args, **kwargs)
 
 

@@ -36,10 +36,10 @@ def _patch(patcher: Patcher, optimization: Any) -> None:
         known = {name: value for name, value in options.items() if name in functions.signature(schedule).parameters}
         known = {name: value for name, value in known.items() if name not in signature.parameters}
         if known and given["name"] == "inverse_sqrt" and given.get("num_warmup_steps") is not None:
-            messages.acted(_ID, f"the schedule gets its options {', '.join(known)}")
+            messages.acted(_ID, f"the schedule ignored {', '.join(known)}", "it now gets its options")
             return schedule(given["optimizer"], num_warmup_steps=given["num_warmup_steps"], **known)
         if known and not given.get(_OPTIONS):
-            messages.acted(_ID, f"the schedule gets its options {', '.join(known)}")
+            messages.acted(_ID, f"the schedule ignored {', '.join(known)}", "it now gets its options")
             return stock(**{**given, _OPTIONS: known})
         return stock(*args, **kwargs)
 

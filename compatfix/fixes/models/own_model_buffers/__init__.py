@@ -76,7 +76,9 @@ def _refill(model_name: str, unfilled: dict[str, Any], values: Callable[[], dict
     for name, buffer in unfilled.items():
         if name in known and known[name].shape == buffer.shape:
             buffer.detach().copy_(known[name])
-            messages.acted(_ID, f"the non-persistent buffers of {model_name} have the values that __init__ gives them")
+            messages.acted(
+                _ID, f"loading left buffers of {model_name} unfilled", "they now have the values of __init__"
+            )
         else:
             buffer.detach().zero_()
             messages.say_once(

@@ -31,7 +31,7 @@ def _initialize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
         result = stock(model, *args, **kwargs)
     with deciding(_ID):
         if shield is not None and (shield.restore() or shield.refused):
-            messages.acted(_ID, f"{type(model).__name__}._init_weights is kept from overwriting the loaded weights")
+            messages.acted(_ID, f"{type(model).__name__}._init_weights overwrote loaded weights", "they are now kept")
     return result
 
 

@@ -27,8 +27,8 @@ def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs:
 
         with deciding(_ID):
             if pipeline.restore(tokenizer.backend_tokenizer, path, kwargs.get("add_prefix_space")):
-                change = f"{cls.__name__} would give other ids than its tokenizer.json, so the file's rules are used"
-                messages.acted(_ID, change)
+                was = f"{cls.__name__} gave other ids than its tokenizer.json"
+                messages.acted(_ID, was, "the file's rules are now used")
     return tokenizer
 
 
