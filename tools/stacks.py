@@ -155,7 +155,7 @@ ENVIRONMENTS = [
     _env("hf4462-probes", "4.46.2", PROBES),
     _env("hf4463-probes", "4.46.3", PROBES),
     _env("hf4470-probes", "4.47.0", PROBES),
-    _env("hf4482-probes", "4.48.2", PROBES),
+    _env("hf4482-probes", "4.48.2", f"{PROBES} tests/stack/test_models.py"),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
     _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 {_TRL_OF_2024}"),
     _env("trlnewest", _NEWEST, _WITH_TRL, _TRL_NEWEST),

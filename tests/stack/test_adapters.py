@@ -26,7 +26,9 @@ def test_an_adapter_without_a_task_gets_metrics_and_given_label_names_win():
     import peft
 
     compatfix.apply()
-    model = peft.get_peft_model(models.bert("ForQuestionAnswering"), peft.LoraConfig(target_modules=["query"]))
+    model = peft.get_peft_model(
+        models.bert("ForQuestionAnswering", num_labels=2), peft.LoraConfig(target_modules=["query"])
+    )
     spans = {"start_positions": torch.tensor(1), "end_positions": torch.tensor(2)}
     rows = [{"input_ids": row["input_ids"], **spans} for row in data.tokens(2)]
     trainer = training.trainer_for(model, None, parts={"compute_metrics": lambda result: {"rows": 2}})
@@ -55,7 +57,7 @@ def packed_labels(rows, **options):
 @pytest.mark.parametrize("strategy", [{}, {"packing_strategy": "wrapped"}], ids=["default", "wrapped"])
 def test_packed_conversations_train_only_the_assistant(strategy):
     compatfix.apply()
-    turns = [{"role": "user", "content": "t4 t4"}, {"role": "assistant", "content": " t5 t6"}]
+    turns = [{"role": "user", "content": "t4 t4 "}, {"role": "assistant", "content": "t5 t6"}]
     labels = packed_labels([{"messages": turns}] * 6, assistant_only_loss=True, **strategy)
     assert (labels.count(4), labels.count(5), labels.count(6)) == (0, 6, 6)
 

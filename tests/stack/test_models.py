@@ -1,4 +1,4 @@
-"""Loading, configuring, resizing and saving: other cases than the probes', and code that was right without the fixes."""
+"""Loading, configuring, resizing and saving: more cases, and code that was right without the fixes."""
 
 import copy
 import io
@@ -14,6 +14,7 @@ import transformers
 
 import compatfix
 from compatfix.probes.kit import data, folders, models, training
+from compatfix.probes.models.encoder_decoder_count import captioner
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 v5 = pytest.mark.on(transformers=("5.0.0",))
@@ -357,3 +358,20 @@ def test_gemma3_still_needs_token_types_for_images_and_trains_on_text_as_with_ze
     ids[0, :4] = 3
     with pytest.raises(ValueError, match="token_type_ids"):
         model(ids, pixel_values=torch.randn(1, 3, 8, 8))
+
+
+@pytest.mark.on(transformers=("4.46.0", "4.50.0"))
+@pytest.mark.parametrize("worked_around", [False, True])
+def test_a_composites_micro_batches_equal_one_batch(worked_around):
+    def step(batch):
+        model = captioner()
+        options = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 4 // batch, "max_steps": 1}
+        trainer = training.trainer_for(model, rows, optim="sgd", learning_rate=1.0, **options)
+        if worked_around:
+            trainer.model_accepts_loss_kwargs = False
+        trainer.train()
+        return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+    compatfix.apply()
+    rows = [{"pixel_values": torch.randn(3, 8, 8), "labels": row["labels"]} for row in data.tokens(4)]
+    assert torch.allclose(step(1), step(4), atol=1e-5)

@@ -12,5 +12,6 @@ MODULES = (
     "norm_weight_decay",
     "scheduler_options",
     "gemma3_token_types",
+    "encoder_decoder_count",
     "adapter_reference",
 )
