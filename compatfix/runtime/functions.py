@@ -93,7 +93,7 @@ def reads(function: Any, name: str, through_keywords: bool = False) -> bool:
         return through_keywords
     code = inner.__code__
     wanted = {name, inspect.getargs(code).varkw} if through_keywords else {name}
-    return name in code.co_consts or bool(wanted & _loaded(code))
+    return bool(wanted & _loaded(code))
 
 
 @functools.lru_cache(maxsize=256)

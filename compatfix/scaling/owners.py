@@ -23,6 +23,7 @@ class Known(NamedTuple):
     classes: tuple[str, ...]
     divides_by_count: bool = False  # otherwise it returns a plain mean
     shifts: bool | None = None
+    smooths_to_mean: bool = False  # with label smoothing it returns a plain mean, times Trainer's factor for the ranks
 
 
 _KNOWN = (
@@ -30,6 +31,9 @@ _KNOWN = (
     Known("trl", Span(fixed="0.20.0"), ("ORPOTrainer",)),
     Known("trl", Span(fixed="1.5.0"), ("DPOTrainer", "RewardTrainer")),
     Known("trl", Span("1.15.0"), ("SFTTrainer",), divides_by_count=True, shifts=True),
+    Known(
+        "swift", Span("4.6.0", "4.7.0"), ("Seq2SeqTrainer",), divides_by_count=True, shifts=True, smooths_to_mean=True
+    ),
     Known(
         "sentence_transformers",
         Span("3.0.0", "7.0.0"),
@@ -50,7 +54,7 @@ class Owners:
         self.overridden = not functions.is_upstream(trainer.compute_loss)
         self.users_code = self.overridden or not self.library_model
         self.known = _known(trainer.compute_loss)
-        self.in_trl = _package(trainer.compute_loss) == "trl"
+        self.library_trainer = _package(trainer.compute_loss) in ("trl", "llamafactory")
         self.loss_func = getattr(trainer, "compute_loss_func", None)
         self.scaled: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
         self.opted_out = _opted_out(trainer, model)

@@ -167,9 +167,11 @@ def _for_users_loss(setting: Setting, evidence: Evidence) -> Plan:
         whole = setting.engine.sharing == setting.engine.replicas == 1
         by_func = owners.loss_func is not None and sighting is not None and sighting.through_trainer
         return scaled("declared", setting.ranks / multiplier if by_func and count is not None and whole else 1)
+    if owners.known and owners.known.smooths_to_mean and setting.trainer.label_smoother is not None:
+        return replace(mean("it is a library's", SHIFTED), factor=1 / quirks.multiplier(setting.trainer, count))
     if owners.known and owners.known.divides_by_count and count is not None:
         return scaled("it is a library's")
-    if owners.known or (owners.opted_out and owners.in_trl):
+    if owners.known or (owners.opted_out and owners.library_trainer):
         return mean("it is a library's", ROWS)
     if owners.opted_out:
         return mean("it takes no count", declared_targets(owners, evidence.batch) or BATCHES)

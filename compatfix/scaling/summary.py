@@ -8,7 +8,7 @@ import torch
 
 from compatfix.runtime import messages, runs
 from compatfix.runtime.state import process
-from compatfix.scaling import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT, frameworks
+from compatfix.scaling import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT
 from compatfix.scaling.library_loss import COUNTED, MEAN
 from compatfix.scaling.plan import LEFT, SCALED, UNDECLARED, Evidence, Plan, Setting
 from compatfix.scaling.window import BATCHES, LABELS, SHIFTED, Window
@@ -94,7 +94,7 @@ def _tell_left(setting: Setting, plan: Plan) -> None:
     if plan.why != UNDECLARED or (trainer.args.gradient_accumulation_steps == plan.ranks == 1):
         runs.stand_aside([ACCUMULATION], reason, quietly="ranks" not in plan.why and COUNT not in plan.why)
         return
-    message = frameworks.what_stays_wrong(setting) or (
+    message = (
         f"cannot tell whether {plan.loss} returns one micro-batch's mean or is already scaled for gradient "
         "accumulation, so it is left as this release treats it. Set `trainer.loss_is_scaled_for_ga = False` if it "
         f"is a plain mean, or True if it is divided by {COUNT} or the accumulation steps. Without editing the script: "
@@ -106,9 +106,6 @@ def _tell_left(setting: Setting, plan: Plan) -> None:
 def _ask_about_count(setting: Setting, plan: Plan, evidence: Evidence, window: Window) -> None:
     owners, labels = setting.owners, window.batch.labels
     if owners.known or evidence.count is None or not evidence.stock_count:
-        return
-    if message := frameworks.what_stays_wrong(setting):
-        messages.say_once(message)
         return
     if plan.ranks > 1 and owners.scaled is None and not any(one.through_trainer for one in evidence.others):
         messages.say_once(

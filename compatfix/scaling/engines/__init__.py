@@ -23,7 +23,8 @@ def unknown(trainer: Trainer) -> str | None:
     loaded_as = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     if name := _WITHOUT_ADAPTER.get(trainer.accelerator.distributed_type.value):
         return name
-    if any((getattr(parallelism, size, 1) or 1) > 1 for size in ("cp_size", "sp_size")):
+    swifts = getattr(getattr(trainer, "template", None), "sequence_parallel_size", 1)
+    if swifts != 1 or any((getattr(parallelism, size, 1) or 1) > 1 for size in ("cp_size", "sp_size")):
         return "context or sequence parallelism"
     if getattr(loaded_as, "enable_expert_parallel", False) or (getattr(loaded_as, "pp_size", 1) or 1) > 1:
         return "expert or pipeline parallelism"
