@@ -121,7 +121,8 @@ def _merged(stacks: list[Pins]) -> list[Pins]:
     by_name: dict[str, Pins] = {}
     for pins in stacks:
         earlier = by_name.get(pins.name, pins)
-        by_name[pins.name] = earlier._replace(only=tuple(dict.fromkeys(earlier.only + pins.only)))
+        base, only = (tuple(dict.fromkeys(both)) for both in (earlier.base + pins.base, earlier.only + pins.only))
+        by_name[pins.name] = Pins(pins.versions, base, only)
     return list(by_name.values())
 
 

@@ -13,7 +13,7 @@ from compatfix.probes import Finding
 class Rotating:
     """Batches of two rows out of eight, which begin at the epoch's number."""
 
-    batch_size, drop_last, epoch = 2, False, 0
+    batch_size, drop_last, epoch, sampler = 2, False, 0, None
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
