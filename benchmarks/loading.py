@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import gc
+import logging
+import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -14,25 +17,46 @@ import compatfix
 
 from . import Figure
 
-_NAME, _TURNS, _TARGET = "distilbert/distilgpt2", 150, 1.02
+_NAME, _PAIRS, _TARGET = "distilbert/distilgpt2", 4, 1.02
 
 
-def _seconds(loader: Any, patched: bool) -> float:
+def _take_turns(pipe: Any, loader: Any, patched: bool) -> None:
+    """Load once each time that the other end asks, and answer with the processor time of all threads."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    logging.getLogger("compatfix").setLevel(logging.ERROR)
     compatfix.apply() if patched else compatfix.revert()
-    gc.collect()
-    start = time.perf_counter()
-    loader.from_pretrained(_NAME, local_files_only=True)
-    return time.perf_counter() - start
+    while pipe.recv():
+        gc.collect()
+        start = time.process_time()
+        loader.from_pretrained(_NAME, local_files_only=True)
+        pipe.send(time.process_time() - start)
+
+
+def _pair(loader: Any, turns: int) -> Iterator[dict[bool, float]]:
+    """A stock and a patched process take turns on one core. Their first loads do not count."""
+    context = multiprocessing.get_context("fork")
+    pipes = {patched: context.Pipe() for patched in (False, True)}
+    for patched, (_, theirs) in pipes.items():
+        context.Process(target=_take_turns, args=(theirs, loader, patched), daemon=True).start()
+    for turn in range(turns + 1):
+        seconds = {}
+        for patched in (False, True) if turn % 2 else (True, False):
+            pipes[patched][0].send(True)
+            seconds[patched] = pipes[patched][0].recv()
+        if turn:
+            yield seconds
+    for ours, _ in pipes.values():
+        ours.send(False)
 
 
 def figures() -> Iterator[Figure]:
-    """Stock and patched loads take turns in one process, from files that are already in memory."""
+    """The median ratio of the turns, from files that are already in memory."""
     transformers.utils.logging.disable_progress_bar()
-    for part, loader in (("model", transformers.AutoModelForCausalLM), ("tokenizer", transformers.AutoTokenizer)):
+    parts = (("model", transformers.AutoModelForCausalLM, 30), ("tokenizer", transformers.AutoTokenizer, 8))
+    for part, loader, count in parts:
         loader.from_pretrained(_NAME)
         gc.freeze()
-        orders = [(False, True) if turn % 2 else (True, False) for turn in range(_TURNS)]
-        turns = [{patched: _seconds(loader, patched) for patched in order} for order in orders]
+        turns = [turn for _ in range(_PAIRS) for turn in _pair(loader, count)]
         ratio = statistics.median(turn[True] / turn[False] for turn in turns)
         result = f"{ratio:.3f}× ({statistics.median(turn[False] for turn in turns) * 1000:.0f} ms)"
         yield Figure(f"`from_pretrained` of distilgpt2's {part}", result, f"at most {_TARGET}×", ratio <= _TARGET)

@@ -1,4 +1,4 @@
-"""From 4.47 Trainer gives the label count to any `forward` with `**kwargs`. The composite models hand it on to their
+"""From 4.47.1 Trainer gives the label count to any `forward` with `**kwargs`. The composite models hand it on to their
 encoder, and their own loss is a plain mean.
 """
 
@@ -38,7 +38,7 @@ FIX = Fix(
     symptom="\"TypeError: ViTModel.forward() got an unexpected keyword argument 'num_items_in_batch'\".",
     remedy="Trainer does not give these models the count.",
     upstream=issue(36744),
-    affects=({"transformers": Span("4.47.0", "4.50.0")},),
+    affects=({"transformers": Span("4.47.1", "4.50.0")},),
     hooks=(Hook("transformers.trainer", _patch),),
     requires=("gradient-accumulation",),
     only_if="the model is an EncoderDecoderModel, or its vision or speech kind",
