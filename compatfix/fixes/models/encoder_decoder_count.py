@@ -38,7 +38,8 @@ FIX = Fix(
     symptom="\"TypeError: ViTModel.forward() got an unexpected keyword argument 'num_items_in_batch'\".",
     remedy="Trainer does not give these models the count.",
     upstream=issue(36744),
-    affects=({"transformers": Span("4.47.1", "4.50.0")},),
+    # 4.48.0, like 4.47.0, has the test the wrong way round and gives such a model no count.
+    affects=({"transformers": Span("4.47.1", "4.48.0")}, {"transformers": Span("4.48.1", "4.50.0")}),
     hooks=(Hook("transformers.trainer", _patch),),
     requires=("gradient-accumulation",),
     only_if="the model is an EncoderDecoderModel, or its vision or speech kind",
