@@ -28,10 +28,17 @@ class FixStatus:
 
 @dataclass(frozen=True)
 class Report:
-    """Every fix's status: iterate over it, or index it by fix id."""
+    """Every fix's status: iterate over it, or index it by fix id.
+
+    `plan` says how the latest run's loss was treated, `changes` what differed from stock, and `warnings` what the
+    watch found.
+    """
 
     packages: Mapping[str, str | None]
     fixes: tuple[FixStatus, ...]
+    plan: str = ""
+    changes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[FixStatus]:
         return iter(self.fixes)
@@ -44,4 +51,5 @@ class Report:
         return [fix.id for fix in self.fixes if fix.state in states]
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.fixes))
+        plan = [f"plan: {self.plan}"] if self.plan else []
+        return "\n".join([*map(str, self.fixes), *plan, *(f"warning: {one}" for one in self.warnings)])

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 CONSISTENT = "consistent under accumulation"
 FACTOR = "off by a factor"
 DIRECTION = "off in direction"
+INHERENT = "scaled right; the rest is inherent in the loss"
+BROKEN_INVARIANT = "breaks an invariant"
 CANNOT_TELL = "cannot tell"
 
 
@@ -15,7 +17,8 @@ class Verdict:
     """The outcome of `check()`. Each figure is the accumulated step's, relative to the same rows as one batch.
 
     `direction` is the distance between the two gradients once they have the same length. `unmended` lists the
-    known faults of this stack that are not mended in this process.
+    known faults of this stack that are not mended in this process, and `warnings` the invariants that the step
+    breaks. Where the steps differ, `gradient_factor` is `scale_factor`, the error of scale, times `remaining_factor`.
     """
 
     outcome: str
@@ -25,17 +28,20 @@ class Verdict:
     direction: float | None = None
     advice: str = ""
     unmended: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    scale_factor: float | None = None
+    remaining_factor: float | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether the two steps agreed. That compares Trainer with itself, so a fault in both goes unseen."""
-        return self.outcome == CONSISTENT
+        """Whether nothing is left to mend. Trainer is compared with itself, so a fault in both steps goes unseen."""
+        return self.outcome in (CONSISTENT, INHERENT)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        lines = [f"{self.outcome}: {self.detail}", self.advice]
+        lines = [f"{self.outcome}: {self.detail}", *(f"Warning: {one}" for one in self.warnings), self.advice]
         if self.unmended:
             lines.append(f"Known faults that are not mended in this process: {', '.join(self.unmended)}.")
         return "\n".join(filter(None, lines))

@@ -8,121 +8,118 @@ from typing import Any
 
 import transformers
 
-from compatfix.checking import sample, trial
+from compatfix.checking import advice, sample, trial
 from compatfix.checking.sample import CannotTell
-from compatfix.checking.trial import Difference
+from compatfix.checking.trial import Difference, Reference
 from compatfix.core import catalogue
-from compatfix.core.record import OLD_CODE
+from compatfix.core.record import CLASH, FAULT
 from compatfix.report import APPLIED, PENDING
-from compatfix.runtime import activation, functions, models
+from compatfix.runtime import activation, functions
+from compatfix.runtime.patching import Shadow
+from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import process
 from compatfix.scaling import ACCUMULATION, engines
-from compatfix.verdict import CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, Verdict
+from compatfix.scaling.owners import Owners
+from compatfix.scaling.window import field
+from compatfix.verdict import BROKEN_INVARIANT, CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, INHERENT, Verdict
 
-_UNKNOWN_FAULT = "The loss is upstream's own, and no fix covers this. Please report it with `compatfix doctor --json`."
 
-
-def check(trainer: Any) -> Verdict:
+def check(trainer: Trainer) -> Verdict:
     """See `compatfix.check`."""
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"check() takes a transformers.Trainer, not a {type(trainer).__name__}")
+    warnings: list[str] = []
     try:
-        verdict = _compare(trainer)
+        _refuse_what_cannot_be_undone(trainer)
+        with Shadow(process, "on_trial", True):
+            verdict = _compare(trainer, warnings)
     except CannotTell as reason:
         verdict = Verdict(CANNOT_TELL, str(reason))
     except Exception as error:  # the user's code can raise anything, and the check must not end their run
         verdict = Verdict(CANNOT_TELL, f"a trial step failed with {type(error).__name__}: {error}")
+    if warnings and (verdict.ok or verdict.outcome == CANNOT_TELL):
+        verdict = dataclasses.replace(verdict, outcome=BROKEN_INVARIANT)
     left = (one.id for one in activation.status() if one.affected and one.state not in (APPLIED, PENDING))
-    return dataclasses.replace(verdict, unmended=tuple(one for one in left if catalogue.BY_ID[one].kind != OLD_CODE))
+    unmended = tuple(one for one in left if catalogue.BY_ID[one].kind in (FAULT, CLASH))
+    return dataclasses.replace(verdict, unmended=unmended, warnings=tuple(warnings))
 
 
-def _refuse_what_cannot_be_undone(trainer: Any) -> None:
+def _refuse_what_cannot_be_undone(trainer: Trainer) -> None:
     engine = engines.of(trainer)
-    backend = engines.unknown(trainer) if engine is None else None if engine.whole_tensors else engine.name
-    if backend:
-        raise CannotTell(f"a trial step under {backend} could not be undone. Run the check on one plain device.")
+    if engine is None or not engine.whole_tensors:
+        name = engine.name if engine else engines.unknown(trainer)
+        raise CannotTell(
+            f"a trial step under {name} could not be undone. Run the check on one plain device or under DDP: "
+            "what it finds about your loss holds under every engine that compatfix mends."
+        )
     if trainer.is_in_train:
         raise CannotTell("the trainer is in the middle of train(). Run the check before or after it.")
     if trainer.train_dataset is None and functions.is_upstream(trainer.get_train_dataloader):
         raise CannotTell("the trainer has no train_dataset.")
 
 
-def _compare(trainer: Any) -> Verdict:
-    _refuse_what_cannot_be_undone(trainer)
+def _compare(trainer: Trainer, warnings: list[str]) -> Verdict:
     batch_size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
-    if batch_size == steps == 1:
-        raise CannotTell("with one row a step, there is nothing to split without using more memory than your run.")
-    parts = max(steps, 2)
-    rows = max(batch_size // parts, 1)
+    parts = 1 if batch_size == steps == 1 else max(steps, 2)
+    rows = max(batch_size // parts, 1) * max(trainer.args.n_gpu, 1)
     whole, micro_batches = sample.take(trainer, parts, rows)
+    warnings += trial.breaches(trainer, micro_batches)
+    if parts == 1:
+        raise CannotTell("with one row a step, there is nothing to split without using more memory than your run.")
 
-    reference = trial.Reference(trainer, whole)
-    found = reference.compare(micro_batches)
-    tolerance = trial.tolerance(trainer)
+    reference = Reference(trainer, whole)
+    found, tolerance = reference.compare(micro_batches), trial.tolerance(trainer)
     figures = (found.gradient_factor, found.loss_factor, found.direction)
-    detail = (
-        f"{parts} micro-batches of {rows} against one batch of {parts * rows} rows: gradient x{figures[0]:.3g}, "
-        f"logged loss x{figures[1]:.3g}, direction {found.direction:.1%} apart."
-    )
+    detail = f"{parts} micro-batches of {rows} against one batch of {parts * rows} rows: {found}."
     if steps == 1:
         detail += " Your own run does not accumulate."
     if any("BatchNorm" in type(module).__name__ for module in trainer.model.modules()):
         detail += " Batch norm was frozen for this: in training, it makes micro-batches differ from one batch."
     if found.within(tolerance):
         return Verdict(CONSISTENT, f"{detail} This compares Trainer with itself, not with plain PyTorch.", *figures)
-    if not reference.compare([whole], seed=1).within(tolerance):
+    _refuse_without_yardstick(trainer, reference, found, whole)
+
+    # Copies of one batch have one mean however they are weighted, so all that they show is the error of scale.
+    scale = reference.compare([whole] * parts)
+    rest = Difference(figures[0] / scale.gradient_factor, figures[1] / scale.loss_factor, figures[2], set())
+    sizes: dict[str, Any] = {"scale_factor": scale.gradient_factor, "remaining_factor": rest.gradient_factor}
+    if max(abs(math.log(abs(one))) for one in (scale.gradient_factor, scale.loss_factor)) > tolerance:
+        if not rest.within(tolerance):
+            detail += (
+                f" The advice mends the error of scale: gradient x{scale.gradient_factor:.3g}, logged loss "
+                f"x{scale.loss_factor:.3g}. What will remain comes from how the loss weighs its rows, and may be "
+                f"inherent in it: {rest}."
+            )
+        line = advice.for_factor(trainer, scale.gradient_factor, scale.loss_factor, parts)
+        return Verdict(FACTOR, detail, *figures, advice=line, **sizes)
+    owners = Owners(trainer)
+    if owners.users_code and owners.declared is False and ACCUMULATION in process.applied:
+        shifts = _declaration_that_mends(trainer, reference, micro_batches) if owners.shifts is None else None
+        if shifts is None:
+            return Verdict(INHERENT, f"{detail} The scale is x1. {advice.INHERENT}", *figures, **sizes)
+        return Verdict(DIRECTION, detail, *figures, advice=advice.for_direction(trainer, shifts), **sizes)
+    return Verdict(DIRECTION, detail, *figures, advice=advice.for_direction(trainer, None), **sizes)
+
+
+def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Difference, whole: object) -> None:
+    steps = trainer.args.gradient_accumulation_steps
+    if not reference.compare([whole], seed=1).within(trial.tolerance(trainer)):
         raise CannotTell("the loss is random even without dropout: the same batch gave two different gradients.")
-    constant = steps in found.constants & reference.constants or _divides_by_literal(trainer, steps)
-    if steps > 1 and constant and _own_code(trainer):
+    in_step = advice.runs_own_backward(trainer) and functions.divides_by(trainer.training_step, steps)
+    if steps > 1 and (in_step or steps in found.constants & reference.constants) and advice.has_own_code(trainer):
         raise CannotTell(
             f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "
             "it. Set `trainer.loss_is_scaled_for_ga = True` if that is its scaling for accumulation, and False if it "
             "is part of the loss itself."
         )
-    # Wrong weights among the micro-batches change the length a little too; a scaling fault changes it far more.
-    scaled = max(abs(math.log(abs(factor) or 1e-30)) for factor in figures[:2]) > max(tolerance, 2 * found.direction)
-    if scaled or found.direction < tolerance or _near(figures[1], parts):
-        return Verdict(FACTOR, detail, *figures, advice=_advice_for_factor(trainer, found, parts))
-    return Verdict(DIRECTION, detail, *figures, advice=_advice_for_direction(trainer))
 
 
-def _near(factor: float, expected: float) -> bool:
-    return 0.8 < factor / expected < 1.25
-
-
-def _own_code(trainer: Any) -> list[Any]:
-    code = [getattr(trainer, name, None) for name in ("compute_loss", "training_step", "compute_loss_func")]
-    code.append(models.unwrap(trainer.model).forward)
-    return [one for one in code if callable(one) and not functions.is_upstream(one)]
-
-
-def _divides_by_literal(trainer: Any, steps: int) -> bool:
-    """For a `training_step` that runs its own backward pass, whose loss is not seen."""
-    step = trainer.training_step
-    return (
-        not functions.is_upstream(step) and functions.mentions(step, "backward") and functions.divides_by(step, steps)
-    )
-
-
-def _advice_for_factor(trainer: Any, found: Difference, parts: int) -> str:
-    apply = "" if ACCUMULATION in process.applied else "compatfix.apply(); "
-    if not _own_code(trainer):
-        return "The loss is upstream's own. Mend it with: compatfix.apply()" if apply else _UNKNOWN_FAULT
-    if not functions.is_upstream(trainer.training_step) and functions.mentions(trainer.training_step, "backward"):
-        return "Your training_step runs its own backward pass, so it must divide by the accumulation steps itself."
-    if _near(found.gradient_factor, parts) or _near(found.loss_factor, parts):
-        return f"Your loss is one micro-batch's mean. Mend it with: {apply}trainer.loss_is_scaled_for_ga = False"
-    if _near(found.gradient_factor, 1 / parts):
-        return f"Your loss is scaled already, or is a sum. Mend it with: {apply}trainer.loss_is_scaled_for_ga = True"
-    return _advice_for_direction(trainer)
-
-
-def _advice_for_direction(trainer: Any) -> str:
-    if _own_code(trainer):
-        return (
-            "Either your loss weighs micro-batches equally although they hold different numbers of targets (sum it "
-            "and divide by num_items_in_batch), or it does not split over rows, as with in-batch negatives."
-        )
-    if ACCUMULATION not in process.applied:
-        return "The micro-batches are weighted wrongly. Mend it with: compatfix.apply()"
-    return "The loss does not split over rows (a router's loss, in-batch negatives), or depends on the padding."
+def _declaration_that_mends(trainer: Trainer, reference: Reference, micro_batches: list[Any]) -> bool | None:
+    """The value of `loss_shifts_labels` with which the two steps agree, if there is one."""
+    if field(micro_batches[0], "labels") is None:
+        return None
+    for shifts in (True, False):
+        with Shadow(trainer, "loss_shifts_labels", shifts):
+            if reference.compare(micro_batches).within(trial.tolerance(trainer)):
+                return shifts
+    return None

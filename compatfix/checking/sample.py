@@ -42,7 +42,10 @@ class _Noting:
 def take(trainer: Any, parts: int, rows: int) -> tuple[Any, list[Any]]:
     """One batch of `parts * rows` rows, and the same rows as `parts` micro-batches."""
     total = parts * rows
-    with preserved(trainer, per_device_train_batch_size=total, **_IN_THIS_PROCESS), ExitStack() as stack:
+    with (
+        preserved(trainer, per_device_train_batch_size=total // max(trainer.args.n_gpu, 1), **_IN_THIS_PROCESS),
+        ExitStack() as stack,
+    ):
         reseed(0)
         trainer._train_batch_size = total
         if isinstance(trainer.train_dataset, torch.utils.data.IterableDataset):

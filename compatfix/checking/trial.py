@@ -15,9 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from compatfix.checking.preserving import preserved, reseed
 from compatfix.checking.sample import CannotTell
-from compatfix.runtime import models
-from compatfix.runtime.patching import Shadow, intercept
+from compatfix.runtime import models, runs
+from compatfix.runtime.patching import Shadow, Wrapper, intercept
 from compatfix.scaling import graph
+from compatfix.watch import watching
+from compatfix.watch.watching import Sampler
 
 _CHECKPOINTING = ("gradient", "activation")
 _NO = transformers.IntervalStrategy.NO
@@ -45,6 +47,10 @@ class Difference(NamedTuple):
     loss_factor: float
     direction: float
     constants: set[float]
+
+    def __str__(self) -> str:
+        factors = f"gradient x{self.gradient_factor:.3g}, logged loss x{self.loss_factor:.3g}"
+        return f"{factors}, direction {self.direction:.1%} apart"
 
     def within(self, tolerance: float) -> bool:
         """Whether the two steps are the same but for rounding."""
@@ -85,6 +91,23 @@ class Reference:
         return Difference(figures[0], loss / self.loss if self.loss else 1 + loss, figures[1], constants)
 
 
+def breaches(trainer: Any, batches: list[Any]) -> list[str]:
+    """The watch's warnings for a step on these micro-batches, as far as they can be known without moving a weight."""
+    optimizer, arguments = trainer.optimizer, trainer.args
+    sampler = Sampler(trainer, lambda: optimizer)
+    _step(trainer, batches, 0, lambda gradients: None, sampler.training_step)
+    if sampler.error:
+        raise sampler.error
+    step = sampler.step
+    if (
+        optimizer is None
+        and not getattr(trainer, "optimizer_cls_and_kwargs", None)
+        and "adamw_torch" in arguments.optim
+    ):
+        step.optimizer, step.peak_rate = "torch.optim.AdamW", arguments.learning_rate
+    return watching.breaches([step], runs.from_all_ranks(trainer, sampler.fingerprint(step)))
+
+
 def _dense(gradient: Any) -> Any:
     return (gradient.to_dense() if gradient.is_sparse else gradient).float()
 
@@ -99,7 +122,9 @@ def _minus(one: Any, other: Any, factor: float) -> Any:
     return _dense(one) - _dense(other) * factor
 
 
-def _step(trainer: Any, batches: list[Any], seed: int, take: Callable[[list[Any]], None]) -> tuple[float, set[float]]:
+def _step(
+    trainer: Any, batches: list[Any], seed: int, take: Callable[[list[Any]], None], around: Wrapper | None = None
+) -> tuple[float, set[float]]:
     """The logged loss, and the constants that every micro-batch's loss was divided by. `take` gets the gradients."""
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
     taken: list[bool] = []
@@ -125,6 +150,8 @@ def _step(trainer: Any, batches: list[Any], seed: int, take: Callable[[list[Any]
     def on_train_begin(method: Any, *args: Any, **kwargs: Any) -> Any:
         # Only now, so that it wraps the override as the fixes have found and adapted it.
         stack.enter_context(intercept(trainer, "compute_loss", compute_loss))
+        if around:
+            stack.enter_context(intercept(trainer, "training_step", around))
         return method(*args, **kwargs)
 
     with ExitStack() as stack:

@@ -7,11 +7,15 @@ import shutil
 import sys
 from typing import Any
 
-from compatfix.core import catalogue
+from compatfix.core import catalogue, declarations
 from compatfix.errors import CompatfixError
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
-_USAGE = "compatfix run [--] (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
+_FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
+_USAGE = (
+    "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check] [--] (SCRIPT.py | -m MODULE | COMMAND) "
+    "[ARGS...]"
+)
 
 
 def register(commands: Any) -> None:
@@ -21,7 +25,9 @@ def register(commands: Any) -> None:
         usage=_USAGE,
         help="run a script or a launcher with the fixes applied",
         description="Runs a script, a module or a launcher such as torchrun with the fixes applied in every Python "
-        "process that it starts. On several nodes, use it on each.",
+        "process that it starts. On several nodes, use it on each. --loss and --shifts-labels declare what a loss of "
+        "your own is, as trainer.loss_is_scaled_for_ga and trainer.loss_shifts_labels do. --check runs "
+        "compatfix.check() when the script calls train(), prints the verdict and stops.",
     )
 
 
@@ -29,11 +35,13 @@ def launch(words: list[str]) -> int:
     """Become the command, so that its arguments, signals and exit status need no passing on."""
     import signal
 
+    settings, words = _settings(words)
     command = _command(words[1:] if words[:1] == ["--"] else words)
+    declarations.validate()
     catalogue.excluded_by_environment()  # a misspelt id stops here, not in each worker
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _STARTUP]
     paths = [_STARTUP, *(paths if any(paths) else ())]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join(paths)}
     try:
         if os.name == "nt":  # there exec returns to the shell at once
             import subprocess
@@ -45,6 +53,18 @@ def launch(words: list[str]) -> int:
         os.execve(command[0], command, environment)
     except OSError as error:
         raise CompatfixError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The variables that the leading flags stand for, and the words after them. Other flags are Python's."""
+    settings, words = {}, words[:]
+    while words and (flag := words[0].partition("="))[0] in _FLAGS:
+        variable, words = _FLAGS[flag[0]], words[1:]
+        takes_next = not flag[1] and variable != declarations.CHECK
+        value = (words.pop(0) if words else "") if takes_next else flag[2] if flag[1] else "yes"
+        declarations.meaning(variable, value or "nothing", flag[0])
+        settings[variable] = value
+    return settings, words
 
 
 def _command(words: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from compatfix.core.record import Fix
 from compatfix.errors import UnknownFixError
 
 # Each folder of `fixes` lists its modules. A fix's probe has the same place under `probes`.
-SUBJECTS = ("loss", "steps", "distributed", "checkpoints", "models", "data", "legacy")
+SUBJECTS = ("loss", "steps", "distributed", "checkpoints", "models", "data", "legacy", "runs")
 _PLACES = [f"{one}.{name}" for one in SUBJECTS for name in importlib.import_module(f"compatfix.fixes.{one}").MODULES]
 
 FIXES: tuple[Fix, ...] = tuple(importlib.import_module(f"compatfix.fixes.{place}").FIX for place in _PLACES)

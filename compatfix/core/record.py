@@ -25,6 +25,7 @@ SEVERITIES = {
 FAULT = "fault"  # every user of the release
 OLD_CODE = "old-code"  # only code that was written for an earlier release
 CLASH = "clash"  # packages that install together and then crash
+SERVICE = "service"  # not a fault, but what compatfix adds to every run; doctor leaves it out
 CHOICE = "choice"  # a changed default or a matter of taste: doctor reports it without failing, and nothing is patched
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from compatfix.core import catalogue
-from compatfix.core.record import SEVERITIES, Fix
+from compatfix.core.record import SERVICE, SEVERITIES, Fix
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span, Stack, Unpinned, caveats, parse, release
 
@@ -25,7 +25,7 @@ class Diagnosis:
 def diagnose(stack: Stack) -> list[Diagnosis]:
     """Every fix, worst first."""
     excluded = catalogue.excluded_by_environment()
-    found = [_diagnose(fix, stack, excluded) for fix in catalogue.FIXES]
+    found = [_diagnose(fix, stack, excluded) for fix in catalogue.FIXES if fix.kind != SERVICE]
     return sorted(found, key=lambda one: list(SEVERITIES).index(one.fix.severity))
 
 

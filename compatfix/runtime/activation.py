@@ -10,7 +10,7 @@ from functools import partial
 
 import wrapt
 
-from compatfix.core import catalogue, versions
+from compatfix.core import catalogue, declarations, versions
 from compatfix.core.record import CHOICE, Fix, Hook
 from compatfix.errors import PatchError
 from compatfix.report import APPLIED, DISPLACED, EXCLUDED, FAILED, NOT_NEEDED, PENDING, FixStatus, Report
@@ -21,6 +21,7 @@ from compatfix.runtime.state import process
 
 def apply(only: Iterable[str] | None, exclude: Iterable[str] | None, strict: bool) -> Report:
     """See `compatfix.apply`."""
+    declarations.validate()
     chosen = catalogue.with_requirements(catalogue.BY_ID if only is None else catalogue.ids(only))
     excluded = dict.fromkeys(catalogue.ids(exclude or ()), "by exclude=") | catalogue.excluded_by_environment()
     _await(hook.module for fix in catalogue.FIXES for hook in fix.hooks)
@@ -61,23 +62,24 @@ def status() -> Report:
     """See `compatfix.status`."""
     with process.lock:
         stack = _stack()
-        return Report(stack, tuple(_status(fix, stack) for fix in catalogue.FIXES))
+        both = (process.outside, process.latest)
+        changes = tuple(change for facts in both for change in facts.acted.values() if change)
+        warnings = tuple(warning for facts in both for warning in facts.alarms)
+        fixes = tuple(_status(fix, stack) for fix in catalogue.FIXES)
+        return Report(stack, fixes, process.latest.plan, changes, warnings)
 
 
 def announce() -> None:
-    """Log the one line that tells what is applied; as a warning, which shows by default, if numbers change."""
+    """Log the one line that says compatfix is on; as a warning, which shows by default, if numbers can change."""
     report = status()
     fixes = [catalogue.BY_ID[fix_id] for fix_id in report.ids(APPLIED, PENDING)]
     if not fixes:
         messages.say_once("nothing to patch", logging.INFO)
         return
-    stack = ", ".join(f"{name} {version}" for name, version in report.packages.items() if version)
-    line = f"patching {stack}: {', '.join(fix.id for fix in fixes)}."
-    line += "".join(f" Note: {remark}." for remark in versions.caveats(report.packages))
-    if any(fix.changes_numbers for fix in fixes):
-        messages.say_once(f"{line} Losses and gradient norms can differ from an unpatched run's.")
-    else:
-        messages.say_once(line, logging.INFO)
+    named = (f"{name} {version}" for name, version in report.packages.items() if version and name in versions.CORE[:2])
+    line = f"patching {', '.join(named)}: {len(fixes)} fixes. What they change in a run is said there."
+    remarks = "".join(f" Note: {remark}." for remark in versions.caveats(report.packages))
+    messages.say_once(line + remarks, logging.WARNING if any(fix.changes_numbers for fix in fixes) else logging.INFO)
 
 
 def _stack() -> dict[str, str | None]:
@@ -132,10 +134,12 @@ def _status(fix: Fix, stack: versions.Stack) -> FixStatus:
         state, detail = PENDING, f"until {fix.hooks[0].module} is imported"
     elif replaced := process.displaced(fix.id):
         state, detail = DISPLACED, f"other code replaced {', '.join(replaced)}"
-    elif reason := next((process.aside[one] for one in (fix.id, *fix.requires) if one in process.aside), ""):
+    elif reason := next(
+        (process.latest.aside[one] for one in (fix.id, *fix.requires) if one in process.latest.aside), ""
+    ):
         state, detail = EXCLUDED, f"stands aside: {reason}"
     else:
-        state, detail = APPLIED, ""
+        state, detail = APPLIED, process.latest.acted.get(fix.id) or process.outside.acted.get(fix.id, "")
     return FixStatus(fix.id, state, fix.affected(stack), detail)
 
 
@@ -189,5 +193,5 @@ def _undo() -> None:
 
 def _uninstall() -> None:
     _undo()
-    for kept in (process.failed, process.applied, process.aside):
+    for kept in (process.failed, process.applied, process.latest.aside):
         kept.clear()

@@ -23,7 +23,7 @@ def on_main_rank() -> bool:
 
 def say_once(message: str, level: int = logging.WARNING, any_rank: bool = False) -> None:
     """Log a message the first time that it comes up. `any_rank` is for what may befall one rank alone."""
-    if message not in process.said:
+    if message not in process.said and not process.on_trial:
         process.said.add(message)
         if any_rank or on_main_rank():
             logger.log(level, "compatfix: %s", message)
@@ -31,10 +31,17 @@ def say_once(message: str, level: int = logging.WARNING, any_rank: bool = False)
 
 def acted(fix_id: str, was: str = "", now: str = "") -> None:
     """Note that a fix changed an outcome. If the user should hear of it, say how it `was` and is `now`."""
-    acts = process.acted_in_run if process.runs else process.acted
+    acts = process.facts.acted
     acts.setdefault(fix_id, "")
     if was:
         sentence = f"{was} ({fix_id})" + (f"; {now}." if now else "")
         if sentence not in acts[fix_id]:
             acts[fix_id] = f"{acts[fix_id]} {sentence}".strip()
         say_once(sentence)
+
+
+def alarm(message: str, any_rank: bool = False) -> None:
+    """Warn of something wrong with the run, and keep it for the run's record. So it must name no path and no data."""
+    if message not in process.facts.alarms:
+        process.facts.alarms.append(message)
+    say_once(message, any_rank=any_rank)

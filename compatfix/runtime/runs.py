@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +13,7 @@ from compatfix.core.record import Hook
 from compatfix.errors import PatchError
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher, Wrapper, intercept
-from compatfix.runtime.state import process
+from compatfix.runtime.state import Facts, process
 
 if TYPE_CHECKING:
     from compatfix.runtime.protocols import Trainer
@@ -24,9 +24,9 @@ T = TypeVar("T")
 class Run(ExitStack):
     """One subscriber's part in one call of the training loop. What it enters is left when the loop ends."""
 
-    def __init__(self, trainer: Trainer, fix_ids: Iterable[str]) -> None:
+    def __init__(self, trainer: Trainer, fix_ids: Iterable[str], resumed_from: str | None = None) -> None:
         super().__init__()
-        self.trainer = trainer
+        self.trainer, self.resumed_from = trainer, resumed_from
         self.fix_ids = frozenset(fix_id for fix_id in fix_ids if fix_id in process.applied)
 
     def intercept(self, instance: object, name: str, wrapper: Wrapper) -> None:
@@ -55,7 +55,7 @@ def kept_for(owner: object, name: str) -> Any:
 def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "", quietly: bool = False) -> None:
     """Have `status()` say why these fixes leave the latest run alone, and say it once."""
     applied = sorted(fix_id for fix_id in fix_ids if fix_id in process.applied)
-    process.aside.update(dict.fromkeys(applied, reason))
+    process.latest.aside.update(dict.fromkeys(applied, reason))
     if applied:
         message = message or f"standing aside in this run ({', '.join(applied)}): {reason}."
         messages.say_once(message, logging.INFO if quietly else logging.WARNING)
@@ -86,28 +86,29 @@ def from_all_ranks(trainer: Trainer, value: T) -> list[T]:
     return values
 
 
-@contextmanager
-def _training(trainer: Trainer) -> Iterator[None]:
+def _training_loop(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+    checkpoint = args[2] if len(args) > 2 else kwargs.get("resume_from_checkpoint")
     if not process.runs:
-        process.aside, process.acted_in_run, process.plan = {}, {}, ""
+        process.latest = Facts()
     failed: dict[tuple[str, ...], str] = {}
     while True:
         with ExitStack() as started:
-            errors = _start(trainer, started, [key for key in process.subscribers if key not in failed])
+            errors = _start(trainer, started, [key for key in process.subscribers if key not in failed], checkpoint)
             reasons = from_all_ranks(trainer, {key: describe(error) for key, error in errors.items()})
             if not any(reasons):
-                yield
-                return
+                return stock(trainer, *args, **kwargs)
         # Subscribers' wrappers nest, so all are taken off, and those that work on every rank start again.
         for key, reason in (pair for one in reasons for pair in one.items() if pair[0] not in failed):
             failed[key] = reason
             give_up(key, reason, errors.get(key))
 
 
-def _start(trainer: Trainer, started: ExitStack[Any], keys: list[tuple[str, ...]]) -> dict[tuple[str, ...], Exception]:
+def _start(
+    trainer: Trainer, started: ExitStack[Any], keys: list[tuple[str, ...]], checkpoint: str | None
+) -> dict[tuple[str, ...], Exception]:
     errors = {}
     for key in keys:
-        run = started.enter_context(Run(trainer, key))
+        run = started.enter_context(Run(trainer, key, checkpoint))
         process.runs.append(run)
         run.callback(process.runs.remove, run)
         try:
@@ -127,7 +128,7 @@ def _train(patcher: Patcher, stock: Callable[..., Any], trainer: Trainer, /, *ar
 
 
 def _install(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_inner_training_loop", _training)
+    patcher.wrap(trainer_module.Trainer, "_inner_training_loop", _training_loop, takes=("resume_from_checkpoint",))
     patcher.wrap(trainer_module.Trainer, "train", partial(_train, patcher))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,18 @@ if TYPE_CHECKING:
     from compatfix.core.record import Hook
     from compatfix.runtime.patching import Patcher
     from compatfix.runtime.runs import Run
+
+
+class Facts:
+    """What happened in one run, or outside any."""
+
+    def __init__(self) -> None:
+        self.acted: dict[str, str] = {}  # the fixes that changed an outcome, each with what the user was told
+        self.aside: dict[str, str] = {}  # the applied fixes that left the run alone, each with the reason
+        self.alarms: list[str] = []
+        self.plan = ""  # in words
+        self.engine = ""
+        self.loss: dict[str, Any] = {}  # the plan's essentials, for the run's record
 
 
 class Process:
@@ -25,6 +38,7 @@ class Process:
         self.runs: list[Run] = []  # those in progress, innermost last
         self.kept: dict[tuple[int, str], Any] = {}  # by those runs, under the trainer's id and a name
         self.recorder: Any = None  # while Trainer computes a loss that is observed
+        self.on_trial = False  # check() is taking steps, of which nothing is said or kept
         self.reset()
 
     def reset(self) -> None:
@@ -32,14 +46,18 @@ class Process:
         self.versions: dict[str, str | None] = {}
         self.wanted: set[str] = set()
         self.strict: set[str] = set()
-        self.excluded: dict[str, str] = {}  # these three hold the reason, by fix id
+        self.excluded: dict[str, str] = {}  # these two hold the reason, by fix id
         self.failed: dict[str, str] = {}
-        self.aside: dict[str, str] = {}  # applied fixes that left the latest run alone
         self.applied: dict[str, list[Patcher]] = {}
         self.said: set[str] = set()
-        self.acted: dict[str, str] = {}  # what fixes changed outside a run, such as while a model was loaded
-        self.acted_in_run: dict[str, str] = {}  # and in the latest run
-        self.plan = ""  # the latest run's, in words
+        self.outside = Facts()  # such as while a model was loaded
+        self.latest = Facts()  # of the latest run
+        self.histories: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by trainer
+
+    @property
+    def facts(self) -> Facts:
+        """Where what happens now belongs."""
+        return self.latest if self.runs else self.outside
 
     def displaced(self, fix_id: str) -> list[str]:
         """The attributes of this fix that other code has replaced."""

@@ -83,7 +83,7 @@ class Evaluation(Scaler):
         multiplier = setting.multiplier(sighting)
         undo = 1 / multiplier if EVAL_RANKS in setting.parts else 1
         if found is None or found.kind != COUNTED:
-            if undo == 1 or not (found or setting.owners.scaled is False or sighting.count is None):
+            if undo == 1 or not (found or setting.owners.declared is False or sighting.count is None):
                 return loss
             messages.acted(EVAL_RANKS, f"The eval loss was {multiplier}× too large", "it is now the batch's mean")
             return loss * undo

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from compatfix.core import declarations
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime import functions, models
 from compatfix.runtime.patching import Patcher
@@ -57,14 +58,24 @@ class Owners:
         self.library_trainer = _package(trainer.compute_loss) in ("trl", "llamafactory")
         self.loss_func = getattr(trainer, "compute_loss_func", None)
         self.scaled: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
+        own_loss = self.users_code and not self.known and not self.library_trainer and self.loss_func is None
+        # A variable speaks of the user's own loss, so it says nothing of a library's that the user's code hands back.
+        self.scaled_by_variable = declarations.read(declarations.LOSS) if own_loss and self.scaled is None else None
         self.opted_out = _opted_out(trainer, model)
         declared = (getattr(owner, "loss_shifts_labels", None) for owner in (trainer, self.loss_func, model))
         self.shifts: bool | None = next((one for one in declared if one is not None), self.known and self.known.shifts)
+        if self.shifts is None and (own_loss or callable(self.loss_func)):
+            self.shifts = declarations.read(declarations.SHIFTS)
         adapters = getattr(trainer.model, "peft_config", None)
         self.adalora = isinstance(adapters, dict) and any(hasattr(one, "orth_reg_weight") for one in adapters.values())
         self.name = f"{type(trainer).__name__}.compute_loss" if self.overridden else f"{type(model).__name__}'s loss"
         if callable(self.loss_func) and not self.overridden:
             self.name = "compute_loss_func"
+
+    @property
+    def declared(self) -> bool | None:
+        """Whether the user's own loss is said to be scaled for accumulation."""
+        return self.scaled_by_variable if self.scaled is None else self.scaled
 
     def model_code(self) -> list[Callable[..., Any]]:
         """The functions of the user's own that may compute the model's loss."""

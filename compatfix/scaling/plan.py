@@ -159,9 +159,9 @@ def _for_users_loss(setting: Setting, evidence: Evidence) -> Plan:
     def scaled(why: str, factor: float = 1) -> Plan:
         return replace(setting.left(why), kind=SCALED, factor=factor)
 
-    if owners.scaled is False:
+    if owners.declared is False:
         return mean("declared", declared_targets(owners, evidence.batch) or ROWS)
-    if owners.scaled or owners.loss_func is not None:
+    if owners.declared or owners.loss_func is not None:
         if not quirks.draws_windows and functions.reads(owners.compute_loss, COUNT):
             return setting.left(f"this release has no {COUNT} to scale it by")
         whole = setting.engine.sharing == setting.engine.replicas == 1

@@ -20,7 +20,8 @@ def tell(
     setting: Setting, plan: Plan, evidence: Evidence | None, window: Window | None, stock: tuple[float, float]
 ) -> None:
     """`stock` is what the release would have multiplied the loss by: in the gradient, and in the log."""
-    process.plan = str(plan)
+    process.latest.plan, process.latest.engine = str(plan), plan.engine
+    process.latest.loss = {"library": plan.library, "kind": plan.kind, "over": plan.targets and plan.targets.kind}
     messages.say_once(f"plan: {plan}", logging.INFO)
     if plan.kind == LEFT:
         _tell_left(setting, plan)
@@ -36,9 +37,7 @@ def tell(
         _tell_counted(setting, plan, window, stock[0])
     if plan.kind == SCALED and evidence and window:
         _ask_about_count(setting, plan, evidence, window)
-    if not plan.library and setting.owners.shifts is None:
-        runs.stand_aside([TOKEN_COUNT, ROUTER], f"{plan.loss} is not a library's own loss", quietly=True)
-    elif evidence and evidence.library and evidence.library.added and not plan.added_factor:
+    if evidence and evidence.library and evidence.library.added and not plan.added_factor:
         runs.stand_aside([ROUTER], f"under {plan.engine} the router's loss cannot be told from the rest")
 
 
@@ -107,7 +106,7 @@ def _ask_about_count(setting: Setting, plan: Plan, evidence: Evidence, window: W
     owners, labels = setting.owners, window.batch.labels
     if owners.known or evidence.count is None or not evidence.stock_count:
         return
-    if plan.ranks > 1 and owners.scaled is None and not any(one.through_trainer for one in evidence.others):
+    if plan.ranks > 1 and owners.declared is None and not any(one.through_trainer for one in evidence.others):
         messages.say_once(
             f"{plan.loss} is given the count of all ranks, and compatfix cannot tell whether it also multiplies by "
             "their number, as it must. It is left so; `trainer.loss_is_scaled_for_ga = True` confirms that."

@@ -18,8 +18,26 @@ def _start() -> None:
             from compatfix.runtime import activation
 
             activation.apply_at_startup()
+            _check_in_place_of_training()
         except Exception as error:
             sys.stderr.write("compatfix: the fixes are not applied in " + sys.executable + ": " + str(error) + "\n")
+
+
+def _check_in_place_of_training() -> None:
+    import wrapt
+
+    from compatfix.core import declarations
+    from compatfix.runtime.patching import Patcher
+
+    def train(*args: object, **kwargs: object) -> object:
+        from compatfix.checking import instead
+
+        return instead.train(*args, **kwargs)  # type: ignore[arg-type]
+
+    if declarations.read(declarations.CHECK):
+        wrapt.register_post_import_hook(
+            lambda module: Patcher().wrap(module.Trainer, "train", train), "transformers.trainer"
+        )
 
 
 def _run_the_hidden_sitecustomize() -> None:

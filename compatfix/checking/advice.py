@@ -1,0 +1,66 @@
+"""What to do about a step that differs from one batch's."""
+
+from __future__ import annotations
+
+from compatfix.runtime import functions
+from compatfix.runtime.protocols import Trainer
+from compatfix.runtime.state import process
+from compatfix.scaling import ACCUMULATION
+from compatfix.scaling.owners import Owners
+
+INHERENT = (
+    "That is inherent in a loss whose mean does not split over rows, as with class weights, where each micro-batch is "
+    "divided by its own sum of weights, or with in-batch negatives. No declaration removes it."
+)
+_UNKNOWN_FAULT = "The loss is upstream's own, and no fix covers this. Please report it with `compatfix doctor --json`."
+
+
+def near(factor: float, expected: float) -> bool:
+    """Whether a measured factor is that one."""
+    return 0.8 < factor / expected < 1.25
+
+
+def has_own_code(trainer: Trainer) -> bool:
+    """Whether the user's code has a part in the loss or the step."""
+    owners = Owners(trainer)
+    return owners.users_code or callable(owners.loss_func) or not functions.is_upstream(trainer.training_step)
+
+
+def runs_own_backward(trainer: Trainer) -> bool:
+    """Whether `training_step` is the user's, and does not leave the backward pass to upstream's."""
+    return not functions.is_upstream(trainer.training_step) and functions.mentions(trainer.training_step, "backward")
+
+
+def for_factor(trainer: Trainer, gradient: float, logged: float, parts: int) -> str:
+    """For an error of scale. The advice ends in the line to add."""
+    apply = "" if ACCUMULATION in process.applied else "compatfix.apply(); "
+    if not has_own_code(trainer):
+        return "The loss is upstream's own. Mend it with: compatfix.apply()" if apply else _UNKNOWN_FAULT
+    if runs_own_backward(trainer):
+        return "Your training_step runs its own backward pass, so it must divide by the accumulation steps itself."
+    for scaled, factor, what in (
+        (False, parts, "one micro-batch's mean"),
+        (True, 1 / parts, "scaled already, or a sum"),
+    ):
+        if near(gradient, factor) or near(logged, factor):
+            flag = f"`compatfix run --loss {'scaled' if scaled else 'mean'}`"
+            return f"Your loss is {what}. Use {flag}, or mend it with: {apply}trainer.loss_is_scaled_for_ga = {scaled}"
+    return for_direction(trainer, None)
+
+
+def for_direction(trainer: Trainer, shifts: bool | None) -> str:
+    """For wrong weights among the micro-batches. `shifts` is the declaration that was seen to mend them, if any."""
+    if shifts is not None:
+        return (
+            "Your loss is a mean over labels, of which the micro-batches hold different numbers. Use `compatfix run "
+            f"--shifts-labels {'yes' if shifts else 'no'}`, or mend it with: trainer.loss_shifts_labels = {shifts}"
+        )
+    if has_own_code(trainer):
+        return (
+            "Either your loss weighs micro-batches equally although they hold different numbers of targets (set "
+            "trainer.loss_is_scaled_for_ga = False, and check again), or it does not split over rows, as with "
+            "in-batch negatives."
+        )
+    if ACCUMULATION not in process.applied:
+        return "The micro-batches are weighted wrongly. Mend it with: compatfix.apply()"
+    return "The loss does not split over rows (a router's loss, in-batch negatives), or depends on the padding."

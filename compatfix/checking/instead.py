@@ -1,0 +1,21 @@
+"""`compatfix run --check`: where the script calls `train()`, check its trainer and stop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from compatfix.checking import check
+from compatfix.runtime import messages
+from compatfix.runtime.protocols import Trainer
+from compatfix.runtime.state import process
+
+
+def train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `Trainer.train`, through which the check's own trial steps come too."""
+    if process.on_trial:
+        return stock(trainer, *args, **kwargs)
+    verdict = check(trainer)
+    if messages.on_main_rank():
+        print(verdict, flush=True)
+    raise SystemExit(0 if verdict.ok else 1)

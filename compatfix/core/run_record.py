@@ -1,0 +1,44 @@
+"""The format of `compatfix.json`, which a run writes and doctor reads. docs/run-record.md describes it."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from compatfix.errors import CompatfixError
+
+NAME = "compatfix.json"
+SCHEMA = 1
+_LIMIT = 4 * 2**20  # bytes
+
+
+def is_wanted() -> bool:
+    """Whether COMPATFIX_RECORD leaves it on."""
+    return os.environ.get("COMPATFIX_RECORD", "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def read(path: Path) -> dict[str, Any]:
+    """A record. One that has only the required keys is given its one part."""
+    if path.stat().st_size > _LIMIT:
+        raise CompatfixError(f"{NAME} is larger than {_LIMIT // 2**20} MiB")
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CompatfixError(f"{NAME} is not JSON: {error}") from error
+    if not isinstance(record, dict) or type(record.get("schema")) is not int:
+        raise CompatfixError(f"{NAME} has no schema number")
+    if record["schema"] > SCHEMA:
+        raise CompatfixError(f"{NAME} has schema {record['schema']}, which needs a newer compatfix")
+    parts = record.get("parts") or [{key: value for key, value in record.items() if key != "schema"}]
+    if not isinstance(parts, list) or not all(map(_is_part, [record, *parts])):
+        raise CompatfixError(f"{NAME} has a value of the wrong type")
+    return {**record, "parts": parts}
+
+
+def _is_part(part: object) -> bool:
+    if not isinstance(part, dict) or not isinstance(part.get("packages", {}), dict):
+        return False
+    lists = [part.get(key, []) for key in ("applied", "aside", "mended", "warnings")]
+    return all(isinstance(one, list) and all(isinstance(text, str) for text in one) for one in lists)

@@ -1,0 +1,1 @@
+"""The probes of the watch and the record."""

@@ -1,0 +1,57 @@
+"""Trainable layers get a gradient.
+
+Many rightly get none: an expert or a tower that did not run, a pooler whose output nobody reads. What shows a cut is
+that layers ran and got none, and the next layer that got one was given an input without a gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from compatfix.runtime.protocols import Module
+from compatfix.watch.sample import Call, StepSample, listed
+
+_MORE_THAN_A_POOLER = 3  # modules
+
+
+@contextmanager
+def tracing(model: Module, calls: list[Call]) -> Iterator[None]:
+    """Note the order in which the model's trainable modules first run. The hook is torch's, and not on the model."""
+    waiting = {}
+    for prefix, module in model.named_modules():
+        own = [name for name, weight in module._parameters.items() if weight is not None and weight.requires_grad]
+        if own:
+            waiting[id(module)] = tuple(f"{prefix}.{name}".lstrip(".") for name in own)
+
+    def entering(module: Module, args: tuple[Any, ...]) -> None:
+        if tensors := waiting.pop(id(module), None):
+            floating = [one for one in args if isinstance(one, torch.Tensor) and one.is_floating_point()]
+            calls.append(Call(tensors, bool(floating) and not any(one.requires_grad for one in floating)))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(entering):
+        yield
+
+
+def breach(steps: list[StepSample]) -> str | None:
+    """The warning, for layers that got no gradient in any step."""
+    graded = set().union(*(step.with_gradient for step in steps))
+    starved: list[Call] = []
+    anything_before = False
+    for call in steps[0].calls:
+        if graded.isdisjoint(call.tensors):
+            starved.append(call)
+            continue
+        if call.cut and len(starved) >= (_MORE_THAN_A_POOLER if anything_before else 1):
+            names = [name for one in starved for name in one.tensors]
+            return (
+                f"{len(names)} trainable tensors take part in the forward pass and get no gradient: {listed(names)}. "
+                f"The graph is cut before {call.tensors[0]}. Remove the `detach()` or `no_grad` there; with gradient "
+                "checkpointing behind frozen inputs, call `model.enable_input_require_grads()`. If it is meant, "
+                "freeze them with `requires_grad_(False)`."
+            )
+        starved, anything_before = [], True
+    return None
