@@ -1,4 +1,4 @@
-"""From 4.47.1 Trainer gives the label count to any `forward` with `**kwargs`. The composite models hand it on to their
+"""From 4.47 Trainer gives the label count to any `forward` with `**kwargs`. The composite models hand it on to their
 encoder, and their own loss is a plain mean.
 """
 
@@ -38,8 +38,8 @@ FIX = Fix(
     symptom="\"TypeError: ViTModel.forward() got an unexpected keyword argument 'num_items_in_batch'\".",
     remedy="Trainer does not give these models the count.",
     upstream=issue(36744),
-    # 4.48.0, like 4.47.0, has the test the wrong way round and gives such a model no count.
-    affects=({"transformers": Span("4.47.1", "4.48.0")}, {"transformers": Span("4.48.1", "4.50.0")}),
+    # On 4.47.0 and 4.48.0 the stock training_step drops the count. A subclass's hands it on, as does the mended one.
+    affects=({"transformers": Span("4.47.0", "4.50.0")},),
     hooks=(Hook("transformers.trainer", _patch),),
     requires=("gradient-accumulation",),
     only_if="the model is an EncoderDecoderModel, or its vision or speech kind",

@@ -1,7 +1,8 @@
-"""Train a ViT with a BERT decoder for one step."""
+"""Train a ViT with a BERT decoder for one step, and give its trainer a label count as a subclass would."""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -21,4 +22,11 @@ def captioner() -> Any:
 
 def probe() -> Finding:
     rows = [{"pixel_values": torch.randn(3, 8, 8), "labels": row["labels"]} for row in data.tokens(2)]
-    return crashes(training.trainer_for(captioner(), rows, max_steps=1).train, "'num_items_in_batch'", "it trains")
+    trainer = training.trainer_for(captioner(), rows, max_steps=1)
+
+    def train() -> None:
+        trainer.train()
+        if "num_items_in_batch" in inspect.signature(trainer.compute_loss).parameters:
+            trainer.compute_loss(trainer.model, data.collate(rows), num_items_in_batch=torch.tensor(2 * data.WIDTH))
+
+    return crashes(train, "'num_items_in_batch'", "it trains")
