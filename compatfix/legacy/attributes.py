@@ -1,17 +1,15 @@
-"""Old names as attributes of TrainingArguments: read, assigned, or declared again as a subclass's fields."""
+"""Old names as attributes of TrainingArguments, read or assigned. A name that a subclass has is left alone."""
 
 from __future__ import annotations
 
 import dataclasses
-import dis
-import inspect
 import os
-import sys
+import weakref
 from typing import Any
 
 from compatfix.legacy.renames import Removed, translate
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher, Wrapper
 
 # How the old value follows from its successor's, where it is not simply the same.
 _BACKWARDS: dict[str, Any] = {
@@ -20,73 +18,102 @@ _BACKWARDS: dict[str, Any] = {
     "adafactor": lambda optim: optim == "adafactor",
     "include_inputs_for_metrics": lambda included: "inputs" in included,
 }
-_SAME = ("evaluation_strategy", "no_cuda")
+_SAME = ("evaluation_strategy", "no_cuda", "max_seq_length")
 
 
-class _OldName:
-    """Gives an old attribute's value. A `__getattr__` would do, but it slows the reading of every other attribute."""
-
-    def __init__(self, holder: Any, row: Removed) -> None:
-        self._holder, self._row = holder, row
-
-    def __get__(self, arguments: Any, owner: Any) -> Any:
-        row, name = self._row, self._row.old
-        mixins = super(self._holder, owner if arguments is None else arguments)
-        if hasattr(mixins, name):
-            return getattr(mixins, name)
-        if arguments is None or hasattr(owner, "__getattr__") or not _is_plain_read(sys._getframe(1)):
-            raise AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
-        successor = f"it is {row.new} now" if row.new else "it is gone"
-        messages.say_once(f"{owner.__name__}.{name} is read, and from transformers {row.since} {successor}.")
-        if name == "logging_dir":
-            return os.path.join(arguments.output_dir, "runs")
-        if name in _BACKWARDS:
-            return _BACKWARDS[name](getattr(arguments, row.new))
-        return getattr(arguments, row.new) if name in _SAME else row.default
+def defines(cls: type, name: str) -> bool:
+    """Whether the class or a parent has the name as an attribute, a field or a parameter of `__init__`."""
+    if name in getattr(cls, "__dataclass_fields__", ()) or any(name in vars(parent) for parent in cls.__mro__):
+        return True
+    inits = (vars(parent).get("__init__") for parent in cls.__mro__[:-1])
+    return any(name in functions.signature(init).parameters for init in inits if init)
 
 
-def _names(arguments: Any) -> list[str]:
-    """`dir()`, without the old names that were not given."""
-    names = object.__dir__(arguments)
-    return [name for name in names if not isinstance(inspect.getattr_static(arguments, name, None), _OldName)]
+def as_stock(holder: Any, instance: object, name: str) -> Any:
+    """What a failed lookup comes to without the `__getattr__` that `holder` was given: a mixin's, or the error."""
+    later = getattr(super(holder, instance), "__getattr__", None)
+    return later(name) if later else object.__getattribute__(instance, name)
 
 
-def install(patcher: Patcher, arguments_class: Any, rows: dict[str, Removed]) -> None:
-    """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
+class Attributes:
+    """The old names of one class of arguments and its subclasses."""
 
-    def assign(arguments: Any, name: str, value: Any) -> None:
-        super(arguments_class, arguments).__setattr__(name, value)
-        row = rows.get(name)
-        if not (row and row.new and not row.key and patcher.on and name not in arguments.__dataclass_fields__):
-            return
-        if name == "warmup_ratio" and arguments.warmup_steps >= 1:
-            return  # a number of steps always won
-        new = translate(row, value, {}, f"{type(arguments).__name__}.{name}")
-        if not new and name in _BACKWARDS and _BACKWARDS[name](getattr(arguments, row.new)):  # it is being turned off
-            new = {row.new: _default(arguments.__dataclass_fields__[row.new])}
-        vars(arguments).update(new)
+    def __init__(self, rows: dict[str, Removed]) -> None:
+        self._rows = rows
+        self._being_made: list[int] = []
+        self._set_by_class: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
-    def post_init(stock: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> Any:
-        fields = arguments.__dataclass_fields__
-        for row in (row for name, row in rows.items() if name in fields and row.new in fields):
-            # A default of the old field must not beat a successor that was set.
-            is_set = getattr(arguments, row.new) != _default(fields[row.new])
-            if not is_set or getattr(arguments, row.old) != _default(fields[row.old]):
-                given = {row.new: getattr(arguments, row.new)} if is_set else {}
-                vars(arguments).update(translate(row, getattr(arguments, row.old), given, type(arguments).__name__))
-        return stock(arguments, *args, **kwargs)
+    def _is_own(self, cls: type, name: str) -> bool:
+        return name in self._set_by_class.get(cls, ()) or defines(cls, name)
 
-    old_names = {name: _OldName(arguments_class, row) for name, row in rows.items()}
-    for name, value in {"__dir__": _names, "__setattr__": assign, **old_names}.items():
-        if name not in vars(arguments_class):
-            patcher.set(arguments_class, name, value)
-    patcher.wrap(arguments_class, "__post_init__", post_init)
+    def making(self, init: Wrapper) -> Wrapper:
+        """Extend a wrapper of `__init__`: what a class assigns while it is made is an attribute of its own."""
+
+        def wrapper(stock: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
+            self._being_made.append(id(arguments))
+            try:
+                init(stock, arguments, *args, **kwargs)
+            finally:
+                self._being_made.remove(id(arguments))
+            if id(arguments) not in self._being_made:
+                self._mention_unread(arguments)
+
+        return wrapper
+
+    def _mention_unread(self, arguments: Any) -> None:
+        """A subclass may have declared the name to change upstream's default, or for itself. There is no telling."""
+        fields, values = arguments.__dataclass_fields__, vars(arguments)
+        for name, row in self._rows.items():
+            asks = name in values and row.new in fields and values[name] not in (None, row.default)
+            if asks and values.get(row.new) == _default(fields[row.new]) and self._is_own(type(arguments), name):
+                messages.say_once(
+                    f"{type(arguments).__name__} has a {name} of its own, which is left alone. {row.release} does not "
+                    f"read it: if it is meant for Trainer, set {row.new}."
+                )
+
+    def install(self, patcher: Patcher, holder: Any) -> None:
+        """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
+        rows = self._rows
+
+        def read(arguments: Any, name: str) -> Any:
+            cls = type(arguments)
+            if name in rows and not hasattr(super(holder, arguments), "__getattr__") and not self._is_own(cls, name):
+                from compatfix.runtime import introspection
+
+                if cls.__getattr__ is read and introspection.is_plain_read():
+                    return _old_value(arguments, rows[name])
+            return as_stock(holder, arguments, name)
+
+        def assign(arguments: Any, name: str, value: Any) -> None:
+            is_new = name in rows and name not in vars(arguments)
+            super(holder, arguments).__setattr__(name, value)
+            if is_new and id(arguments) in self._being_made:
+                self._set_by_class.setdefault(type(arguments), set()).add(name)
+            elif name in rows and patcher.on and not self._is_own(type(arguments), name):
+                _pass_on(arguments, rows[name], value)
+
+        for name, method in {"__getattr__": read, "__setattr__": assign}.items():
+            if name not in vars(holder):
+                patcher.set(holder, name, method)
 
 
-def _is_plain_read(frame: Any) -> bool:
-    """Whether the code says `args.name`. Code that asks with `hasattr` or `getattr` adapts to the release itself."""
-    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    return steps[-1].opname in ("LOAD_ATTR", "LOAD_METHOD")
+def _old_value(arguments: Any, row: Removed) -> Any:
+    successor = f"it is {row.new} now" if row.new else "it is gone"
+    messages.say_once(f"{type(arguments).__name__}.{row.old} is read, and from {row.release} {successor}.")
+    if row.old == "logging_dir":
+        return os.path.join(arguments.output_dir, "runs")
+    if row.old in _BACKWARDS:
+        return _BACKWARDS[row.old](getattr(arguments, row.new))
+    return getattr(arguments, row.new) if row.old in _SAME else row.default
+
+
+def _pass_on(arguments: Any, row: Removed, value: Any) -> None:
+    if not row.new or row.key or (row.old == "warmup_ratio" and arguments.warmup_steps >= 1):
+        return  # a number of steps always won over a ratio
+    new = translate(row, value, {}, f"{type(arguments).__name__}.{row.old}")
+    if not new and row.old in _BACKWARDS and _BACKWARDS[row.old](getattr(arguments, row.new)):  # it is turned off
+        new = {row.new: _default(arguments.__dataclass_fields__[row.new])}
+    vars(arguments).update(new)
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

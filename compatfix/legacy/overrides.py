@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher, Proxy, Shadow, Wrapper
+from compatfix.runtime.patching import Patcher, Proxy, Wrapper
 
-_WITHHELD = "_compatfix_withheld_"
+# While an old override runs: what it was not given, by the trainer's id and the method. A trainer may be pickled then.
+_WITHHELD: dict[tuple[int, str], dict[str, Any]] = {}
 
 
 class Added(NamedTuple):
@@ -61,7 +63,8 @@ def install(patcher: Patcher, trainer_class: Any, table: tuple[Added, ...]) -> N
         """A wrapper for the function, if it may need one. A call that fits passes through it."""
         signature = functions.signature(function)
         lacking = [row for row in rows[method] if row.parameter not in signature.parameters]
-        return partial(_call_old, name, signature, orders[method], lacking, trainer) if lacking else None
+        bound_to = None if trainer is None else weakref.ref(trainer)  # the trainer holds the wrapper
+        return partial(_call_old, name, signature, orders[method], lacking, bound_to) if lacking else None
 
     def adapt(trainer: Any) -> None:
         for method in rows:
@@ -101,13 +104,13 @@ def _call_old(
 ) -> Any:
     if _binds(signature, args, kwargs):
         return function(*args, **kwargs)
-    trainer, order = (args[0], order) if bound_to is None else (bound_to, order[1:])
+    trainer, order = (args[0], order) if bound_to is None else (bound_to(), order[1:])
     names = {row.parameter for row in lacking}
     withheld = {key: value for key, value in (*zip(order, args), *kwargs.items()) if key in names}
     old_args = [value for key, value in zip(order, args) if key not in names]
     old_kwargs = {key: value for key, value in kwargs.items() if key not in names}
     during = lacking[0].during
-    context = during(trainer) if during else Shadow(trainer, _WITHHELD + lacking[0].method, withheld)
+    context = during(trainer) if during else _withholding((id(trainer), lacking[0].method), withheld)
     if context is None or not _binds(signature, old_args, old_kwargs):
         return function(*args, **kwargs)  # the error that the release gives
     spelling = ", ".join(f"{row.parameter}=None" for row in lacking)
@@ -119,9 +122,22 @@ def _call_old(
         return function(*old_args, **old_kwargs)
 
 
+@contextmanager
+def _withholding(key: tuple[int, str], values: dict[str, Any]) -> Iterator[None]:
+    outer = _WITHHELD.get(key, {})
+    _WITHHELD[key] = {**outer, **values}
+    try:
+        yield
+    finally:
+        if outer:
+            _WITHHELD[key] = outer
+        else:
+            _WITHHELD.pop(key, None)
+
+
 def _hand_on(order: list[str], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps upstream's method: gives it what was kept from the old override that is calling it."""
-    withheld = vars(args[0]).get(_WITHHELD + stock.__name__)
+    withheld = _WITHHELD and _WITHHELD.get((id(args[0]), stock.__name__))
     if not withheld:
         return stock(*args, **kwargs)
     given = dict(zip([name for name in order[1:] if name not in withheld], args[1:]))

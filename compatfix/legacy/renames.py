@@ -30,6 +30,12 @@ class Removed(NamedTuple):
     key: str = ""
     harmless: Any = ()
     advice: str = ""
+    package: str = "transformers"
+
+    @property
+    def release(self) -> str:
+        """The first release without it, in words."""
+        return f"{self.package} {self.since}"
 
 
 def _ratio(ratio: float) -> float:
@@ -93,7 +99,7 @@ _UNSET = {"warmup_steps": 0}
 
 def in_this_release(table: tuple[Removed, ...]) -> dict[str, Removed]:
     """The rows whose argument the imported release no longer has, by old name."""
-    return {row.old: row for row in table if loaded_in("transformers", Span(row.since))}
+    return {row.old: row for row in table if loaded_in(row.package, Span(row.since))}
 
 
 def translate(row: Removed, value: Any, given: Mapping[str, Any], caller: str) -> dict[str, Any]:
@@ -101,14 +107,14 @@ def translate(row: Removed, value: Any, given: Mapping[str, Any], caller: str) -
     if not row.new:
         if value != row.default and row.harmless is not ANY and value not in row.harmless:
             raise OldArgumentError(
-                f"{caller}: transformers {row.since} removed {row.old}, and ignoring {row.old}={value!r} could "
+                f"{caller}: {row.release} removed {row.old}, and ignoring {row.old}={value!r} could "
                 f"change training or lose output: {row.advice}."
             )
         effect = row.advice if row.harmless is ANY and row.advice else "it has no effect, so leave it out"
-        messages.say_once(f"{caller}: transformers {row.since} removed {row.old}; {effect}.")
+        messages.say_once(f"{caller}: {row.release} removed {row.old}; {effect}.")
         return {}
     spelling = f'{row.new}={{"{row.key}": ...}}' if row.key else row.new
-    messages.say_once(f"{caller}: {row.old} is {spelling} from transformers {row.since}, and is passed on as that.")
+    messages.say_once(f"{caller}: {row.old} is {spelling} from {row.release}, and is passed on as that.")
     current = given.get(row.new)
     # no_cuda=False with use_cpu=True is no contradiction: the old flag was only ever read when it was set.
     if value is None or (row.type is not object and value == row.default):

@@ -1,9 +1,11 @@
 """Code written for an earlier release."""
 
 import dataclasses
+import gc
 import inspect
 import json
 import runpy
+import weakref
 from pathlib import Path
 from types import MethodType
 
@@ -184,14 +186,73 @@ def test_what_cannot_be_honoured_is_refused(given, message):
 
 
 @renamed
-def test_old_names_as_fields_and_assignments():
-    compatfix.apply()
-
+def test_a_subclass_keeps_its_own_field_attribute_and_parameter(said):
     @dataclasses.dataclass
-    class Defaults(TrainingArguments):
+    class Field(TrainingArguments):
         warmup_ratio: float = 0.5
 
-    assert [Defaults("out", **given).get_warmup_steps(10) for given in ({}, {"warmup_steps": 2})] == [5, 2]
+    class Parameter(TrainingArguments):
+        def __init__(self, *args, warmup_ratio=0.5, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.warmup_ratio = warmup_ratio
+
+    class Attribute(TrainingArguments):
+        def __post_init__(self):
+            self.warmup_ratio = 0.5
+            super().__post_init__()
+
+    compatfix.apply()
+    for cls in (Field, Parameter, Attribute):
+        made = cls("out")
+        assert (made.warmup_ratio, made.warmup_steps) == (0.5, 0)
+        made.warmup_ratio = 0.25
+        assert (made.warmup_ratio, made.warmup_steps) == (0.25, 0)
+        assert len(said(f"{cls.__name__} has a warmup_ratio of its own")) == 1
+
+
+def test_introspection_gives_what_it_gives_unpatched():
+    def seen():
+        classes = (TrainingArguments, ConfigBefore, Trainer, transformers.Seq2SeqTrainer)
+        inits = [cls.__init__ for cls in classes]
+        names = [[name for name in dir(cls) if not name.startswith("__")] for cls in classes]
+        return names, [(one.__code__.co_varnames, inspect.getfullargspec(one)) for one in inits]
+
+    stock = seen()
+    compatfix.apply(only=["old-training-arguments", "old-trainer-arguments", "old-method-overrides"])
+    assert seen() == stock
+
+
+def old_log(logs):
+    pass
+
+
+def test_a_trainer_with_an_old_function_is_freed_by_del():
+    def trained():
+        trainer = training.trainer_for(models.llama(), data.tokens(2), max_steps=1)
+        trainer.log = old_log
+        trainer.train()
+        return weakref.ref(trainer)
+
+    compatfix.apply(only=["old-method-overrides", "old-callback-arguments", "old-trainer-arguments"])
+    trained()  # the first run's imports hold on to frames
+    gc.disable()
+    assert trained()() is None
+
+
+@pytest.mark.on(transformers=("4.47.0",))
+def test_nothing_is_kept_on_a_trainer_while_an_old_override_runs():
+    class Old(Trainer):
+        def log(self, logs):
+            assert not [name for name in vars(self) if "compatfix" in name]
+            super().log(logs)
+
+    compatfix.apply(only=["old-method-overrides"])
+    training.trainer_for(models.llama(), data.tokens(2), Old, max_steps=1).train()
+
+
+@renamed
+def test_old_names_can_be_assigned():
+    compatfix.apply()
     made = TrainingArguments("out")
     made.warmup_ratio = 0.3
     assert made.get_warmup_steps(10) == 3
@@ -242,11 +303,8 @@ def test_tokenizer(seq2seq):
     arguments, tokenizer = training.arguments(cls=transformers.Seq2SeqTrainingArguments), models.llama().config
     trainer = cls(models.llama(), arguments, tokenizer=tokenizer)
     assert trainer.tokenizer is trainer.processing_class is tokenizer
-    trainer = cls(models.llama(), arguments)
-    trainer.tokenizer = str.split  # nothing that Trainer could save
-    assert (trainer.tokenizer, trainer.processing_class) == (str.split, None)
-    trainer.tokenizer = tokenizer
-    assert trainer.processing_class is tokenizer
+    trainer.tokenizer = teacher = models.llama().config
+    assert trainer.tokenizer is teacher and trainer.processing_class is tokenizer
     with pytest.raises(compatfix.OldArgumentError, match="tokenizer and processing_class"):
         cls(models.llama(), arguments, tokenizer=tokenizer, processing_class=object())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core.record import CLASH, Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.runtime.patching import Patcher
 
@@ -30,7 +30,7 @@ FIX = Fix(
     summary="Making a Trainer crashes in Accelerator().",
     symptom="\"Accelerator.__init__() got an unexpected keyword argument 'dispatch_batches'\".",
     remedy="The options are passed on in a DataLoaderConfiguration.",
-    upstream=source("transformers", "4.39.3", "trainer.py"),
+    upstream=issue(34699),
     affects=({"transformers": Span(fixed="4.40.0"), "accelerate": Span("1.0.0")},),
     hooks=(Hook("accelerate.accelerator", _patch),),
     kind=CLASH,

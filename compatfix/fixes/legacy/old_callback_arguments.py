@@ -17,7 +17,7 @@ def _asks_for(function: Any, name: str) -> bool:
     """Whether the function has this parameter, or looks the name up in its `**kwargs`."""
     body = function.__code__
     arguments = inspect.getargs(body)
-    return name in arguments.args or (name in body.co_consts and functions.reads(function, arguments.varkw or name))
+    return name in arguments.args or bool(arguments.varkw and name in body.co_consts)
 
 
 def _old_method(callback: Any, event: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Arguments that TrainingArguments has renamed or dropped. The table is in `old_code/renames.py`."""
+"""Arguments that TrainingArguments has renamed or dropped. The table is in `legacy/renames.py`."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ def _patch(patcher: Patcher, module: Any) -> None:
     from compatfix.legacy import arguments, attributes
 
     rows = _rows()
-    arguments.in_every_subclass(patcher, module.TrainingArguments, lambda init: arguments.renaming(rows, init, True))
-    attributes.install(patcher, module.TrainingArguments, rows)
+    old_names = attributes.Attributes(rows)
+    arguments.in_every_subclass(
+        patcher, module.TrainingArguments, lambda init: old_names.making(arguments.renaming(rows, init, keep=True))
+    )
+    old_names.install(patcher, module.TrainingArguments)
     if "warmup_ratio" in rows:
         renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
         patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)

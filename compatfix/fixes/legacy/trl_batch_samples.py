@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core.record import CLASH, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
@@ -36,7 +36,7 @@ FIX = Fix(
     summary="TRL's DPO, CPO, KTO and ORPO trainers crash at the first step.",
     symptom="\"'generator' object has no attribute 'generate'\".",
     remedy="Trainer's call reaches Trainer's get_batch_samples, and TRL's call reaches TRL's.",
-    upstream=source("trl", "0.11.4", "trainer/dpo_trainer.py"),
+    upstream="https://github.com/huggingface/trl/issues/2292",
     affects=({"trl": Span(fixed="0.12.0"), "transformers": Span("4.46.0")},),
     hooks=(Hook("transformers.trainer", _patch),),
     requires=("old-loss-overrides", "old-method-overrides"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core.record import CLASH, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime.patching import Patcher
 
@@ -26,7 +26,7 @@ FIX = Fix(
     summary="Trainer crashes when it unwraps the model.",
     symptom="\"Accelerator.unwrap_model() got an unexpected keyword argument 'keep_torch_compile'\".",
     remedy="unwrap_model takes the argument and honours it.",
-    upstream=source("transformers", "4.52.1", "trainer.py"),
+    upstream="https://github.com/huggingface/accelerate/pull/3282",
     affects=({"transformers": Span("4.52.0"), "accelerate": Span(fixed="1.3.0")},),
     hooks=(Hook("accelerate.accelerator", _patch),),
     kind=CLASH,

@@ -6,15 +6,24 @@ from typing import Any
 
 import transformers
 
-from compatfix.probes import Finding, crashes
+from compatfix.probes import Finding, crash
 from compatfix.probes.kit import data, models, training
+from compatfix.runtime import functions
 
 
 class Old(transformers.TrainerCallback):
+    got: Any = None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, tokenizer: Any, **kwargs: Any) -> None:
-        """Being called is all that it needs."""
+        self.got = tokenizer
 
 
 def probe() -> Finding:
-    trainer = training.trainer_for(models.llama(), data.tokens(2), parts={"callbacks": [Old()]}, max_steps=1)
-    return crashes(trainer.train, "'tokenizer'", "the callback gets its argument")
+    tokenizer, callback = object(), Old()
+    renamed = "processing_class" in functions.signature(transformers.Trainer.__init__).parameters
+    parts = {"callbacks": [callback], "processing_class" if renamed else "tokenizer": tokenizer}
+    trainer = training.trainer_for(models.llama(), data.tokens(2), parts=parts, max_steps=1)
+    error = crash(trainer.train, "'tokenizer'")
+    if error or callback.got is not tokenizer:
+        return Finding(True, error or f"the callback gets {callback.got!r} for the tokenizer")
+    return Finding(False, "the callback gets the trainer's tokenizer")
