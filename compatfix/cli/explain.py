@@ -1,4 +1,4 @@
-"""`compatfix explain FIX_ID`: one record in full."""
+"""`compatfix explain FIX_ID`: one record in full, or what has become of a name."""
 
 from __future__ import annotations
 
@@ -15,12 +15,28 @@ _HERE = {True: "affected", False: "not affected", None: "cannot tell"}
 def register(commands: Any) -> None:
     """Add the command to the parser."""
     parser = commands.add_parser("explain", help="print one fix in full")
-    parser.add_argument("fix_id", metavar="FIX_ID", help="an id that doctor printed")
+    parser.add_argument(
+        "fix_id", metavar="FIX_ID", help="an id that doctor printed, or a name or keyword that has vanished"
+    )
     parser.set_defaults(main=main)
+
+
+def _explain_name(text: str) -> bool:
+    """Print the rows for a path such as `transformers.AdamW`, or for a bare name or keyword; if there are any."""
+    from compatfix.legacy import lookup
+
+    rows = [row for row in lookup.everything() if f".{row.name}".endswith((f".{text}", f"({text}=)"))]
+    for row in rows:
+        show(row.name, colour="bold")
+        fate = "restores it" if row.restored else "does NOT restore it"
+        show(f"Changed in {row.package} {row.since}. apply() {fate} ({row.fix_id}). Today: {row.instead}.", indent=2)
+    return bool(rows)
 
 
 def main(options: argparse.Namespace) -> int:
     """Print the record."""
+    if options.fix_id not in catalogue.BY_ID and _explain_name(options.fix_id):
+        return 0
     fix = catalogue.find(options.fix_id)
     show(fix.id, colour="bold")
     show(fix.summary)

@@ -1,1 +1,4 @@
-"""The two mechanisms that keep code written for an earlier release running: for overrides, and for arguments."""
+"""Code written for an earlier release: the tables of what has vanished, and the few mechanisms that read them.
+
+The tables are `names`, `renames`, `trl_keywords` and `signatures`. They and `lookup` import nothing heavy.
+"""

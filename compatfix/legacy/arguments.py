@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from compatfix.errors import PatchError
+from compatfix.legacy.classes import earlier_defaults
 from compatfix.legacy.renames import Removed, translate
 from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher, Wrapper
@@ -34,6 +35,7 @@ def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wra
             for new, translated in translate(own[name], value, {**given, **kwargs}, f"{caller}()").items():
                 (given if new in given else kwargs)[new] = translated
         if keep:
+            kwargs.update(earlier_defaults(type(instance), old, {**given, **kwargs}))
             vars(instance).update(_kept(old))  # for a subclass's __post_init__
         result = stock(instance, *given.values(), *args[len(given) :], **kwargs)
         if keep:
@@ -54,7 +56,7 @@ def remember(arguments: Any, old: dict[str, Any]) -> None:
         vars(arguments)["evaluation_strategy"] = arguments.eval_strategy  # as the enum that it was turned into
 
 
-def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any], Wrapper]) -> None:
+def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any, Any], Wrapper]) -> None:
     """Wrap the `__init__` of a class and of its subclasses, present and future."""
     done: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -62,7 +64,7 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any]
         init = vars(cls).get("__init__")
         if patcher.on and cls not in done and inspect.isfunction(init):
             done.add(cls)
-            patcher.wrap(cls, "__init__", make_wrapper(init))
+            patcher.wrap(cls, "__init__", make_wrapper(cls, init))
         for subclass in cls.__subclasses__():
             adapt(subclass)
 

@@ -1,4 +1,4 @@
-"""Old names as attributes of TrainingArguments, read or assigned. A name that a subclass has is left alone."""
+"""Old names as attributes of a class of arguments, read or assigned. A name that a subclass has is left alone."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 import weakref
 from typing import Any
 
+from compatfix.legacy.arguments import in_every_subclass, renaming
+from compatfix.legacy.classes import rows_of
 from compatfix.legacy.renames import Removed, translate
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher, Wrapper
@@ -18,7 +20,7 @@ _BACKWARDS: dict[str, Any] = {
     "adafactor": lambda optim: optim == "adafactor",
     "include_inputs_for_metrics": lambda included: "inputs" in included,
 }
-_SAME = ("evaluation_strategy", "no_cuda", "max_seq_length")
+_SAME = ("evaluation_strategy", "no_cuda", "max_seq_length", "torch_dtype")
 
 
 def defines(cls: type, name: str) -> bool:
@@ -35,13 +37,23 @@ def as_stock(holder: Any, instance: object, name: str) -> Any:
     return later(name) if later else object.__getattribute__(instance, name)
 
 
-class Attributes:
-    """The old names of one class of arguments and its subclasses."""
+def take_old_names(patcher: Patcher, base: type) -> None:
+    """Let a dataclass and its subclasses take their old names as keywords, and have them as attributes."""
+    names = _Attributes()
+    in_every_subclass(patcher, base, lambda cls, init: names.making(renaming(names.rows(cls), init, keep=True)))
+    names.install(patcher, base)
 
-    def __init__(self, rows: dict[str, Removed]) -> None:
-        self._rows = rows
+
+class _Attributes:
+    def __init__(self) -> None:
+        self._rows: weakref.WeakKeyDictionary[type, dict[str, Removed]] = weakref.WeakKeyDictionary()
         self._being_made: list[int] = []
         self._set_by_class: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+
+    def rows(self, cls: type) -> dict[str, Removed]:
+        if cls not in self._rows:
+            self._rows[cls] = rows_of(cls)
+        return self._rows[cls]
 
     def _is_own(self, cls: type, name: str) -> bool:
         return name in self._set_by_class.get(cls, ()) or defines(cls, name)
@@ -63,7 +75,7 @@ class Attributes:
     def _mention_unread(self, arguments: Any) -> None:
         """A subclass may have declared the name to change upstream's default, or for itself. There is no telling."""
         fields, values = arguments.__dataclass_fields__, vars(arguments)
-        for name, row in self._rows.items():
+        for name, row in self.rows(type(arguments)).items():
             asks = name in values and row.new in fields and values[name] not in (None, row.default)
             if asks and values.get(row.new) == _default(fields[row.new]) and self._is_own(type(arguments), name):
                 messages.say_once(
@@ -73,10 +85,9 @@ class Attributes:
 
     def install(self, patcher: Patcher, holder: Any) -> None:
         """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
-        rows = self._rows
 
         def read(arguments: Any, name: str) -> Any:
-            cls = type(arguments)
+            cls, rows = type(arguments), self.rows(type(arguments))
             if name in rows and not hasattr(super(holder, arguments), "__getattr__") and not self._is_own(cls, name):
                 from compatfix.runtime import introspection
 
@@ -85,6 +96,7 @@ class Attributes:
             return as_stock(holder, arguments, name)
 
         def assign(arguments: Any, name: str, value: Any) -> None:
+            rows = self.rows(type(arguments))
             is_new = name in rows and name not in vars(arguments)
             super(holder, arguments).__setattr__(name, value)
             if is_new and id(arguments) in self._being_made:

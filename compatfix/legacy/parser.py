@@ -9,21 +9,20 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+from collections.abc import Container
 from typing import Any
 
 from compatfix.errors import OldArgumentError
 from compatfix.legacy.arguments import remember
+from compatfix.legacy.classes import earlier_defaults, rows_of
 from compatfix.legacy.renames import Removed, translate
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher, Proxy, Shadow
 
 _CALLER = "HfArgumentParser"
 _CONFIGURED = "_compatfix_old_keys"
+_CONFIGURED_KEYS = "_compatfix_keys"
 _TAKEN = "_compatfix_old_flags"
-
-
-def _is_training_arguments(cls: type) -> bool:
-    return any(base.__module__ == "transformers.training_args" for base in cls.__mro__)
 
 
 def _flag(text: str) -> bool:
@@ -32,15 +31,19 @@ def _flag(text: str) -> bool:
     return bool(string_to_bool(text))
 
 
-def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> None:
-    """Teach HfArgumentParser or TRL's parser the rows, wherever it fills a TrainingArguments."""
+def install(patcher: Patcher, parser_class: Any) -> None:
+    """Teach HfArgumentParser or TRL's parser the old names of the classes that it fills."""
 
     def unclaimed(parser: Any) -> dict[str, Removed]:
-        if not any(map(_is_training_arguments, parser.dataclass_types)):
-            return {}
+        rows = {name: row for cls in parser.dataclass_types for name, row in rows_of(cls).items()}
         claimed = {field.name for cls in parser.dataclass_types for field in dataclasses.fields(cls)}
         claimed |= {action.dest for action in parser._actions}
         return {name: row for name, row in rows.items() if name not in claimed}
+
+    def defaults(parser: Any, old: dict[str, Any], given: Container[str]) -> dict[str, Any]:
+        return {
+            name: value for cls in parser.dataclass_types for name, value in earlier_defaults(cls, old, given).items()
+        }
 
     def parse_known_args(stock: Any, parser: Any, /, args: Any = None, namespace: Any = None) -> Any:
         own = unclaimed(parser)
@@ -49,7 +52,12 @@ def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> No
             spellings = {f"--{name}", f"--{name.replace('_', '-')}"} - set(parser._option_string_actions)
             kind: Any = {"type": _flag, "nargs": "?", "const": True} if row.type is bool else {}
             if spellings:
-                flags.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **{"type": row.type, **kind})
+                flags.add_argument(
+                    *spellings,
+                    dest=name,
+                    default=argparse.SUPPRESS,
+                    **{"type": row.type if row.type in (int, float) else str, **kind},
+                )
         old, words = flags.parse_known_args(sys.argv[1:] if args is None else args)
         if not vars(old):
             return stock(parser, args, namespace)
@@ -60,6 +68,8 @@ def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> No
             translated = translate(own[name], value, given, _CALLER)
             vars(parsed).update(translated)
             typed.update(translated)
+        configured = vars(parser).get(_CONFIGURED_KEYS, ())
+        vars(parsed).update(defaults(parser, vars(old), {*typed, *configured}))
         vars(parser).get(_TAKEN, {}).update(vars(old))
         return parsed, rest
 
@@ -80,7 +90,7 @@ def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> No
                 if not lenient or own[name].new:
                     raise
                 messages.say_once(str(refusal))
-        return new, old
+        return {**defaults(parser, old, new), **new}, old
 
     def parse_dict(stock: Any, parser: Any, /, args: Any, allow_extra_keys: bool = False) -> Any:
         new, old = split(parser, args, allow_extra_keys)
@@ -88,7 +98,7 @@ def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> No
 
     def set_defaults_with_config(stock: Any, parser: Any, /, **config: Any) -> Any:
         new, old = split(parser, config)
-        vars(parser)[_CONFIGURED] = old
+        vars(parser).update({_CONFIGURED: old, _CONFIGURED_KEYS: set(new)})
         return stock(parser, **new)
 
     for wrapper in (parse_known_args, parse_args_into_dataclasses, parse_dict, set_defaults_with_config):
@@ -98,6 +108,6 @@ def install(patcher: Patcher, parser_class: Any, rows: dict[str, Removed]) -> No
 
 def _remembering(outputs: Any, old: dict[str, Any]) -> Any:
     for output in outputs:
-        if _is_training_arguments(type(output)):
-            remember(output, old)
+        if rows := rows_of(type(output)):
+            remember(output, {name: value for name, value in old.items() if name in rows})
     return outputs

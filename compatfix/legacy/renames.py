@@ -48,6 +48,8 @@ _AMP = {"harmless": ("cpu_amp", "cuda_amp"), "advice": "apex is no longer suppor
 _HUB = 'give hub_model_id="organization/name"'
 
 ARGUMENTS = (
+    Removed("xpu_backend", "4.33.0", str, new="ddp_backend"),
+    Removed("sharded_ddp", "4.36.0", str, "", harmless=(None, False, []), advice="use fsdp"),
     Removed("evaluation_strategy", "4.51.0", str, new="eval_strategy"),
     Removed("dispatch_batches", "4.51.0", bool, new="accelerator_config", key="dispatch_batches"),
     Removed("split_batches", "4.51.0", bool, new="accelerator_config", key="split_batches"),
@@ -93,6 +95,29 @@ ARGUMENTS = (
 TRAINER = (Removed("tokenizer", "5.0.0", object, new="processing_class"),)
 TRAIN = (Removed("model_path", "5.0.0", str, new="resume_from_checkpoint"),)
 
+LOAD = (
+    Removed("use_auth_token", "5.0.0", object, new="token"),
+    Removed("resume_download", "5.0.0", bool, harmless=ANY),
+)
+_QUANTIZING = """
+    load_in_8bit load_in_4bit llm_int8_threshold llm_int8_skip_modules llm_int8_enable_fp32_cpu_offload
+    llm_int8_has_fp16_weight bnb_4bit_compute_dtype bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage
+"""
+LOAD_MODEL = (
+    *LOAD,
+    Removed("use_flash_attention_2", "4.53.0", bool, False, "attn_implementation", lambda _: "flash_attention_2"),
+    *(Removed(name, "5.0.0", object, new="quantization_config", key=name) for name in _QUANTIZING.split()),
+)
+ACCELERATOR = tuple(
+    Removed(name, "1.0.0", bool, new="dataloader_config", key=name, package="accelerate")
+    for name in ("dispatch_batches", "even_batches", "use_seedable_sampler")
+)
+PUSH = (
+    LOAD[0],
+    Removed("use_temp_dir", "5.0.0", bool, harmless=ANY),
+    Removed("safe_serialization", "5.0.0", bool, True, advice="only safetensors are written now, so leave it out"),
+)
+
 # Values of a successor that mean "not given" beside an old argument.
 _UNSET = {"warmup_steps": 0}
 
@@ -105,7 +130,7 @@ def in_this_release(table: tuple[Removed, ...]) -> dict[str, Removed]:
 def translate(row: Removed, value: Any, given: Mapping[str, Any], caller: str) -> dict[str, Any]:
     """The new arguments that stand for an old one. `given` holds the new ones that the caller passed too."""
     if not row.new:
-        if value != row.default and row.harmless is not ANY and value not in row.harmless:
+        if value is not None and value != row.default and row.harmless is not ANY and value not in row.harmless:
             raise OldArgumentError(
                 f"{caller}: {row.release} removed {row.old}, and ignoring {row.old}={value!r} could "
                 f"change training or lose output: {row.advice}."

@@ -19,15 +19,9 @@ def _save_checkpoint(stock: Any, trainer: Any, /, model: Any, trial: Any, *args:
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
     from compatfix.legacy.overrides import Added, install
+    from compatfix.legacy.signatures import OTHERS
 
-    table = (
-        Added("log", "start_time", "4.47.0"),
-        Added("_maybe_log_save_evaluate", "start_time", "4.47.0"),
-        Added("get_batch_samples", "device", "4.50.0"),
-        Added("_maybe_log_save_evaluate", "learning_rate", "4.51.0"),
-        Added("_get_train_sampler", "train_dataset", "4.52.0"),
-        Added("create_optimizer", "model", "5.3.0"),
-    )
+    table = tuple(Added(*row) for row in OTHERS)
     trainer_class = trainer_module.Trainer
     install(patcher, trainer_class, table)
     if list(functions.signature(trainer_class._save_checkpoint).parameters) == ["self", "model", "trial"]:

@@ -24,7 +24,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         return attributes.as_stock(trainer_class, trainer, name)
 
     trainer_class, rows = trainer_module.Trainer, renames.in_this_release(renames.TRAINER)
-    arguments.in_every_subclass(patcher, trainer_class, lambda init: arguments.renaming(rows, init))
+    arguments.in_every_subclass(patcher, trainer_class, lambda _, init: arguments.renaming(rows, init))
     patcher.wrap(
         trainer_class, "train", arguments.renaming(renames.in_this_release(renames.TRAIN), trainer_class.train)
     )

@@ -20,11 +20,7 @@ def _patch(patcher: Patcher, module: Any) -> None:
     from compatfix.legacy import arguments, attributes
 
     rows = _rows()
-    old_names = attributes.Attributes(rows)
-    arguments.in_every_subclass(
-        patcher, module.TrainingArguments, lambda init: old_names.making(arguments.renaming(rows, init, keep=True))
-    )
-    old_names.install(patcher, module.TrainingArguments)
+    attributes.take_old_names(patcher, module.TrainingArguments)
     if "warmup_ratio" in rows:
         renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
         patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)
@@ -40,13 +36,13 @@ def _patch_seq2seq(patcher: Patcher, module: Any) -> None:
 def _patch_parser(patcher: Patcher, module: Any) -> None:
     from compatfix.legacy import parser
 
-    parser.install(patcher, module.HfArgumentParser, _rows())
+    parser.install(patcher, module.HfArgumentParser)
 
 
 def _patch_trl_parser(patcher: Patcher, module: Any) -> None:
     from compatfix.legacy import parser
 
-    parser.install(patcher, module.TrlParser, _rows())
+    parser.install(patcher, module.TrlParser)
 
 
 def _patch_tensorboard(patcher: Patcher, module: Any) -> None:

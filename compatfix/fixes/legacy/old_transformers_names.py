@@ -1,0 +1,33 @@
+"""Modules, names and members that transformers has moved or removed. The table is in `legacy/names.py`."""
+
+from compatfix.core.record import OLD_CODE, Fix, source
+from compatfix.core.versions import Span
+from compatfix.fixes.legacy.name_hooks import hooks
+
+FIX = Fix(
+    id="old-transformers-names",
+    severity="crash",
+    summary="AdamW, send_example_telemetry, encode_plus and other names of transformers are gone.",
+    symptom="\"cannot import name 'AdamW' from 'transformers'\", or \"No module named 'transformers.deepspeed'\".",
+    remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
+    "raise an error that says what to do.",
+    upstream=source("transformers", "4.39.0", "__init__.py"),
+    affects=({"transformers": Span("4.39.0")},),
+    hooks=hooks(
+        "transformers",
+        (
+            "utils",
+            "utils.import_utils",
+            "file_utils",
+            "optimization",
+            "trainer",
+            "trainer_utils",
+            "modeling_utils",
+            "pytorch_utils",
+            "models.auto.modeling_auto",
+            "models.llama.modeling_llama",
+        ),
+        members=("trainer", "tokenization_utils_base"),
+    ),
+    kind=OLD_CODE,
+)

@@ -1,0 +1,52 @@
+"""Options that TRL's trainers took as keywords before they moved into a config. The table is `legacy/trl_keywords.py`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import functions
+from compatfix.runtime.patching import Patcher
+
+_STAYED = ("sft", "dpo", "reward")
+_MOVED = ("orpo", "cpo", "kto", "ppo")  # each has been in `trl.experimental` at some time
+
+
+def _make(base: type, /, *args: Any, **kwargs: Any) -> None:
+    from compatfix.legacy import trl_trainers
+
+    trl_trainers.make(base, *args, **kwargs)
+
+
+def _patch(patcher: Patcher, module: Any) -> None:
+    method = module.__name__.rpartition(".")[2].removesuffix("_trainer")
+    cls = getattr(module, "RewardTrainer" if method == "reward" else f"{method.upper()}Trainer")
+    # What is left at an old place is a subclass that passes everything on.
+    if "__init__" in vars(cls) and "processing_class" in functions.signature(cls.__init__).parameters:
+        patcher.wrap(cls, "__init__", partial(_make, cls))
+
+
+def _patch_model_config(patcher: Patcher, module: Any) -> None:
+    from compatfix.legacy import attributes
+
+    attributes.take_old_names(patcher, module.ModelConfig)
+
+
+FIX = Fix(
+    id="old-trl-arguments",
+    severity="crash",
+    summary="TRL's trainers refuse tokenizer, max_seq_length, beta and other keywords, and plain TrainingArguments.",
+    symptom="\"SFTTrainer.__init__() got an unexpected keyword argument 'dataset_text_field'\", or \"'TrainingArguments' "
+    "object has no attribute 'model_init_kwargs'\".",
+    remedy="The options are passed on in the trainer's config, and the data of such a call is prepared as it was then.",
+    upstream=source("trl", "0.13.0", "trainer/sft_trainer.py"),
+    affects=({"trl": Span("0.13.0")},),
+    hooks=(
+        *(Hook(f"trl.trainer.{method}_trainer", _patch) for method in _STAYED + _MOVED),
+        *(Hook(f"trl.experimental.{method}.{method}_trainer", _patch) for method in _MOVED),
+        Hook("trl.trainer.model_config", _patch_model_config),
+    ),
+    kind=OLD_CODE,
+)

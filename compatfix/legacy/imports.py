@@ -1,0 +1,145 @@
+"""Answers for the names of `names.py`. A lookup comes here only once it has failed, and nothing is imported before."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial, reduce
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from compatfix.core import versions
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher
+
+if TYPE_CHECKING:
+    from compatfix.legacy.names import Name
+
+
+def _row(path: str) -> Name | None:
+    from compatfix.legacy import names
+
+    rows = names.history(path)
+    return names.in_force(path, _version(rows[0].package)) if rows else None
+
+
+def _version(package: str) -> str | None:
+    return versions.loaded(package) or versions.from_metadata(package)
+
+
+def _resolve(target: str) -> Any:
+    module, _, name = target.partition(":")
+    return reduce(getattr, name.split(".") if name else (), importlib.import_module(module))
+
+
+def _refusal(row: Name) -> str:
+    return (
+        f"{row.old.replace(':', '.')} is gone, and compatfix cannot restore its meaning. Use {row.instead}; or "
+        f'install "{row.package}<{row.since}", the last to have it.'
+    )
+
+
+def _say(row: Name) -> None:
+    how = "compatfix supplies it" if row.fate == "restored" else "it is found in its new place"
+    messages.acted(f"old-{row.package}-names")
+    messages.say_once(f"{row.package} {row.since} removed {row.old.replace(':', '.')}; {how}. Today: {row.instead}.")
+
+
+def _answer(module: str, name: str, error: AttributeError) -> Any:
+    """The value of a name that the module does not have."""
+    row = None if name.startswith("__") else _row(f"{module}:{name}") or _row(f"{module}.{name}")
+    if row is None:
+        raise error
+    if row.fate == "gone":
+        raise AttributeError(_refusal(row)) from None
+    try:
+        value = _resolve(row.target if ":" in row.old else row.old)
+    except ImportError as cause:  # `hasattr` must not raise
+        raise error from cause
+    _say(row)
+    return value
+
+
+def _lazy_lookup(package: str, stock: Callable[..., Any], module: ModuleType, name: str) -> Any:
+    try:
+        return stock(module, name)
+    except AttributeError as error:
+        if module.__name__.partition(".")[0] != package:
+            raise
+        return _answer(module.__name__, name, error)
+
+
+def _lookup(patcher: Patcher, module: str, earlier: Callable[[str], Any] | None, name: str) -> Any:
+    try:
+        if earlier is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return earlier(name)
+    except AttributeError as error:
+        if not patcher.on:
+            raise
+        return _answer(module, name, error)
+
+
+class _Finder:
+    """Last on `sys.meta_path`, so it is asked only for modules that do not exist. It stays there, idle, after an undo."""
+
+    def __init__(self) -> None:
+        self.packages: dict[str, Patcher] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        if parent.partition(".")[0] not in self.packages:
+            return None
+        if _row(name):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        # `from package import name` drops the text of an AttributeError, and then looks for a submodule of that name.
+        if (row := _row(f"{parent}:{last}")) and row.fate == "gone":
+            raise ImportError(_refusal(row), name=name)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        patcher, module, row = self.packages[spec.name.partition(".")[0]], ModuleType(spec.name), _row(spec.name)
+        successor = None
+        if row and row.target:
+            successor = partial(getattr, _resolve(row.target))
+            _say(row)
+        vars(module)["__getattr__"] = partial(_lookup, patcher, spec.name, successor)
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Set what the import system is about to, so that the undo takes it away."""
+        parent, _, last = module.__name__.rpartition(".")
+        patcher = self.packages[parent.partition(".")[0]]
+        del sys.modules[module.__name__]
+        patcher.set(sys.modules, module.__name__, module)
+        patcher.set(sys.modules[parent], last, module)
+
+
+_FINDER = _Finder()
+
+
+def answer_for(patcher: Patcher, module: ModuleType) -> None:
+    """Give a module its vanished names. A package also gets its vanished modules."""
+    name = module.__name__
+    if "." not in name:
+        patcher.set(_FINDER.packages, name, patcher)
+        if _FINDER not in sys.meta_path:
+            sys.meta_path.append(_FINDER)
+    if "__getattr__" not in vars(type(module)):
+        patcher.set(module, "__getattr__", partial(_lookup, patcher, name, vars(module).get("__getattr__")))
+    elif "." not in name:
+        # One class serves all of a package's lazy modules, and transformers makes its top one anew when it likes.
+        patcher.wrap(type(module), "__getattr__", partial(_lazy_lookup, name), traced=True)
+
+
+def add_members(patcher: Patcher, module: ModuleType) -> None:
+    """Give a module's classes their vanished members."""
+    from compatfix.legacy.names import NAMES
+
+    for row in NAMES:
+        if row.old.startswith(f"{module.__name__}:") and "." in (member := row.old.partition(":")[2]) and _row(row.old):
+            owner, name = member.split(".")
+            if not hasattr(getattr(module, owner), name):
+                patcher.set(getattr(module, owner), name, _resolve(row.target))

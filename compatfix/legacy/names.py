@@ -1,0 +1,245 @@
+"""The modules, importable names and class members that have vanished, and what becomes of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from compatfix.core.versions import Span, release
+
+MOVED, RESTORED, GONE = "moved", "restored", "gone"
+
+
+class Name(NamedTuple):
+    """`old` is `module`, `module:name` or `module:Class.member`, and `since` the first release without it.
+
+    `target` is what stands for it, in the same spelling. `instead` is what to write today. A name that moved and later
+    went has a row for each.
+    """
+
+    old: str
+    since: str
+    fate: str
+    target: str
+    instead: str
+
+    @property
+    def package(self) -> str:
+        """The package that had it."""
+        return self.old.partition(":")[0].partition(".")[0]
+
+
+def _paths(modules: str, names: str) -> Iterator[tuple[str, str]]:
+    for module in modules.split():
+        yield from ((f"{module}:{name}", name) for name in names.split()) if names else [(module, "")]
+
+
+def _moved(modules: str, names: str, since: str, to: str) -> Iterator[Name]:
+    """`to` is a module that has the same names, or `module:name` for one that was renamed."""
+    for old, name in _paths(modules, names):
+        target = f"{to}:{name}" if name and ":" not in to else to
+        yield Name(old, since, MOVED, target, target.replace(":", "."))
+
+
+def _restored(modules: str, names: str, since: str, file: str, instead: str) -> Iterator[Name]:
+    """`file` is in `legacy.restored`, with `:name` where that differs. A module needs none: it holds its own rows."""
+    for old, name in _paths(modules, names):
+        target = file if ":" in file else f"{file}:{name.rpartition('.')[2]}"
+        yield Name(old, since, RESTORED, f"compatfix.legacy.restored.{target}" if name else "", instead)
+
+
+def _gone(modules: str, names: str, since: str, instead: str) -> Iterator[Name]:
+    return (Name(old, since, GONE, "", instead) for old, _ in _paths(modules, names))
+
+
+_TOP, _UTILS, _TRAINER = "transformers", "transformers.utils", "transformers.trainer"
+_MODELING, _TORCH, _FILES = "transformers.modeling_utils", "transformers.pytorch_utils", "transformers.file_utils"
+_IMPORTS, _AUTO = "transformers.utils.import_utils", "transformers.models.auto.modeling_auto"
+_LLAMA, _HELPERS = "transformers.models.llama.modeling_llama", "transformers.trainer_pt_utils"
+_TOKENIZER = "transformers.tokenization_utils_base"
+_TRANSFORMERS = (
+    *_restored(f"{_TOP} transformers.optimization", "AdamW", "4.50.0", "optimizer", "torch.optim.AdamW(eps=1e-6, ...)"),
+    *_restored(_UTILS, "send_example_telemetry", "4.57.0", "helpers", "no call at all"),
+    *_restored(_TRAINER, "is_torch_tpu_available", "4.39.0", "helpers", "is_torch_xla_available"),
+    *_restored(_TOP, "is_torch_tpu_available", "4.51.0", "helpers", "is_torch_xla_available"),
+    *_restored(f"{_UTILS} {_IMPORTS}", "is_torch_tpu_available", "4.51.0", "helpers", "is_torch_xla_available"),
+    *_restored(_TOP, "top_k_top_p_filtering", "4.39.0", "helpers", "TopKLogitsWarper and TopPLogitsWarper"),
+    *_restored(f"{_TOP} {_UTILS} {_FILES}", "is_tf_available is_flax_available", "5.0.0", "helpers:never", "False"),
+    *_restored(f"{_TOP} {_UTILS}", "is_safetensors_available", "5.0.0", "helpers:always", "True"),
+    *_restored(_TRAINER, "is_safetensors_available", "4.57.0", "helpers:always", "True"),
+    *_restored(f"{_UTILS} {_IMPORTS}", "is_torch_fx_available", "5.0.0", "helpers:always", "True"),
+    *_restored(f"{_UTILS} {_IMPORTS}", "is_torch_sdpa_available", "5.0.0", "helpers:always", "True"),
+    *_moved(_TRAINER, "is_apex_available", "4.53.0", _UTILS),
+    *_restored(f"{_TRAINER} transformers.trainer_utils", "ShardedDDPOption", "4.36.0", "helpers", "FSDP"),
+    *_restored(_TRAINER, "Trainer.sharded_ddp", "4.36.0", "helpers:NOT_SHARDED", "FSDP"),
+    *_restored(_MODELING, "dtype_byte_size", "4.51.0", "helpers", "dtype.itemsize"),
+    *_restored(_MODELING, "get_parameter_device get_parameter_dtype", "5.0.0", "helpers", "model.device, model.dtype"),
+    *_restored(_MODELING, "find_pruneable_heads_and_indices", "4.56.0", "helpers", "your own copy of it"),
+    *_restored(_TORCH, "find_pruneable_heads_and_indices", "5.0.0", "helpers", "your own copy of it"),
+    *_restored(_TOP, "TextDataset LineByLineTextDataset", "5.0.0", "text", "the datasets library"),
+    *_restored(
+        _TOKENIZER,
+        "PreTrainedTokenizerBase.encode_plus PreTrainedTokenizerBase.batch_encode_plus",
+        "5.0.0",
+        "tokenizer",
+        "tokenizer(...)",
+    ),
+    *_restored(_TOKENIZER, "PreTrainedTokenizerBase.as_target_tokenizer", "5.0.0", "tokenizer", "text_target="),
+    *_moved("transformers.deepspeed", "", "4.46.0", "transformers.integrations.deepspeed"),
+    *_moved("transformers.generation_utils", "", "4.40.0", "transformers.generation.utils"),
+    *_moved(_TRAINER, "ALL_LAYERNORM_LAYERS", "4.53.0", _TORCH),
+    *_moved(_TRAINER, "Adafactor", "5.2.0", "transformers.optimization"),
+    *_moved(_TRAINER, "IntervalStrategy", "4.47.0", "transformers.trainer_utils"),
+    *_moved(_TRAINER, "AcceleratorConfig", "4.39.0", _HELPERS),
+    *_moved(_TRAINER, "nested_concat nested_numpify", "5.0.0", _HELPERS),
+    *_moved(_TRAINER, "distributed_concat", "5.2.0", _HELPERS),
+    *_moved(_TRAINER, "DistributedLengthGroupedSampler nested_truncate", "4.31.0", _HELPERS),
+    *_moved(_TRAINER, "is_bitsandbytes_available", "5.2.0", _UTILS),
+    *_moved("transformers.trainer_utils", "EvaluationStrategy", "5.0.0", "transformers.trainer_utils:IntervalStrategy"),
+    *_moved(_MODELING, "Conv1D apply_chunking_to_forward prune_linear_layer", "4.56.0", _TORCH),
+    *_moved(_MODELING, "GenerationMixin", "4.52.0", "transformers.generation"),
+    *_moved(_MODELING, "ModelOutput", "4.53.0", _UTILS),
+    *_moved(_MODELING, "PretrainedConfig", "5.0.0", _TOP),
+    *_moved(_MODELING, "load_sharded_checkpoint", "5.0.0", "transformers.trainer_utils"),
+    *_moved(_MODELING, "no_init_weights", "5.0.0", "transformers.initialization"),
+    *_moved(f"{_UTILS} {_FILES}", "get_full_repo_name", "5.0.0", "huggingface_hub"),
+    *_moved(_UTILS, "is_offline_mode", "5.0.0", "huggingface_hub"),
+    *_moved(f"{_UTILS} {_FILES}", "cached_property", "4.57.0", "functools"),
+    *_moved(f"{_TOP} {_UTILS} {_FILES}", "TRANSFORMERS_CACHE", "5.0.0", "huggingface_hub.constants:HF_HUB_CACHE"),
+    *_moved(_UTILS, "is_flash_attn_available", "4.39.0", f"{_UTILS}:is_flash_attn_2_available"),
+    *_moved(_UTILS, "is_torch_bf16_available", "5.0.0", f"{_UTILS}:is_torch_bf16_gpu_available"),
+    *_moved(_TOP, "LogitsWarper", "4.49.0", f"{_TOP}:LogitsProcessor"),
+    *_moved(f"{_TOP} {_AUTO}", "AutoModelForVision2Seq", "5.0.0", f"{_TOP}:AutoModelForImageTextToText"),
+    *_moved(
+        _AUTO, "MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES", "5.0.0", f"{_AUTO}:MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
+    ),
+    *_moved(_TOP, "ViTFeatureExtractor", "5.0.0", f"{_TOP}:ViTImageProcessor"),
+    *_moved(_TOP, "CLIPFeatureExtractor", "5.0.0", f"{_TOP}:CLIPImageProcessor"),
+    *_gone(_TOP, "AutoModelWithLMHead", "5.0.0", "AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM"),
+    *_gone(
+        _TOP, "Conversation ConversationalPipeline", "4.42.0", "a list of messages and the text-generation pipeline"
+    ),
+    *_gone(_TOP, "load_tool", "4.52.0", "the smolagents package"),
+    *_gone(_TOP, "BeamSearchScorer", "4.57.0", "generate(num_beams=...)"),
+    *_gone(_TOP, "HybridCache SinkCache SlidingWindowCache", "5.0.0", "DynamicCache or StaticCache"),
+    *_gone(_TOP, "SummarizationPipeline TranslationPipeline Text2TextGenerationPipeline", "5.0.0", "model.generate"),
+    *_gone(_TOP, "AdamWeightDecay KerasMetricCallback create_optimizer", "5.0.0", "PyTorch: TensorFlow is dropped"),
+    *_gone(_TOP, "DataCollatorForWholeWordMask", "5.20.0", "DataCollatorForLanguageModeling(whole_word_mask=True)"),
+    *_gone(_TOP, "GlueDataset InputExample InputFeatures SquadDataset", "5.20.0", "the datasets library"),
+    *_gone(_MODELING, "shard_checkpoint", "4.47.0", "huggingface_hub.split_torch_state_dict_into_shards"),
+    *_gone(_LLAMA, "LlamaFlashAttention2 LlamaSdpaAttention", "4.48.0", "from_pretrained(attn_implementation=...)"),
+    *_gone(_LLAMA, "LlamaLinearScalingRotaryEmbedding", "4.48.0", "LlamaRotaryEmbedding, set up by the config"),
+)
+
+_ACCELERATE = (
+    *_moved(
+        "accelerate.utils.dataclasses",
+        "DistributedType.TPU",
+        "1.0.0",
+        "accelerate.utils.dataclasses:DistributedType.XLA",
+    ),
+    *_restored("accelerate.accelerator", "Accelerator.use_fp16", "1.0.0", "helpers", 'mixed_precision != "no"'),
+    *_restored(
+        "accelerate.utils", "is_tpu_available", "0.28.0", "helpers:is_torch_tpu_available", "is_torch_xla_available"
+    ),
+    *_gone("accelerate.utils", "shard_checkpoint", "1.0.0", "huggingface_hub.split_torch_state_dict_into_shards"),
+    *_gone("accelerate.utils", "FP8RecipeKwargs", "1.16.0", "TERecipeKwargs or AORecipeKwargs"),
+)
+
+_PEFT = (
+    *_moved(
+        "peft peft.utils peft.utils.other",
+        "prepare_model_for_int8_training",
+        "0.10.0",
+        "peft:prepare_model_for_kbit_training",
+    ),
+    *_moved("peft.utils", "PeftConfig PromptLearningConfig", "0.5.0", "peft"),
+    *_moved("peft.mapping", "get_peft_model", "0.15.0", "peft"),
+    *_gone("peft", "BoneConfig", "0.19.0", "MissConfig"),
+)
+
+_TRL, _TRL_UTILS, _CLI = "trl trl.trainer", "trl.trainer.utils", "trl.commands.cli_utils"
+_OLD_PPO = 'GRPOTrainer or RLOOTrainer; the PPOTrainer with step() needs "trl<0.12"'
+# The trainers that went to `trl.experimental` in 0.29.0, with the release that dropped them from there.
+_EXPERIMENTAL = {
+    "ORPO": ("orpo", ""),
+    "CPO": ("cpo", ""),
+    "GKD": ("gkd", ""),
+    "OnlineDPO": ("online_dpo", ""),
+    "PPO": ("ppo", "1.13.0"),
+    "BCO": ("bco", "1.14.0"),
+    "XPO": ("xpo", "1.14.0"),
+    "NashMD": ("nash_md", "1.14.0"),
+    "PRM": ("prm", "1.14.0"),
+}
+
+
+def _experimental() -> Iterator[Name]:
+    for method, (folder, dropped) in _EXPERIMENTAL.items():
+        names, home = f"{method}Trainer {method}Config", f"trl.experimental.{folder}"
+        yield from _moved(_TRL, names, "0.29.0", home)
+        if dropped:
+            yield from _gone(_TRL, names, dropped, _OLD_PPO if method == "PPO" else "DPOTrainer or KTOTrainer")
+        else:
+            yield from _moved(f"trl.trainer.{folder}_trainer trl.trainer.{folder}_config", "", "0.29.0", home)
+
+
+_VALUE_HEADS = "AutoModelForCausalLMWithValueHead AutoModelForSeq2SeqLMWithValueHead PreTrainedModelWrapper"
+_TRL_NAMES = (
+    *_experimental(),
+    *_moved("trl", _VALUE_HEADS, "0.29.0", "trl.experimental.ppo"),
+    *_gone("trl", _VALUE_HEADS, "1.13.0", _OLD_PPO),
+    *_restored(
+        f"{_TRL} {_TRL_UTILS}",
+        "DataCollatorForCompletionOnlyLM",
+        "0.20.0",
+        "collator",
+        "SFTConfig(completion_only_loss=)",
+    ),
+    *_restored(f"trl.trainer {_TRL_UTILS}", "ConstantLengthDataset", "0.20.0", "text", "SFTConfig(packing=True)"),
+    *_restored("trl trl.models trl.models.utils", "setup_chat_format", "0.26.0", "chat", "clone_chat_template"),
+    *_restored(_TRL_UTILS, "SIMPLE_CHAT_TEMPLATE", "0.27.0", "chat", "a chat template of your own"),
+    *_restored(f"{_TRL} {_TRL_UTILS}", "get_kbit_device_map", "1.8.0", "helpers", '{"": PartialState().process_index}'),
+    *_restored(_TRL_UTILS, "pad_to_length", "0.29.0", "helpers", "torch.nn.functional.pad"),
+    *_moved(f"trl.trainer {_TRL_UTILS}", "peft_module_casting_to_bf16", "0.27.0", "trl.experimental.utils"),
+    *_moved(_TRL_UTILS, "DPODataCollatorWithPadding", "0.27.0", "trl.experimental.utils"),
+    *_moved("trl", "set_seed", "0.14.0", "transformers"),
+    *_restored("trl.core", "", "0.25.0", "", "what each of its names says"),
+    *_restored("trl.core", "LengthSampler", "0.25.0", "helpers", "numpy.random.choice"),
+    *_moved("trl.core", "set_seed", "0.14.0", "transformers"),
+    *_moved("trl trl.import_utils", "is_peft_available", "0.11.0", "transformers.utils"),
+    *_moved("trl trl.import_utils", "is_wandb_available", "0.11.0", "transformers"),
+    *_moved("trl trl.import_utils", "is_xpu_available is_npu_available", "0.11.0", "accelerate.utils"),
+    *_restored(f"trl.commands {_CLI} trl.env_utils", "", "0.13.0", "", "trl.scripts"),
+    *_restored("trl.env_utils", "strtobool", "0.13.0", "helpers", "accelerate.utils.str_to_bool"),
+    *_moved(_CLI, "init_zero_verbose", "0.13.0", "trl"),
+    *_restored(_CLI, "TrlParser", "0.13.0", "parser", "trl.TrlParser"),
+    *_restored(f"trl {_CLI}", "SftScriptArguments DpoScriptArguments", "0.9.2", "scripts", "trl.ScriptArguments"),
+    *_restored(f"trl {_CLI}", "SFTScriptArguments DPOScriptArguments", "0.13.0", "scripts", "trl.ScriptArguments"),
+    *_gone(_TRL, "PPOv2Trainer PPOv2Config", "0.13.0", "GRPOTrainer or RLOOTrainer"),
+    *_gone("trl", "TextEnvironment", "0.21.0", "GRPOTrainer(tools=...)"),
+    *_gone(_TRL, "IterativeSFTTrainer", "0.24.0", "SFTTrainer"),
+    *_gone(_TRL, "DDPOTrainer DDPOConfig AlignPropTrainer AlignPropConfig", "0.24.0", "another library for diffusion"),
+    *_gone("trl", "HfPairwiseJudge OpenAIPairwiseJudge PairRMJudge", "0.29.0", "a reward function"),
+)
+
+NAMES = (*_TRANSFORMERS, *_ACCELERATE, *_PEFT, *_TRL_NAMES)
+
+
+@cache
+def _by_path() -> dict[str, list[Name]]:
+    rows: dict[str, list[Name]] = {}
+    for row in NAMES:
+        rows.setdefault(row.old, []).append(row)
+    return rows
+
+
+def history(path: str) -> list[Name]:
+    """The rows for a path, oldest first."""
+    return sorted(_by_path().get(path, ()), key=lambda row: release(row.since))
+
+
+def in_force(path: str, version: str | None) -> Name | None:
+    """The row that says what has become of a path by this release of its package, if it has vanished by then."""
+    return next((row for row in reversed(history(path)) if Span(row.since).covers(version)), None)

@@ -1,0 +1,63 @@
+"""A tokenizer's methods from before 5.0."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from compatfix.errors import OldArgumentError
+from compatfix.runtime import messages
+
+_BY_POSITION = ("add_special_tokens", "padding", "truncation", "max_length", "stride", "is_split_into_words")
+
+
+def _say(method: str, instead: str) -> None:
+    messages.acted("old-transformers-names")
+    messages.say_once(f"transformers 5.0.0 removed tokenizer.{method}; compatfix supplies it. Today: {instead}.")
+
+
+def _options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > len(_BY_POSITION):
+        raise OldArgumentError(f"give a tokenizer's options after {_BY_POSITION[-1]} by keyword")
+    options = {**dict(zip(_BY_POSITION, args)), **kwargs}
+    if options.pop("pad_to_max_length", False) and not options.get("padding"):
+        limited = options.get("max_length") is not None
+        options["padding"] = "max_length" if limited else "longest"
+        if limited and options.get("truncation") is None:  # a length without `padding` has always meant truncation
+            options["truncation"] = True
+    return options
+
+
+def encode_plus(self: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Encode one text or pair."""
+    options = _options(args, kwargs)
+    if not isinstance(text, str) and not options.get("is_split_into_words"):
+        raise OldArgumentError(
+            "encode_plus took a list as tokens, and a tokenizer now takes it as a batch: give a text"
+        )
+    _say("encode_plus", "tokenizer(text)")
+    return self(text, text_pair, **options)
+
+
+def batch_encode_plus(self: Any, batch_text_or_text_pairs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    """Encode a batch of texts or of pairs."""
+    options, batch = _options(args, kwargs), list(batch_text_or_text_pairs)
+    _say("batch_encode_plus", "tokenizer(texts)")
+    first = batch[0][0] if batch and options.get("is_split_into_words") and batch[0] else batch[0] if batch else ""
+    if isinstance(first, (list, tuple)) and first:
+        return self([pair[0] for pair in batch], [pair[1] for pair in batch], **options)
+    return self(batch, **options)
+
+
+@contextmanager
+def as_target_tokenizer(self: Any) -> Iterator[None]:
+    """Encode as labels inside the block, which differs only for tokenizers with a target language."""
+    _say("as_target_tokenizer", "tokenizer(text_target=...)")
+    before, self._in_target_context_manager = getattr(self, "_in_target_context_manager", False), True
+    getattr(self, "_switch_to_target_mode", lambda: None)()
+    try:
+        yield
+    finally:
+        self._in_target_context_manager = before
+        getattr(self, "_switch_to_input_mode", lambda: None)()
