@@ -83,7 +83,7 @@ def _lookup(patcher: Patcher, module: str, earlier: Callable[[str], Any] | None,
 
 
 class _Finder:
-    """Last on `sys.meta_path`, so it is asked only for modules that do not exist. It stays there, idle, after an undo."""
+    """Last on `sys.meta_path`, so it is asked only for modules that do not exist. An undo leaves it idle."""
 
     def __init__(self) -> None:
         self.packages: dict[str, Patcher] = {}

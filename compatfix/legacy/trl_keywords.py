@@ -71,7 +71,7 @@ CONFIGS: dict[str, tuple[Removed, ...]] = {
 }
 CONFIGS["CPOConfig"] = CONFIGS["ORPOConfig"]
 
-# A config that is given one of these keywords is older than the defaults that TRL has today, and gets those of its time.
+# A config that is given one of these keywords is older than today's defaults, and gets those of its time.
 _OF_2024 = {"bf16": False, "gradient_checkpointing": False, "logging_steps": 500, "packing_strategy": "wrapped"}
 EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(

@@ -26,6 +26,9 @@ def test_fixes_are_applied_exactly_where_they_are_needed():
     compatfix.apply(strict=True)
     import transformers.trainer  # noqa: F401
 
+    if STACK["trl"]:
+        from trl import SFTTrainer  # noqa: F401
+
     for fix in compatfix.status():
         assert fix.state == ("applied" if fix.affected else "not needed"), fix
 

@@ -14,7 +14,11 @@ MODULES = (
     "old_trl_names",
     "old_trl_arguments",
     "trl_batch_samples",
+    "trl_removed_imports",
+    "trl_optional_packages",
+    "trl_warnings_issued",
     "unwrap_keep_compile",
     "accelerator_loader_arguments",
     "peft_hybrid_cache",
+    "peft_missing_names",
 )

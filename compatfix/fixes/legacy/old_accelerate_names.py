@@ -2,8 +2,8 @@
 
 from compatfix.core.record import OLD_CODE, Fix, source
 from compatfix.core.versions import Span
-from compatfix.fixes.legacy.name_hooks import hooks
 from compatfix.fixes.legacy.accelerator_loader_arguments import FIX as LOADER
+from compatfix.fixes.legacy.name_hooks import hooks
 
 FIX = Fix(
     id="old-accelerate-names",

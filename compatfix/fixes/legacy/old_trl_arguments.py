@@ -1,4 +1,4 @@
-"""Options that TRL's trainers took as keywords before they moved into a config. The table is `legacy/trl_keywords.py`."""
+"""Keywords of TRL's trainers that moved into a config. The table is `legacy/trl_keywords.py`."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ FIX = Fix(
     id="old-trl-arguments",
     severity="crash",
     summary="TRL's trainers refuse tokenizer, max_seq_length, beta and other keywords, and plain TrainingArguments.",
-    symptom="\"SFTTrainer.__init__() got an unexpected keyword argument 'dataset_text_field'\", or \"'TrainingArguments' "
-    "object has no attribute 'model_init_kwargs'\".",
+    symptom="\"SFTTrainer.__init__() got an unexpected keyword argument 'dataset_text_field'\", or "
+    "\"'TrainingArguments' object has no attribute 'model_init_kwargs'\".",
     remedy="The options are passed on in the trainer's config, and the data of such a call is prepared as it was then.",
     upstream=source("trl", "0.13.0", "trainer/sft_trainer.py"),
     affects=({"trl": Span("0.13.0")},),

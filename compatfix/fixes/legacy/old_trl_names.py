@@ -8,7 +8,8 @@ FIX = Fix(
     id="old-trl-names",
     severity="crash",
     summary="DataCollatorForCompletionOnlyLM, setup_chat_format, ORPOTrainer and other names of TRL are gone.",
-    symptom="\"cannot import name 'DataCollatorForCompletionOnlyLM' from 'trl'\", or \"No module named 'trl.commands'\".",
+    symptom="\"cannot import name 'DataCollatorForCompletionOnlyLM' from 'trl'\", or "
+    "\"No module named 'trl.commands'\".",
     remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
     "raise an error that says what to do.",
     upstream=source("trl", "0.9.2", "__init__.py"),

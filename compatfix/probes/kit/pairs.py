@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-from functools import partial
 from typing import Any
 
 from compatfix.runtime import functions
 
 
-def trl_step(method: str) -> None:
-    """One step of "SFT" or "DPO"."""
+def trl_trainer(method: str) -> Any:
+    """The trainer for "SFT" or "DPO", set to take one step."""
     import datasets
     import trl
 
@@ -18,14 +17,13 @@ def trl_step(method: str) -> None:
 
     cls = getattr(trl, f"{method}Trainer")
     if hasattr(trl, f"{method}Config"):
-        preferences.trainer_for(method, max_steps=1).train()
-        return
+        return preferences.trainer_for(method, max_steps=1)
     model, row = models.llama(), {"text": "t4 t5 t6", "prompt": "t4", "chosen": " t5", "rejected": " t6"}
     parts: dict[str, Any] = {"dataset_text_field": "text", "ref_model": copy.deepcopy(model), "max_seq_length": 8}
     parts = {name: value for name, value in parts.items() if name in functions.signature(cls.__init__).parameters}
     arguments = training.arguments(max_steps=1, remove_unused_columns=method == "SFT")
     rows = datasets.Dataset.from_list([row] * 2)
-    cls(model=model, args=arguments, train_dataset=rows, tokenizer=preferences.tokenizer(), **parts).train()
+    return cls(model=model, args=arguments, train_dataset=rows, tokenizer=preferences.tokenizer(), **parts)
 
 
 def lora_step() -> None:
@@ -40,4 +38,7 @@ def lora_step() -> None:
     trainer.save_model()
 
 
-STEPS = {"trl": {method: partial(trl_step, method) for method in ("SFT", "DPO")}, "peft": {"LoRA": lora_step}}
+STEPS = {
+    "trl": {"SFT": lambda: trl_trainer("SFT").train(), "DPO": lambda: trl_trainer("DPO").train()},
+    "peft": {"LoRA": lora_step},
+}

@@ -1,0 +1,33 @@
+"""TRL's trainers silence a warning through `model.warnings_issued`, which transformers 5.1 removed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime.patching import Patcher
+
+
+class _Issued:
+    """An empty dict for each model that asks. Nothing reads it any more."""
+
+    def __get__(self, model: object, owner: type | None = None) -> Any:
+        return self if model is None else vars(model).setdefault("warnings_issued", {})
+
+
+def _patch(patcher: Patcher, module: Any) -> None:
+    patcher.set(module.PreTrainedModel, "warnings_issued", _Issued())
+
+
+FIX = Fix(
+    id="trl-warnings-issued",
+    severity="crash",
+    summary="TRL's DPO, GRPO and other trainers crash when they are made.",
+    symptom="\"'LlamaForCausalLM' object has no attribute 'warnings_issued'\".",
+    remedy="A model has the attribute again.",
+    upstream=source("trl", "0.27.1", "trainer/dpo_trainer.py"),
+    affects=({"trl": Span("0.13.0", "0.27.2"), "transformers": Span("5.1.0")},),
+    hooks=(Hook("transformers.modeling_utils", _patch),),
+    kind=CLASH,
+)
