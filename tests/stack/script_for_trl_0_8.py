@@ -80,7 +80,9 @@ def dpo_on_a_trained_adapter():
 
 def orpo():
     settings = {"max_length": 10, "max_prompt_length": 4, "remove_unused_columns": False, "evaluation_strategy": "no"}
-    return losses(trl.ORPOTrainer, PAIRS, config=trl.ORPOConfig, settings=settings)
+    # Of one length, since 0.8.6 also learned the padding.
+    rows = [{"prompt": words(n, 7), "chosen": words(n + 9, 8), "rejected": words(n + 20, 3 + n)} for n in range(4)]
+    return losses(trl.ORPOTrainer, rows, config=trl.ORPOConfig, settings=settings)
 
 
 def reward():
