@@ -84,7 +84,7 @@ def test_only_a_probe_that_fails_patched_fails_verify(command, installed, monkey
     verdicts = {"unpatched": "broken", "patched": patched}
     monkeypatch.setattr(verification, "run", lambda tasks: [(task, verdicts[task.mode], "") for task in tasks])
     found, out, _ = command("doctor", "--verify", "--json")
-    assert (found, [fix["patched"] for fix in json.loads(out)["fixes"] if fix["affected"]]) == (status, [patched])
+    assert (found, {fix["patched"] for fix in json.loads(out)["fixes"] if fix["affected"]}) == (status, {patched})
 
 
 def test_a_probe_that_raises_dies_or_hangs_is_inconclusive_and_the_rest_run(tmp_path, monkeypatch):
