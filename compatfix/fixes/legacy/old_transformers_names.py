@@ -1,8 +1,20 @@
 """Modules, names and members that transformers has moved or removed. The table is in `legacy/names.py`."""
 
-from compatfix.core.record import OLD_CODE, Fix, source
-from compatfix.core.versions import Span
+from typing import Any
+
+from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.versions import Span, loaded_in
 from compatfix.fixes.legacy.name_hooks import hooks
+from compatfix.runtime.patching import Patcher
+
+
+def _patch_padding(patcher: Patcher, module: Any) -> None:
+    if loaded_in("transformers", Span("4.52.0", "5.0.0")):
+        from compatfix.legacy.restored.tokenizer import with_old_padding
+
+        for method in ("encode_plus", "batch_encode_plus"):
+            patcher.wrap(module.PreTrainedTokenizerBase, method, with_old_padding)
+
 
 FIX = Fix(
     id="old-transformers-names",
@@ -13,21 +25,24 @@ FIX = Fix(
     "raise an error that says what to do.",
     upstream=source("transformers", "4.39.0", "__init__.py"),
     affects=({"transformers": Span("4.39.0")},),
-    hooks=hooks(
-        "transformers",
-        (
-            "utils",
-            "utils.import_utils",
-            "file_utils",
-            "optimization",
-            "trainer",
-            "trainer_utils",
-            "modeling_utils",
-            "pytorch_utils",
-            "models.auto.modeling_auto",
-            "models.llama.modeling_llama",
+    hooks=(
+        *hooks(
+            "transformers",
+            (
+                "utils",
+                "utils.import_utils",
+                "file_utils",
+                "optimization",
+                "trainer",
+                "trainer_utils",
+                "modeling_utils",
+                "pytorch_utils",
+                "models.auto.modeling_auto",
+                "models.llama.modeling_llama",
+            ),
+            members=("trainer", "tokenization_utils_base"),
         ),
-        members=("trainer", "tokenization_utils_base"),
+        Hook("transformers.tokenization_utils_base", _patch_padding),
     ),
     kind=OLD_CODE,
 )

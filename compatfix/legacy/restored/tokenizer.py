@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,15 @@ def _options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if limited and options.get("truncation") is None:  # a length without `padding` has always meant truncation
             options["truncation"] = True
     return options
+
+
+def with_old_padding(stock: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps upstream's two methods on the releases that still have them, but refuse `pad_to_max_length`."""
+    if "pad_to_max_length" not in kwargs:
+        return stock(self, *args, **kwargs)
+    messages.say_once('a tokenizer\'s pad_to_max_length=True is padding="max_length" now, and is passed on as that.')
+    texts = 2 if stock.__name__ == "encode_plus" else 1
+    return stock(self, *args[:texts], **_options(args[texts:], kwargs))
 
 
 def encode_plus(self: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
