@@ -29,6 +29,9 @@ def test_fixes_are_applied_exactly_where_they_are_needed():
     compatfix.apply(strict=True)
     import transformers.trainer  # noqa: F401
 
+    if STACK["trl"]:
+        from trl import SFTTrainer  # noqa: F401
+
     for fix in compatfix.status():
         record = catalogue.BY_ID[fix.id]
         if fix.affected and record.hooks:
