@@ -77,7 +77,7 @@ def announce() -> None:
         messages.say_once("nothing to patch", logging.INFO)
         return
     named = (f"{name} {version}" for name, version in report.packages.items() if version and name in versions.CORE[:2])
-    line = f"patching {', '.join(named)}: {len(fixes)} fixes. What they change in a run is said there."
+    line = f"patching {', '.join(named)}: {len(fixes)} fix{'es' * (len(fixes) > 1)}. A run says what changes in it."
     remarks = "".join(f" Note: {remark}." for remark in versions.caveats(report.packages))
     messages.say_once(line + remarks, logging.WARNING if any(fix.changes_numbers for fix in fixes) else logging.INFO)
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import pickle
+import platform
 import sys
 import tempfile
 import traceback
@@ -22,7 +23,8 @@ def pytest_collection_modifyitems(config, items):
 
     def applies(item):
         marks = [pair for mark in item.iter_markers("on") for pair in mark.kwargs.items()]
-        return all(versions.Span(*span).covers(STACK.get(name) or versions.from_metadata(name)) for name, span in marks)
+        known = {**STACK, "python": platform.python_version()}
+        return all(versions.Span(*span).covers(known.get(name) or versions.from_metadata(name)) for name, span in marks)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

@@ -212,7 +212,7 @@ def test_the_plan_stays_and_a_short_one_is_warned_of(said):
     assert len(said("ends short")) == (steps < 6)
 
 
-def test_no_value_is_read_from_the_device_that_stock_does_not_read():
+def test_a_steady_step_reads_no_more_values_from_the_device_than_stock():
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Reads(TorchDispatchMode):
@@ -222,15 +222,38 @@ def test_no_value_is_read_from_the_device_that_stock_does_not_read():
             self.count += function is torch.ops.aten._local_scalar_dense.default
             return function(*args, **(kwargs or {}))
 
-    def reads(case):
-        trainer = training.trainer_for(CASES[case][0](), RAGGED, gradient_accumulation_steps=4, max_steps=3)
+    def reads_in(case, steps):
+        trainer = training.trainer_for(CASES[case][0](), RAGGED, gradient_accumulation_steps=4, max_steps=steps)
         with Reads() as mode:
             trainer.train()
         return mode.count
 
+    def reads(case):
+        return reads_in(case, 7) - reads_in(case, 4)  # the plan and the watch read a few in the first steps
+
     stock = [reads(case) for case in ("llama", "masked")]
     compatfix.apply()
     assert [reads(case) for case in ("llama", "masked")] == stock
+
+
+def test_total_flos_is_stocks_also_for_a_model_that_changes_size():
+    class Changes(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 1:
+                model.model.layers[0].extra = torch.nn.Linear(5, 5)
+            elif state.global_step == 2:
+                model.model.layers[0].extra.weight.data = torch.zeros(9, 9)
+            elif state.global_step == 3:
+                del model.model.layers[0].extra.bias
+
+    def flos():
+        trainer = training.trainer_for(models.llama(), RAGGED, parts={"callbacks": [Changes()]}, max_steps=5)
+        trainer.train()
+        return trainer.state.total_flos
+
+    stock = flos()
+    compatfix.apply()
+    assert flos() == stock > 0
 
 
 def test_excluding_any_one_fix_is_no_worse_than_stock():

@@ -11,7 +11,9 @@ import transformers
 import compatfix
 from compatfix.probes.kit import data, models, training
 
-from .test_ownership import mean, overriding
+from compatfix.probes.kit.training import same_position
+
+from .test_ownership import mean, uncounted
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 newest = pytest.mark.on(transformers=("5.19.0",))
@@ -57,17 +59,48 @@ def test_a_classifiers_factor_is_named_with_the_line_that_mends_it():
 @pytest.mark.on(transformers=("4.46.0",))
 def test_the_advice_settles_a_plain_mean():
     compatfix.apply()
-    trainer = trainer_for(models.llama(), data.tokens(8), overriding(mean))
+    trainer = trainer_for(models.llama(), data.tokens(8), uncounted(mean))
     verdict = compatfix.check(trainer)
     assert (verdict.outcome, verdict.loss_factor) == ("off by a factor", pytest.approx(4, rel=1e-3))
     exec(verdict.advice.partition("with: ")[2])
     assert compatfix.check(trainer).ok
 
 
-def test_a_mean_of_means_is_off_in_direction():
+def test_a_mean_of_means_is_off_in_direction_until_its_shift_is_declared():
     compatfix.apply()
-    cls = overriding(mean, loss_is_scaled_for_ga=False)
-    assert compatfix.check(trainer_for(models.llama(), data.tokens(8, ragged=True), cls)).outcome == "off in direction"
+    trainer = trainer_for(models.llama(), data.tokens(8, ragged=True), uncounted(mean, loss_is_scaled_for_ga=False))
+    verdict = compatfix.check(trainer)
+    assert verdict.outcome == "off in direction"
+    exec(verdict.advice.partition("with: ")[2])
+    assert trainer.loss_shifts_labels is True
+    assert compatfix.check(trainer).outcome == "consistent under accumulation"
+
+
+def class_weighted(self, model, inputs, count):
+    return same_position(model, inputs, weight=torch.tensor([1.0, 5.0, 25.0]))
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+def test_what_the_advice_mends_is_told_apart_from_what_is_inherent():
+    compatfix.apply()
+    trainer = trainer_for(models.llama("ForSequenceClassification"), data.classes(8), uncounted(class_weighted))
+    first = compatfix.check(trainer)
+    assert (first.outcome, first.scale_factor) == ("off by a factor", pytest.approx(4, rel=1e-3))
+    assert abs(first.remaining_factor - 1) > 0.01 and "inherent" in first.detail
+    exec(first.advice.partition("with: ")[2])
+    second = compatfix.check(trainer)
+    assert second.ok and "inherent" in second.outcome
+    assert (second.scale_factor, second.gradient_factor) == pytest.approx((1, first.remaining_factor), rel=1e-3)
+
+
+def test_layers_without_a_gradient_are_reported():
+    model = models.llama()
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda module, inputs, output: output.detach())
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
+    compatfix.apply()
+    verdict = compatfix.check(trainer_for(model, data.tokens(8)))
+    assert (verdict.ok, verdict.outcome) == (False, "breaks an invariant")
+    assert "no gradient" in verdict.warnings[0] and "embed_tokens" in str(verdict)
 
 
 @newest
@@ -80,7 +113,7 @@ def test_a_mean_of_means_is_off_in_direction():
     ],
 )
 def test_it_says_why_it_cannot_tell(loss, reason):
-    verdict = compatfix.check(trainer_for(models.llama(), data.tokens(8), overriding(loss)))
+    verdict = compatfix.check(trainer_for(models.llama(), data.tokens(8), uncounted(loss)))
     assert (verdict.ok, verdict.outcome) == (False, "cannot tell")
     assert reason in verdict.detail
 

@@ -58,7 +58,8 @@ def test_apply_before_the_import_while_threads_race_with_it():
         [thread.start() for thread in threads]
         import transformers.trainer
         [thread.join() for thread in threads]
-        assert not compatfix.status().ids("failed", "displaced", "excluded")
+        assert not compatfix.status().ids("failed", "displaced")
+        assert all("matter of choice" in fix.detail for fix in compatfix.status() if fix.state == "excluded")
         assert compatfix.status()["gradient-accumulation"].state == "applied"
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=200)
@@ -72,7 +73,7 @@ def test_a_method_rebuilt_from_its_source_is_reported_as_displaced(said):
     transformers.Trainer.training_step = stock
     assert compatfix.status()["gradient-accumulation"].state == "displaced"
     patched = classifier_fault()
-    assert said("stand aside")
+    assert said("other code replaced Trainer.training_step")
     compatfix.revert()
     assert transformers.Trainer.training_step is stock
     assert classifier_fault() == patched
@@ -99,7 +100,7 @@ def test_a_backend_that_was_never_run_is_left_alone(said):
     assert compatfix.status()["gradient-accumulation"].state == "applied"
 
 
-def test_what_is_saved_holds_nothing_of_compatfix(tmp_path):
+def test_only_the_record_holds_anything_of_compatfix(tmp_path):
     compatfix.apply()
     old = {"evaluation_strategy": "no", "warmup_ratio": 0.5, "overwrite_output_dir": True}
     trainer = training.trainer_for(models.llama(), data.tokens(12), gradient_accumulation_steps=4, max_steps=2, **old)
@@ -107,7 +108,7 @@ def test_what_is_saved_holds_nothing_of_compatfix(tmp_path):
     trainer.save_model(tmp_path)
     trainer.state.save_to_json(tmp_path / "state.json")
     torch.save(trainer.model, tmp_path / "pickled.pt")
-    assert [file.name for file in tmp_path.iterdir() if b"compatfix" in file.read_bytes()] == []
+    assert [file.name for file in tmp_path.iterdir() if b"compatfix" in file.read_bytes()] == ["compatfix.json"]
     assert torch.load(tmp_path / "training_args.bin", weights_only=False).gradient_accumulation_steps == 4
 
 
@@ -134,9 +135,27 @@ def test_run_reaches_a_script_that_never_imports_compatfix(launcher, tmp_path):
 
 
 @pytest.mark.on(transformers=("5.27.1",))
+@pytest.mark.parametrize(("flags", "status", "words"), [([], 1, "--loss mean"), (["--loss", "mean"], 0, "consistent")])
+def test_run_checks_a_script_in_place_of_training_it(flags, status, words, tmp_path):
+    script = """
+        import transformers
+        from compatfix.probes.kit import data, models, training
+        class Mine(transformers.Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                return training.next_token(model, inputs)
+        training.trainer_for(models.llama(), data.tokens(8), Mine, gradient_accumulation_steps=4).train()
+        print("trained")
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "-m", "compatfix", "run", *flags, "--check", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, words in done.stdout, "trained" in done.stdout) == (status, True, False), done
+
+
+@pytest.mark.on(transformers=("5.27.1",))
 def test_doctor_verify_proves_every_fault():
     command = [sys.executable, "-m", "compatfix", "doctor", "--verify", "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
-    affected = [fix for fix in json.loads(done.stdout)["fixes"] if fix["affected"]]
+    affected = [fix for fix in json.loads(done.stdout)["fixes"] if fix["affected"] and fix["mended"]]
     assert done.returncode == 0
     assert {(fix["unpatched"], fix["patched"]) for fix in affected} == {("broken", "fine")}

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -93,21 +94,15 @@ def test_a_module_that_forward_cannot_call_leaves_the_stock_loss_and_warns(said)
     assert training.against_one_batch(model, rows, training.next_token, gradient_accumulation_steps=4) is None
 
 
-def test_an_assigned_module_without_kwargs_accumulates_by_tokens():
+def test_an_assigned_module_without_kwargs_is_a_mean_and_weighs_its_labels_once_declared():
     compatfix.apply()
     model = models.llama()
     model.loss_function = Exact()
-    rows = data.tokens(8, ragged=True)
-    assert training.against_one_batch(model, rows, training.next_token, gradient_accumulation_steps=4) is None
-
-
-def test_class_weights_of_an_assigned_module_weigh_the_micro_batches():
-    compatfix.apply()
-    rows = data.tokens(8, ragged=True)
-    own = lambda model, batch: model(**batch)["loss"]  # noqa: E731
-    assert (
-        training.against_one_batch(Tagger(transformers.BertConfig()), rows, own, gradient_accumulation_steps=4) is None
-    )
+    run = partial(training.against_one_batch, model, objective=training.next_token, gradient_accumulation_steps=4)
+    assert run(data.tokens(8)) is None
+    assert "off in direction" in run(data.tokens(8, ragged=True))
+    declared = type("Declared", (transformers.Trainer,), {"loss_is_scaled_for_ga": False, "loss_shifts_labels": True})
+    assert run(data.tokens(8, ragged=True), cls=declared) is None
 
 
 def test_labels_follow_the_logits_under_compile():

@@ -1,6 +1,7 @@
 """Whose loss it is decides what is done with it."""
 
 import copy
+import os
 import pickle
 from functools import partial
 
@@ -23,6 +24,15 @@ accumulated = partial(training.against_one_batch, gradient_accumulation_steps=4)
 def overriding(loss, **attributes):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         return loss(self, model, inputs, num_items_in_batch)
+
+    return type("Mine", (Trainer,), {"compute_loss": compute_loss, **attributes})
+
+
+def uncounted(loss, **attributes):
+    """An override that takes the count, and does not read it."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return loss(self, model, inputs, None)
 
     return type("Mine", (Trainer,), {"compute_loss": compute_loss, **attributes})
 
@@ -53,9 +63,9 @@ class Bag(torch.nn.Embedding):
 
 
 AMBIGUOUS = {
-    "a plain mean": (models.llama, overriding(mean)),
-    "divided by hand": (models.llama, overriding(lambda *args: mean(*args) / 4)),
-    "upstream's, divided in place": (models.llama, overriding(halved_in_place)),
+    "a plain mean": (models.llama, uncounted(mean)),
+    "divided by hand": (models.llama, uncounted(lambda *args: mean(*args) / 4)),
+    "upstream's, divided in place": (models.llama, uncounted(halved_in_place)),
     "a forward that ignores the count": (Bag, None),
     "a forward that divides": (partial(Bag, 4), None),
 }
@@ -88,10 +98,25 @@ DECLARED = {
 
 @pytest.mark.parametrize("case", DECLARED)
 @pytest.mark.parametrize("make", [models.llama, partial(models.bert, "ForMaskedLM")], ids=["llama", "bert"])
-def test_a_declared_mean_is_weighted_by_rows(case, make, said):
+def test_a_declared_mean_is_averaged(case, make, said):
     compatfix.apply()
-    assert accumulated(make(), EVEN[:7], next_token, cls=DECLARED[case]) is None
+    rows = (
+        EVEN[:7] if case == "not scaled" else EVEN
+    )  # opting out declares no more than a mean, so rows are not counted
+    assert accumulated(make(), rows, next_token, cls=DECLARED[case]) is None
     assert not said("cannot tell")
+
+
+@pytest.mark.parametrize("shifts", [True, False])
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_a_declared_mean_with_a_declared_shift_is_weighted_by_its_labels(shifts, by_variable):
+    objective = next_token if shifts else same_position
+    declared = {"loss_is_scaled_for_ga": False, "loss_shifts_labels": shifts}
+    if by_variable:
+        os.environ.update(COMPATFIX_LOSS="Mean", COMPATFIX_SHIFTS_LABELS=str(shifts))
+    cls = uncounted(lambda self, model, inputs, _: objective(model, inputs), **({} if by_variable else declared))
+    compatfix.apply()
+    assert accumulated(models.llama(), RAGGED, objective, cls=cls) is None
 
 
 def test_a_loss_declared_as_scaled_is_used_as_it_is():
@@ -109,6 +134,8 @@ def test_a_model_can_opt_out():
     compatfix.apply()
     model = Bag()
     model.accepts_loss_kwargs = False
+    assert accumulated(model, EVEN, same_position) is None
+    model.loss_shifts_labels = False
     assert accumulated(model, RAGGED, same_position) is None
 
 
@@ -219,11 +246,14 @@ ODD_LABELS = {
 
 
 @pytest.mark.parametrize("case", ODD_LABELS)
-def test_labels_that_a_users_model_reads_in_its_own_way(case):
+def test_a_users_model_without_kwargs_gets_equal_weights_whatever_its_labels(case):
     compatfix.apply()
     label, loss = ODD_LABELS[case]
     rows = [{**row, "labels": label(row["input_ids"])} for row in EVEN]
-    assert accumulated(Custom(loss), rows, own) is None
+    (step,) = training.record(Custom(loss), rows, gradient_accumulation_steps=4, max_steps=1)
+    twin = Custom(loss)
+    mean_of_means = sum(own(twin, data.collate([rows[number] for number in batch])) for batch in step.batches) / 4
+    assert training.deviation(step, twin, mean_of_means) is None
 
 
 @pytest.mark.on(transformers=("4.48.1", "5.2.0"))

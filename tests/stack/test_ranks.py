@@ -43,17 +43,34 @@ def test_each_step_is_its_windows_mean(case, averaged, rows):
 
 
 @can_average
-@pytest.mark.parametrize(("each", "whole"), [(None, 1), (None, 2), (2, 1)])
-def test_a_users_counted_loss_gets_the_factor_for_the_ranks_once(each, whole):
+@pytest.mark.parametrize("multiplies", [False, True])
+def test_a_users_counted_loss_is_not_multiplied_by_the_ranks_for_it(multiplies, said):
     class Counted(transformers.Trainer):
         loss_shifts_labels = True
 
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            losses = next_token(model, inputs, reduction="none")
-            return (losses * each if each else losses).sum() * whole / num_items_in_batch
+            return next_token(model, inputs, reduction="sum") * (2 if multiplies else 1) / num_items_in_batch
+
+    def run():
+        return faults(models.llama, next_token, True, cls=Counted), len(said("multiplies by their number"))
 
     compatfix.apply()
-    assert ranks.on_two_ranks(lambda: faults(models.llama, next_token, True, cls=Counted)) == {None}
+    assert ranks.on_two_ranks(run) == ({None if multiplies else "gradient x0.500, logged loss x0.500"}, 1)
+
+
+@can_average
+def test_ranks_that_take_different_branches_agree_on_one_plan(said):
+    class Branches(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss = model(**inputs).loss
+            return loss * 1 if self.args.process_index else loss
+
+    def run():
+        steps = training.record(CASES["masked"][0](), ROWS, Branches, gradient_accumulation_steps=2, **averaging(True))
+        return len(steps), len(set(ranks.from_both(compatfix.status().plan)))
+
+    compatfix.apply()
+    assert ranks.on_two_ranks(run) == (9, 1)
 
 
 @can_average
@@ -71,14 +88,16 @@ def test_a_routers_loss_in_training_and_evaluation():
     assert ranks.on_two_ranks(run) == (None, pytest.approx(1, rel=1e-4))
 
 
-def test_no_collective_is_added_without_averaging():
-    def collectives():
-        trainer = training.trainer_for(
-            models.llama(), ROWS, gradient_accumulation_steps=2, max_steps=2, **averaging(False)
-        )
+def test_no_collective_is_added_to_a_steady_step_without_averaging():
+    def collectives_in(steps):
+        options = {"gradient_accumulation_steps": 2, "max_steps": steps, **averaging(False)}
+        trainer = training.trainer_for(models.llama(), ROWS, **options)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             trainer.train()
         return sum(event.name.startswith("c10d::") for event in profile.events())
+
+    def collectives():
+        return collectives_in(6) - collectives_in(4)
 
     compatfix.apply(only=["ddp-last-batch-sync"])
     stock = ranks.on_two_ranks(collectives)

@@ -1,5 +1,10 @@
 """Real TRL and PEFT."""
 
+import copy
+import importlib
+import inspect
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,22 +14,50 @@ from compatfix.probes.kit import data, models, training
 pytestmark = pytest.mark.on(trl=())
 
 
+def unpaired_trainer(method, model, **options):
+    """KTO or BCO on rows that are each good or bad, or the reward trainer on pairs without a prompt."""
+    import datasets
+    import trl
+
+    from compatfix.probes.kit import preferences
+
+    home = trl if hasattr(trl, f"{method}Trainer") else importlib.import_module(f"trl.experimental.{method.lower()}")
+    cls, config, tokenizer = (
+        getattr(home, f"{method}Trainer"),
+        getattr(home, f"{method}Config"),
+        preferences.tokenizer(),
+    )
+    takes = inspect.signature(cls.__init__).parameters
+    parts = {"processing_class" if "processing_class" in takes else "tokenizer": tokenizer}
+    table = [{"prompt": f"t{4 + n}", "completion": f" t{20 + n} t9", "label": n % 3 > 0} for n in range(8)]
+    if method == "Reward":
+        table = [{"chosen": row["prompt"] + row["completion"], "rejected": row["prompt"] + " t7 t8"} for row in table]
+    else:
+        parts["ref_model"] = copy.deepcopy(model)
+    wishes = {"bf16": False, "gradient_checkpointing": False, "max_length": 24, "max_prompt_length": 8}
+    known = {name: value for name, value in wishes.items() if name in config.__dataclass_fields__}
+    arguments = training.arguments(cls=config, **known, **options)
+    return cls(model=model, args=arguments, train_dataset=datasets.Dataset.from_list(table), **parts)
+
+
 def first_step(method, batch, model):
     from compatfix.probes.kit import preferences
 
     options = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch, "max_steps": 1}
     before = torch.cat([one.detach().flatten() for one in model.parameters()])
-    loss = preferences.trainer_for(method, model, optim="sgd", learning_rate=1.0, **options).train().training_loss
+    make = unpaired_trainer if method in ("KTO", "BCO", "Reward") else preferences.trainer_for
+    loss = make(method, model, optim="sgd", learning_rate=1.0, **options).train().training_loss
     return loss, before - torch.cat([one.detach().flatten() for one in model.parameters()])
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO", "CPO", "ORPO"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "CPO", "ORPO", "KTO", "BCO", "Reward"])
 def test_four_micro_batches_equal_one_batch(method, said):
     compatfix.apply()
-    (wanted_loss, wanted), (loss, step) = (first_step(method, batch, models.llama()) for batch in (8, 2))
+    make = partial(models.llama, "ForSequenceClassification", num_labels=1) if method == "Reward" else models.llama
+    (wanted_loss, wanted), (loss, step) = (first_step(method, batch, make()) for batch in (8, 2))
     assert loss == pytest.approx(wanted_loss, rel=1e-4)
     assert (step - wanted).norm() < 1e-3 * wanted.norm()
-    assert not said("cannot tell")
+    assert not said("cannot tell") and not compatfix.status().warnings
 
 
 def test_check_works_on_sft():
@@ -48,6 +81,18 @@ def test_peft_counts_what_its_loss_scores(kind):
     rows = [{**row, "attention_mask": torch.ones(data.WIDTH)} for row in data.tokens(8, ragged=True)]
     own = lambda model, batch: model(**batch).loss  # noqa: E731
     assert training.against_one_batch(with_peft(kind), rows, own, gradient_accumulation_steps=4) is None
+
+
+def test_adaloras_regulariser_weighs_the_same_with_and_without_accumulation():
+    import peft
+
+    def model():
+        config = peft.AdaLoraConfig(task_type="CAUSAL_LM", total_step=10, target_modules=["q_proj", "v_proj"])
+        return peft.get_peft_model(models.llama(), config)
+
+    compatfix.apply()
+    own = lambda model, batch: model(**batch).loss  # noqa: E731
+    assert training.against_one_batch(model(), data.tokens(8, ragged=True), own, gradient_accumulation_steps=4) is None
 
 
 def test_a_peft_checkpoint_resumes():

@@ -1,0 +1,44 @@
+"""Reading compatfix.json. Each file in records/ was written by a release, and every later one must read it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from compatfix import CompatfixError
+from compatfix.core import run_record
+
+RECORDS = Path(__file__).with_name("records")
+
+
+def test_schema_1_is_read_whole():
+    record = run_record.read(RECORDS / "schema-1.json")
+    assert record == json.loads((RECORDS / "schema-1.json").read_bytes())
+    assert [(part["first_step"], part["last_step"]) for part in record["parts"]] == [(0, 4), (4, 6)]
+    assert "gradient-accumulation" in record["mended"] and "not change" in record["warnings"][0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_required_keys_are_enough_however_an_editor_saved_them(encoding, tmp_path):
+    facts = {"compatfix": "1.1.0", "packages": {"transformers": "4.46.0"}, "mended": ["labels-device"], "warnings": []}
+    (tmp_path / "record").write_text(json.dumps({"schema": 1, **facts}), encoding=encoding)
+    assert run_record.read(tmp_path / "record")["parts"] == [facts]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        ("[]", "no schema"),
+        ('{"schema": 2}', "newer compatfix"),
+        ('{"schema": 1, "mended": "all"}', "wrong type"),
+        ('{"schema": 1, "parts": [3]}', "wrong type"),
+        (" " * 5_000_000, "larger than"),
+    ],
+    ids=range(7),
+)
+def test_a_damaged_record_is_refused_with_the_cause(text, cause, tmp_path):
+    (tmp_path / "record").write_text(text)
+    with pytest.raises(CompatfixError, match=cause):
+        run_record.read(tmp_path / "record")

@@ -1,0 +1,99 @@
+"""compatfix.json, as real runs write it."""
+
+import getpass
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import transformers
+
+import compatfix
+from compatfix.core import run_record
+from compatfix.probes.kit import data, models, ranks, training
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+SAMPLE = Path(__file__).parents[1] / "core" / "records" / "schema-1.json"
+
+
+def run(folder, resume=None, model=None, **options):
+    saving = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    options = {"gradient_accumulation_steps": 2, **saving, **options}
+    trainer = training.trainer_for(model or models.bert("ForMaskedLM"), data.tokens(16, ragged=True), **options)
+    trainer.train(resume and training.without_rng_state(str(folder / resume)))
+    return trainer
+
+
+def record_in(folder):
+    return json.loads((folder / "compatfix.json").read_text())
+
+
+def test_it_is_beside_all_that_is_saved_and_names_nothing_private(tmp_path):
+    compatfix.apply(strict=True)
+    run(tmp_path, hub_token="hf_secret", run_name="private-name").save_model(str(tmp_path / "final"))
+    assert not list(tmp_path.rglob(".compatfix*"))
+    for folder, step in ((".", 4), ("checkpoint-2", 2), ("checkpoint-4", 4), ("final", 4)):
+        record = record_in(tmp_path / folder)
+        assert (record["schema"], record["compatfix"], record["warnings"]) == (1, compatfix.__version__, [])
+        assert record["packages"]["transformers"] == transformers.__version__
+        assert "gradient-accumulation" in record["mended"] and "resume-weights" not in record["mended"]
+        assert [part["last_step"] for part in record["parts"]] == [step]
+        private = ("/", "hf_secret", "private-name", f'"{socket.gethostname()}"', f'"{getpass.getuser()}"')
+        assert not [one for one in private if one in json.dumps(record)]
+    sample = json.loads(SAMPLE.read_text())
+    assert set(record) >= set(sample) and set(record["parts"][0]) >= set(sample["parts"][0])
+
+
+def test_a_resumed_run_keeps_the_earlier_parts_facts(tmp_path):
+    compatfix.apply()
+    run(tmp_path, model=models.bert("ForMaskedLM").bfloat16(), learning_rate=1e-6)
+    compatfix.revert()
+    compatfix.apply(exclude=["gradient-accumulation", "watch"])
+    run(tmp_path, "checkpoint-4", max_steps=6)
+    record = record_in(tmp_path / "checkpoint-6")
+    assert [(part["first_step"], part["last_step"], part["resumed"]) for part in record["parts"]] == [
+        (0, 4, False),
+        (4, 6, True),
+    ]
+    assert ["gradient-accumulation" in part["mended"] for part in record["parts"]] == [True, False]
+    assert "gradient-accumulation" in record["mended"] and "not change" in record["warnings"][0]
+
+
+@pytest.mark.parametrize("earlier", [None, "{ cut off"])
+def test_an_earlier_part_without_a_readable_record_is_marked_unknown(earlier, tmp_path):
+    run(tmp_path, max_steps=2)
+    if earlier:
+        (tmp_path / "checkpoint-2" / "compatfix.json").write_text(earlier)
+    compatfix.apply()
+    run(tmp_path, "checkpoint-2")
+    assert [part["compatfix"] for part in run_record.read(tmp_path / "compatfix.json")["parts"]] == [
+        None,
+        compatfix.__version__,
+    ]
+
+
+def test_a_failure_to_write_it_fails_no_save(tmp_path, said):
+    (tmp_path / "compatfix.json").mkdir()
+    compatfix.apply()
+    run(tmp_path).save_model()
+    assert (tmp_path / "config.json").exists() and (tmp_path / "checkpoint-4" / "trainer_state.json").exists()
+    assert len(said("could not be written")) == 1
+
+
+def test_the_variable_turns_it_off(tmp_path):
+    os.environ["COMPATFIX_RECORD"] = "0"
+    compatfix.apply()
+    run(tmp_path).save_model()
+    assert not list(tmp_path.rglob("compatfix.json"))
+
+
+def test_only_the_saving_rank_writes_it(tmp_path):
+    def save():
+        trainer = run(tmp_path, save_strategy="no")
+        trainer.save_model(str(tmp_path / f"rank{trainer.args.process_index}"))
+
+    compatfix.apply()
+    ranks.on_two_ranks(save)
+    assert [path.parent.name for path in tmp_path.rglob("compatfix.json")] == ["rank0"]
+    assert record_in(tmp_path / "rank0")["parts"][0]["ranks"] == 2

@@ -1,0 +1,186 @@
+"""The watch warns of each broken invariant once, is silent in healthy runs, and changes none."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix.probes.kit import data, models, ranks, training
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+ROWS = data.tokens(16)
+
+
+def run(model=None, rows=ROWS, cls=None, parts=None, **options):
+    trainer = training.trainer_for(model or models.llama(), rows, cls, parts, **{"max_steps": 5, **options})
+    trainer.train()
+    return trainer
+
+
+def with_a_stale_optimizer(change):
+    model = models.llama()
+    optimizer = torch.optim.AdamW(model.parameters())
+    change(model)
+    run(model, parts={"optimizers": (optimizer, None)})
+
+
+def cut_after_the_body():
+    model = models.llama()
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
+    run(model)
+
+
+class ClearsTheGradient(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, optimizer, **kwargs):
+        optimizer.optimizer.register_step_pre_hook(lambda own, *_: own.zero_grad())
+
+
+FAULTS = {
+    "bf16 weights": (lambda: run(models.llama().bfloat16(), learning_rate=1e-5), "not change", "model.float()"),
+    "bf16 weights in a long warm-up": (
+        lambda: run(models.llama().bfloat16(), learning_rate=1e-5, warmup_steps=100),
+        "not change",
+    ),
+    "a cleared gradient": (lambda: run(parts={"callbacks": [ClearsTheGradient()]}), "not change", "zero_grad"),
+    "a replaced head": (
+        partial(with_a_stale_optimizer, lambda model: setattr(model, "lm_head", torch.nn.Linear(16, data.WORDS))),
+        "lm_head.weight",
+        "replaced or resized",
+    ),
+    "a detach": (cut_after_the_body, "no gradient", "embed_tokens"),
+    "no label": (
+        lambda: run(rows=data.tokens(16, prompt=data.WIDTH), gradient_accumulation_steps=2),
+        "no label is scored",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_broken_invariant_gets_one_warning(case, said):
+    compatfix.apply(strict=True)
+    action, *words = FAULTS[case]
+    action()
+    (warning,) = compatfix.status().warnings
+    assert all(word in warning for word in words) and len(said(warning)) == 1
+
+
+def test_it_is_excluded_by_its_id():
+    compatfix.apply(exclude=["watch"])
+    cut_after_the_body()
+    assert compatfix.status().warnings == ()
+
+
+@pytest.mark.parametrize("past_the_wrapper", [False, True])
+def test_ranks_that_drift_apart(past_the_wrapper):
+    class Calls(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return (self.model if past_the_wrapper else model)(**inputs).loss
+
+    compatfix.apply(strict=True)
+    warnings = ranks.on_two_ranks(lambda: run(cls=Calls) and compatfix.status().warnings)
+    assert ["differ between ranks" in one for one in warnings] == [True] * past_the_wrapper
+
+
+@pytest.mark.on(transformers=("4.51.0",))
+def test_a_parameter_that_loading_leaves_uninitialised_is_named_or_has_its_value(tmp_path):
+    class Gated(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gate = torch.nn.Parameter(torch.full((64,), 0.25))
+
+    models.llama().save_pretrained(tmp_path)
+    compatfix.apply(strict=True)
+    transformers.LlamaForSequenceClassification.from_pretrained(tmp_path)
+    assert compatfix.status().warnings == ()
+    has_its_value = bool((Gated.from_pretrained(tmp_path).gate == 0.25).all())
+    assert ["gate" in one for one in compatfix.status().warnings] == [True] * (not has_its_value)
+
+
+def frozen_body():
+    model = models.llama()
+    model.model.requires_grad_(False)
+    return run(model)
+
+
+def zero_matrix():
+    model = models.llama()
+    model.model.layers[0].mlp.down_proj.weight.data.zero_()
+    return run(model)
+
+
+def unused_pooler():
+    model = models.bert("ForMaskedLM")
+    model.bert.pooler = models.bert("Model").pooler
+    return run(model)
+
+
+class Overflows(transformers.Trainer):
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=0.5)
+        self.model.lm_head.register_forward_hook(lambda module, inputs, output: output * 1000)
+
+
+HEALTHY = {
+    "a warm-up from zero": partial(run, warmup_steps=1000),
+    "a rate of zero": partial(run, learning_rate=0.0),
+    "unused experts": lambda: run(models.mixtral(num_local_experts=32, num_experts_per_tok=1)),
+    "text through a vision model": lambda: run(models.llava()),
+    "an unused pooler": unused_pooler,
+    "a frozen body": frozen_body,
+    "a zero matrix": zero_matrix,
+    "tied weights": lambda: run(models.gpt2()),
+    "skipped first steps": partial(run, cls=Overflows, max_steps=12),
+    "bf16 autocast": partial(run, bf16=True),
+    "checkpointing": partial(run, gradient_checkpointing=True),
+    "SGD at a small rate, clipped": partial(run, optim="sgd", learning_rate=1e-7, max_grad_norm=0.01),
+    "Adafactor": partial(run, optim="adafactor"),
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_run_is_silent(case):
+    compatfix.apply(strict=True)
+    HEALTHY[case]()
+    assert compatfix.status().warnings == ()
+    assert compatfix.status()["watch"].state == "applied"
+
+
+def test_a_watched_run_equals_an_unwatched_one_and_the_watch_ends():
+    def outcome():
+        model, forwards, hooked = models.bert("ForMaskedLM", hidden_dropout_prob=0.5), [], []
+        model.register_forward_hook(lambda *args: forwards.append(1))
+
+        class Looks(transformers.TrainerCallback):
+            def on_step_begin(self, *args, **kwargs):
+                hooked.append("on_step_end" in vars(trainer.callback_handler))
+
+        trainer = training.trainer_for(model, ROWS, parts={"callbacks": [Looks()]}, max_steps=6)
+        trainer.train()
+        weights = torch.cat([one.flatten() for one in model.parameters()]).tolist()
+        return hooked, (weights, len(forwards), random.random(), torch.rand(()).item())
+
+    compatfix.apply(only=["watch"])
+    hooked, watched = outcome()
+    compatfix.revert()
+    assert hooked == [True] * 3 + [False] * 3
+    assert watched == outcome()[1]
+
+
+def test_a_run_says_what_differs_from_stock_and_nothing_else(said):
+    compatfix.apply()
+    run()
+    assert said("") == [] and "LlamaForCausalLM" in compatfix.status().plan
+    run(models.bert("ForMaskedLM"), data.tokens(16, ragged=True), gradient_accumulation_steps=4)
+    (change,) = compatfix.status().changes
+    assert "(gradient-accumulation)" in change and said("weighed the same")
+
+
+@pytest.mark.on(transformers=("5.19.0",))
+def test_an_error_of_scale_is_said_with_its_number(said):
+    compatfix.apply()
+    run(models.bert("ForSequenceClassification"), data.classes(16), gradient_accumulation_steps=4)
+    assert len(said("The logged loss and the gradient were 4× too large (gradient-accumulation)")) == 1
