@@ -43,6 +43,7 @@ class Fix:
     `affects` lists alternatives, each a span for every package that must match. The fix counts as applied once
     its first hook is installed. Where no patch is sound (there are no hooks, or the stack matches `beyond_repair`),
     `advice` says what to do instead. `only_if` names the model or option that the fault needs, to follow "only if".
+    `bites_if` is what a run must be like to be hurt: names from `doctor.circumstances`, joined by "and" and "or".
     """
 
     id: str
@@ -60,6 +61,7 @@ class Fix:
     stand_in: str = ""
     changes_numbers: bool = False
     only_if: str = ""
+    bites_if: str = ""
 
     def affected(self, stack: Stack) -> bool | None:
         """Whether the stack has the fault, or None if its versions do not tell."""

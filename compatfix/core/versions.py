@@ -15,6 +15,8 @@ from compatfix.core.releases import NEWEST_TESTED, OLDEST_SUPPORTED, RELEASES
 CORE = ("transformers", "accelerate", "torch")
 OPTIONAL = ("trl", "peft", "torch_xla")
 PACKAGES = CORE + OPTIONAL
+UNREADABLE = "unreadable"  # it is there, but its version is not known
+_LONGEST_VERSION = 100  # characters; Python refuses to convert a number of some thousand digits
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ Stack = Mapping[str, Optional[Union[str, Unpinned]]]
 def parse(version: str) -> Version | None:
     """The version, or None if the text is not one."""
     try:
-        return Version(version)
+        return Version(version) if len(version) <= _LONGEST_VERSION else None
     except InvalidVersion:
         return None
 
@@ -82,16 +84,23 @@ class Span:
         return f"{package} {self.first}" + ("" if last[0] == self.first else f"-{last[0]}")
 
 
-def from_metadata(package: str) -> str | None:
-    """The version that the installer recorded. Imports nothing of the package."""
+def recorded(package: str) -> list[str]:
+    """The version in each of the installer's records, in the order of the path. Imports nothing of the package."""
     from importlib import metadata
 
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-    except (OSError, ValueError, KeyError):  # not UTF-8, or empty: it is there, but its version is not known
-        return "unreadable"
+    found = []
+    for distribution in metadata.distributions(name=package):
+        try:
+            found.append(next(iter(distribution.metadata.get_all("Version") or ()), UNREADABLE))
+        except (OSError, ValueError, TypeError, AttributeError):  # not UTF-8, or empty; the error depends on Python
+            found.append(UNREADABLE)
+    return found
+
+
+def from_metadata(package: str) -> str | None:
+    """The version that the installer recorded. An emptied record that was left behind hides no other."""
+    found = recorded(package)
+    return next((one for one in found if one != UNREADABLE), UNREADABLE if found else None)
 
 
 def loaded(package: str) -> str | None:

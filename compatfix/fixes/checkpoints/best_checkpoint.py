@@ -74,6 +74,7 @@ FIX = Fix(
     remedy="The best of the checkpoints that were saved is kept and loaded. No further checkpoint is written.",
     upstream=issue(44583),
     affects=({"transformers": Span("4.47.0")},),
+    bites_if="best-model-loaded and best-step-unsaved",
     hooks=runs.subscribe(_ID, _start),
     only_if='you evaluate more often than you save, or use save_strategy="best" from 4.50 to 5.3',
 )

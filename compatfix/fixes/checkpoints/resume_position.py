@@ -95,6 +95,7 @@ FIX = Fix(
     remedy="The run goes on from the batch that the checkpoint recorded, or warns if the data no longer fits it.",
     upstream=issue(37923),
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
+    bites_if="resumed and uneven-epochs",
     hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(_ID, _start)),
     changes_numbers=True,
     only_if="you resume a run whose epochs are not a whole number of accumulation windows",

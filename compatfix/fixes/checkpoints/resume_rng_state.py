@@ -42,6 +42,7 @@ FIX = Fix(
         {"transformers": Span(fixed="4.47.0"), "torch": Span("2.6.0")},
         {"transformers": Span("4.51.0", "4.52.0"), "torch": Span(fixed="2.6.0")},
     ),
+    bites_if="resumed",
     hooks=(Hook("transformers.trainer", _patch),),
     beyond_repair={"torch": Span(fixed="2.5.0")},
     advice='torch below 2.5 cannot load the file with weights_only on: install "torch>=2.5" or "transformers<4.51".',

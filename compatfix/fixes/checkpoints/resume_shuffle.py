@@ -62,6 +62,7 @@ FIX = Fix(
     remedy="From the second epoch on, Trainer's own sampler shuffles by the seed and the epoch.",
     upstream="https://github.com/huggingface/accelerate/issues/2823",
     affects=({"transformers": Span("4.38.0"), "accelerate": Span("0.24.0")},),
+    bites_if="resumed-within-later-epoch and global-shuffle",
     hooks=(Hook("transformers.trainer", _patch_trainer), Hook("accelerate.data_loader", _patch_loaders)),
     changes_numbers=True,
     only_if="you group by length or turn use_seedable_sampler off",

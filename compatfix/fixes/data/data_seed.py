@@ -39,6 +39,7 @@ FIX = Fix(
     remedy="Trainer's own random sampler is seeded with it, as from 4.46.",
     upstream=issue(31818),
     affects=({"transformers": Span("4.38.0", "4.46.0"), "accelerate": Span("0.27.2")},),
+    bites_if="data-seed",
     hooks=(Hook("transformers.trainer", _patch),),
     changes_numbers=True,
     only_if="you set data_seed",

@@ -44,6 +44,7 @@ FIX = Fix(
     remedy="The two columns reach the loss.",
     upstream="https://github.com/huggingface/trl/issues/2423",
     affects=({"trl": Span("0.12.0", "0.13.0")},),
+    bites_if="precomputed-reference",
     hooks=(Hook("trl.trainer.dpo_trainer", _patch),),
     changes_numbers=True,
     only_if="precompute_ref_log_probs is on",

@@ -13,6 +13,7 @@ FIX = Fix(
     remedy="Nothing: rows that you padded yourself rely on that mask.",
     upstream=issue(23530),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="causal-model and eos-is-padding",
     hooks=(),
     kind=CHOICE,
     advice="Give the tokenizer a pad_token of its own, or make the labels yourself and use DataCollatorForSeq2Seq.",

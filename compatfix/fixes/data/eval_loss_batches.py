@@ -13,6 +13,7 @@ FIX = Fix(
     remedy="Nothing: a mean over rows and a mean over tokens are both in use, and earlier scores must stay comparable.",
     upstream=issue(39241),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="evaluated and uneven-targets",
     hooks=(),
     kind=CHOICE,
     advice="Compare runs at one per_device_eval_batch_size; with 1 it is the mean over rows.",

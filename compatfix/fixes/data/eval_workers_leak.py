@@ -37,6 +37,7 @@ FIX = Fix(
     remedy="The workers of an evaluation end when the next one begins.",
     upstream=issue(28469),
     affects=({"transformers": Span("4.38.0", "4.55.0")},),
+    bites_if="evaluated and persistent-workers",
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="dataloader_persistent_workers is on",
 )

@@ -48,6 +48,7 @@ FIX = Fix(
     remedy="The masks are packed with the tokens.",
     upstream="https://github.com/huggingface/trl/issues/3728",
     affects=({"trl": Span("0.17.0", "0.20.0")},),
+    bites_if="packing and masked-prompts",
     hooks=(Hook("trl.trainer.sft_trainer", _patch),),
     changes_numbers=True,
     only_if="you pack with completion_only_loss or assistant_only_loss",

@@ -39,6 +39,7 @@ FIX = Fix(
     remedy="The labels' names are read from the model under the adapter, unless you give label_names.",
     upstream=issue(33420),
     affects=({"transformers": Span("4.38.0", "4.55.0"), "peft": Span()},),
+    bites_if="evaluated and adapter-without-task",
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="the adapter's config has no task_type",
 )

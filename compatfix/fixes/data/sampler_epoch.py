@@ -62,6 +62,7 @@ FIX = Fix(
     remedy="set_epoch reaches the samplers inside accelerate's wrappers, unless your code sets their epoch.",
     upstream="https://github.com/huggingface/accelerate/issues/3246",
     affects=({"accelerate": Span("0.24.0")},),
+    bites_if="several-ranks and several-epochs and own-sampler",
     hooks=(Hook("accelerate.data_loader", _patch),),
     changes_numbers=True,
     only_if="your own sampler or batch sampler shuffles by set_epoch",

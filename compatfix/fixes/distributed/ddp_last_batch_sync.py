@@ -46,6 +46,7 @@ FIX = Fix(
     remedy="Gradients are reduced on the micro-batch that Trainer steps after, and on no other.",
     upstream=source("transformers", "4.46.2", "trainer.py"),
     affects=({"transformers": Span("4.46.2", "4.46.3")},),
+    bites_if="several-ranks and ddp",
     hooks=runs.subscribe(_ID, _start),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,

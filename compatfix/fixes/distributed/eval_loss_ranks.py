@@ -13,6 +13,7 @@ FIX = Fix(
     remedy="The factor is kept only on the part of a loss that was divided by the count of all ranks.",
     upstream=source("transformers", "4.46.2", "trainer.py"),
     affects=({"transformers": Span("4.46.2", "4.49.0")}, {"transformers": Span("4.57.0")}),
+    bites_if="several-ranks and evaluated and tokens-averaged and eval-loss-multiplied",
     hooks=scaling.HOOKS,
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,

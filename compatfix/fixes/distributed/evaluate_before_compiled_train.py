@@ -31,6 +31,7 @@ FIX = Fix(
     remedy="The model that was compiled for evaluation is set aside, and training prepares it afresh.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="several-ranks and ddp and compiled and evaluated-first",
     hooks=runs.subscribe(_ID, _start),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,

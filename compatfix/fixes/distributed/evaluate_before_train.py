@@ -31,6 +31,7 @@ FIX = Fix(
     remedy="A model that was only prepared for evaluation is wrapped, once, when it is prepared for training.",
     upstream=source("accelerate", "1.14.0", "accelerator.py"),
     affects=({"accelerate": Span("1.14.0")},),
+    bites_if="several-ranks and ddp and evaluated-first",
     hooks=(Hook("accelerate.accelerator", _patch),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,

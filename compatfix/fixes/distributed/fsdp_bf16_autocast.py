@@ -53,6 +53,7 @@ FIX = Fix(
     remedy="The forward pass and accelerator.autocast() use bf16.",
     upstream=source("accelerate", "0.23.0", "utils/modeling.py"),
     affects=({"accelerate": Span("0.20.3", "0.24.0")},),
+    bites_if="fsdp and bf16",
     hooks=(Hook("accelerate.accelerator", _patch),),
     stand_in="FSDP on two gloo ranks, with the CPU's autocast default set to fp16 as on CUDA",
     changes_numbers=True,

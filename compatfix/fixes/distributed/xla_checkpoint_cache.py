@@ -40,6 +40,7 @@ FIX = Fix(
     remedy="use_cache is off during each training step. The saved config keeps your value.",
     upstream=source("transformers", "4.38.2", "trainer.py"),
     affects=({"transformers": Span("4.36.0", "4.41.0"), "torch_xla": Span()},),
+    bites_if="xla and xla-checkpointing",
     hooks=runs.subscribe(_ID, _start),
     stand_in="XLA's CPU device",
     changes_numbers=True,

@@ -58,6 +58,7 @@ FIX = Fix(
     remedy="The state gets XLA's type, world size and indices. apply() must come before any Accelerator or Trainer.",
     upstream=source("accelerate", "0.29.1", "state.py"),
     affects=({"accelerate": Span("0.29.0", "0.29.2"), "torch_xla": Span()},),
+    bites_if="xla",
     hooks=(Hook("accelerate.state", _patch),),
     stand_in="XLA's CPU device",
     changes_numbers=True,

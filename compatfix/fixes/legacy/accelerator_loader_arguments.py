@@ -32,6 +32,7 @@ FIX = Fix(
     remedy="The options are passed on in a DataLoaderConfiguration.",
     upstream=issue(34699),
     affects=({"transformers": Span(fixed="4.40.0"), "accelerate": Span("1.0.0")},),
+    bites_if="always",
     hooks=(Hook("accelerate.accelerator", _patch),),
     kind=CLASH,
 )

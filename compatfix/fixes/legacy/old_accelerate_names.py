@@ -14,6 +14,7 @@ FIX = Fix(
     "raise an error that says what to do.",
     upstream=source("accelerate", "1.0.0", "utils/dataclasses.py"),
     affects=({"accelerate": Span("1.0.0")},),
+    bites_if="old-code",
     hooks=(*hooks("accelerate", ("utils",), members=("utils.dataclasses", "accelerator")), *LOADER.hooks),
     kind=OLD_CODE,
 )

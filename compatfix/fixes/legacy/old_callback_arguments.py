@@ -79,6 +79,7 @@ FIX = Fix(
     remedy="For the events where a callback asks for tokenizer, it is passed beside processing_class.",
     upstream=source("transformers", "4.46.0", "trainer_callback.py"),
     affects=({"transformers": Span("4.46.0")},),
+    bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),
     kind=OLD_CODE,
 )

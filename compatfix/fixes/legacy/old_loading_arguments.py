@@ -60,6 +60,7 @@ FIX = Fix(
     "that it got then, unless it gives one.",
     upstream=source("transformers", "5.0.0", "modeling_utils.py"),
     affects=({"transformers": Span("4.53.0")},),
+    bites_if="old-code",
     hooks=(
         Hook("transformers.modeling_utils", _patch_models),
         Hook("transformers.models.auto.modeling_auto", _patch_auto_models),

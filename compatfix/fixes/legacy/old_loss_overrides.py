@@ -61,6 +61,7 @@ FIX = Fix(
     remedy="The override is called as before, and its loss is taken as one micro-batch's mean, as it was then.",
     upstream=source("transformers", "4.46.0", "trainer.py"),
     affects=({"transformers": Span("4.46.0")},),
+    bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),
     requires=(ACCUMULATION,),
     kind=OLD_CODE,

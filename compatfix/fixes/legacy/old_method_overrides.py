@@ -38,6 +38,7 @@ FIX = Fix(
     remedy="The override is called as before. Upstream's method still gets the new argument through super().",
     upstream=source("transformers", "4.47.0", "trainer.py"),
     affects=({"transformers": Span("4.47.0")},),
+    bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),
     kind=OLD_CODE,
 )

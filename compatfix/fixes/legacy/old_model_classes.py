@@ -24,6 +24,7 @@ FIX = Fix(
     remedy="Its output embeddings are tied to its input embeddings as transformers 4 tied them.",
     upstream=issue(43883),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="old-code",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     kind=OLD_CODE,
 )

@@ -13,6 +13,7 @@ FIX = Fix(
     "raise an error that says what to do.",
     upstream=source("peft", "0.10.0", "__init__.py"),
     affects=({"peft": Span("0.10.0")},),
+    bites_if="old-code",
     hooks=hooks("peft", ("utils", "utils.other", "mapping")),
     kind=OLD_CODE,
 )

@@ -41,6 +41,7 @@ FIX = Fix(
     remedy="Both stand for processing_class, in Seq2SeqTrainer and other subclasses too.",
     upstream="https://github.com/huggingface/trl/issues/6168",
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),
     kind=OLD_CODE,
 )

@@ -65,6 +65,7 @@ FIX = Fix(
     "without is ignored if that is harmless, and otherwise refused with what to do.",
     upstream=source("transformers", "5.0.0", "training_args.py"),
     affects=({"transformers": Span("4.51.0")},),
+    bites_if="old-code",
     hooks=(
         Hook("transformers.training_args", _patch),
         Hook("transformers.training_args_seq2seq", _patch_seq2seq),

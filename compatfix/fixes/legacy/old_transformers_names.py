@@ -25,6 +25,7 @@ FIX = Fix(
     "raise an error that says what to do.",
     upstream=source("transformers", "4.39.0", "__init__.py"),
     affects=({"transformers": Span("4.39.0")},),
+    bites_if="old-code",
     hooks=(
         *hooks(
             "transformers",

@@ -43,6 +43,7 @@ FIX = Fix(
     remedy="The options are passed on in the trainer's config, and the data of such a call is prepared as it was then.",
     upstream=source("trl", "0.13.0", "trainer/sft_trainer.py"),
     affects=({"trl": Span("0.13.0")},),
+    bites_if="old-code",
     hooks=(
         *(Hook(f"trl.trainer.{method}_trainer", _patch) for method in _STAYED + _MOVED),
         *(Hook(f"trl.experimental.{method}.{method}_trainer", _patch) for method in _MOVED),

@@ -14,6 +14,7 @@ FIX = Fix(
     "raise an error that says what to do.",
     upstream=source("trl", "0.9.2", "__init__.py"),
     affects=({"trl": Span("0.9.2")},),
+    bites_if="old-code",
     hooks=hooks("trl", ("trainer.utils", "models.utils", "import_utils", "core", "commands.cli_utils")),
     kind=OLD_CODE,
 )

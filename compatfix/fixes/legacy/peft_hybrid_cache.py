@@ -12,6 +12,7 @@ FIX = Fix(
     advice='Install "peft>=0.18" or "transformers<5".',
     upstream=source("peft", "0.17.1", "peft_model.py"),
     affects=({"peft": Span("0.16.0", "0.18.0"), "transformers": Span("5.0.0")},),
+    bites_if="always",
     hooks=(),
     kind=CLASH,
 )

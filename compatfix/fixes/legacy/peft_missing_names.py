@@ -18,6 +18,7 @@ FIX = Fix(
         {"peft": Span("0.18.0", "0.18.1"), "transformers": Span(fixed="4.52.0")},
         {"peft": Span(fixed="0.7.0"), "transformers": Span("5.0.0")},
     ),
+    bites_if="always",
     hooks=(),
     kind=CLASH,
 )

@@ -38,6 +38,7 @@ FIX = Fix(
     remedy="Trainer's call reaches Trainer's get_batch_samples, and TRL's call reaches TRL's.",
     upstream="https://github.com/huggingface/trl/issues/2292",
     affects=({"trl": Span(fixed="0.12.0"), "transformers": Span("4.46.0")},),
+    bites_if="preference-trainer",
     hooks=(Hook("transformers.trainer", _patch),),
     requires=("old-loss-overrides", "old-method-overrides"),
     kind=CLASH,

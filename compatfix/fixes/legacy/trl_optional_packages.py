@@ -30,6 +30,7 @@ FIX = Fix(
     remedy="TRL gets the plain yes or no that it expects.",
     upstream=source("transformers", "5.3.0", "utils/import_utils.py"),
     affects=({"trl": Span("0.11.0", "0.29.0"), "transformers": Span("5.3.0")},),
+    bites_if="always",
     hooks=(Hook("trl.import_utils", _patch),),
     kind=CLASH,
 )

@@ -16,6 +16,7 @@ FIX = Fix(
         {"trl": Span(fixed="0.8.0"), "transformers": Span("4.39.0")},
         {"trl": Span("0.9.6", "0.23.0"), "transformers": Span("5.0.0")},
     ),
+    bites_if="always",
     hooks=NAMES.hooks[:1],
     requires=(NAMES.id,),
     kind=CLASH,

@@ -28,6 +28,7 @@ FIX = Fix(
     remedy="unwrap_model takes the argument and honours it.",
     upstream="https://github.com/huggingface/accelerate/pull/3282",
     affects=({"transformers": Span("4.52.0"), "accelerate": Span(fixed="1.3.0")},),
+    bites_if="always",
     hooks=(Hook("accelerate.accelerator", _patch),),
     kind=CLASH,
 )

@@ -29,5 +29,6 @@ FIX = Fix(
     remedy="Such a model gets the causal loss, as before, without the message.",
     upstream=source("transformers", "4.48.0", "modeling_utils.py"),
     affects=({"transformers": Span("4.48.0")},),
+    bites_if="compiled and no-task-in-name",
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

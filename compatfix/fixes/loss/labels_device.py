@@ -64,6 +64,7 @@ FIX = Fix(
     remedy="Labels, answer positions and the token count are moved to the logits' device.",
     upstream=source("transformers", "4.46.0", "loss/loss_utils.py"),
     affects=({"transformers": Span("4.46.0")},),
+    bites_if="several-devices",
     hooks=(Hook("transformers.loss.loss_utils", _patch),),
     stand_in="the meta device for a second GPU",
 )

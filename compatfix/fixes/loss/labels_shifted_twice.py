@@ -59,6 +59,7 @@ FIX = Fix(
     remedy="These models' logits are scored against the labels as they stand.",
     upstream=source("transformers", "4.57.6", "models/vision_encoder_decoder/modeling_vision_encoder_decoder.py"),
     affects=({"transformers": Span("4.48.0", "5.17.0")},),
+    bites_if="shifts-twice",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
 )

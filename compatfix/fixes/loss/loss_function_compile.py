@@ -36,5 +36,6 @@ FIX = Fix(
     remedy="The loss is looked up without a cache, a regex or logging in the compiled code.",
     upstream=issue(34402),
     affects=({"transformers": Span("4.46.0", "4.48.0")},),
+    bites_if="compiled",
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

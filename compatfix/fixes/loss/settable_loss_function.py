@@ -112,5 +112,6 @@ FIX = Fix(
     "passed over with a warning. On a PEFT wrapper, assign to model.get_base_model().loss_function.",
     upstream=source("transformers", "4.46.0", "modeling_utils.py"),
     affects=({"transformers": Span("4.46.0")},),
+    bites_if="assigned-loss",
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

@@ -13,6 +13,7 @@ FIX = Fix(
     remedy="Nothing: TRL documents either reference.",
     upstream="https://github.com/huggingface/trl/issues/1340",
     affects=({"trl": Span("0.11.4", "0.29.0"), "peft": Span()},),
+    bites_if="dpo and adapter and trained-adapter",
     hooks=(),
     kind=CHOICE,
     advice="Merge the adapter and train a new one, or load it twice and set model_adapter_name and ref_adapter_name.",

@@ -67,6 +67,7 @@ FIX = Fix(
     remedy="A layer none of whose inputs needs a gradient is checkpointed without reentrance.",
     upstream=issue(21381),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="reentrant-checkpointing and frozen-inputs",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
     only_if="embeddings are frozen, as under LoRA, and checkpointing is reentrant, which is the default before 5.0",

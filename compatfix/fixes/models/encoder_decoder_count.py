@@ -40,6 +40,7 @@ FIX = Fix(
     upstream=issue(36744),
     # On 4.47.0 and 4.48.0 the stock training_step drops the count. A subclass's hands it on, as does the mended one.
     affects=({"transformers": Span("4.47.0", "4.50.0")},),
+    bites_if="composite-model",
     hooks=(Hook("transformers.trainer", _patch),),
     requires=("gradient-accumulation",),
     only_if="the model is an EncoderDecoderModel, or its vision or speech kind",

@@ -13,6 +13,7 @@ FIX = Fix(
     remedy="Nothing: a tuned recipe may count on either.",
     upstream=issue(35927),
     affects=({"transformers": Span("4.38.0", "4.53.0")},),
+    bites_if="weight-decay and trained-rms-norms",
     hooks=(),
     kind=CHOICE,
     advice='To spare them, override Trainer.get_decay_parameter_names and leave out the names that hold "norm".',

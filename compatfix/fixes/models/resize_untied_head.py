@@ -73,6 +73,7 @@ FIX = Fix(
     remedy="A head that differs from the embeddings is resized and kept. tie_weights() still ties it, with a warning.",
     upstream=issue(48154),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="own-head and resized",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
     only_if="you resize flan-t5, mT5 or another model whose config says tied while its head is its own",

@@ -31,6 +31,7 @@ FIX = Fix(
     remedy="A resized module counts as initialized if the one that it replaces did.",
     upstream=issue(35141),
     affects=({"transformers": Span("4.38.0", "5.5.0")},),
+    bites_if="own-model and resized",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
     only_if="post_init() or init_weights() runs after resize_token_embeddings, as in a model that wraps another",

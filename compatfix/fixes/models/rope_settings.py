@@ -113,6 +113,7 @@ FIX = Fix(
     remedy="Each of the two changes its own part of rope_parameters, as an attribute or a keyword of from_pretrained.",
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="rope-changed",
     hooks=(Hook("transformers.configuration_utils", _patch),),
     changes_numbers=True,
     only_if="you set rope_scaling or rope_theta on a config that is already made or saved",

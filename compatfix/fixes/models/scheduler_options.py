@@ -54,6 +54,7 @@ FIX = Fix(
     remedy="The schedule gets those of the options that it has.",
     upstream=issue(44908),
     affects=({"transformers": Span("4.38.0", "5.4.0")},),
+    bites_if="ignored-scheduler-options",
     hooks=(Hook("transformers.optimization", _patch),),
     changes_numbers=True,
     only_if="you give options to inverse_sqrt, or before 4.52 to the schedule of a layer-wise optimizer",

@@ -38,6 +38,7 @@ FIX = Fix(
     remedy="compatfix.json is written to each checkpoint and the output folder. COMPATFIX_RECORD=0 turns it off.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="always",
     hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(RECORD, _start)),
     kind=SERVICE,
 )

@@ -45,6 +45,7 @@ FIX = Fix(
     remedy="The first optimizer steps are sampled, and each broken invariant gets one warning. The run is not changed.",
     upstream=issue(35437),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="always",
     hooks=(*runs.subscribe(WATCH, _start), Hook("transformers.modeling_utils", _patch)),
     kind=SERVICE,
 )

@@ -93,6 +93,7 @@ FIX = Fix(
     "learning-rate schedule stay as they are.",
     upstream=source("transformers", "4.51.3", "trainer.py"),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
+    bites_if="accumulation and window-cut-short",
     hooks=runs.subscribe(WINDOW, _start),
     changes_numbers=True,
 )

@@ -67,5 +67,6 @@ FIX = Fix(
     remedy="The number of parameters is counted again only when the model has changed. total_flos stays the same.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="always",
     hooks=(*runs.subscribe(_ID, _start), Hook("transformers.modeling_utils", _patch)),
 )

@@ -18,6 +18,7 @@ FIX = Fix(
     "released, with a warning; trainer.loss_is_scaled_for_ga settles it.",
     upstream=source("transformers", "4.46.0", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
+    bites_if="misscaled or accumulation and equal-weights",
     hooks=scaling.HOOKS,
     requires=(scaling.WINDOW,),
     changes_numbers=True,

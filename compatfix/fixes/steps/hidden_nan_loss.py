@@ -73,6 +73,7 @@ FIX = Fix(
     "unchanged.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.31.0")},),
+    bites_if="non-finite-loss",
     hooks=runs.subscribe(_ID, _start),
     only_if="a loss is not finite",
 )

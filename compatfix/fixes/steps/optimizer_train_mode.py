@@ -26,6 +26,7 @@ FIX = Fix(
     remedy="train() and eval() reach only the optimizers that have them.",
     upstream=source("accelerate", "0.33.0", "optimizer.py"),
     affects=({"transformers": Span("4.45.0"), "accelerate": Span("0.30.0", "0.34.0")},),
+    bites_if="always",
     hooks=(Hook("accelerate.optimizer", _patch),),
     kind=CLASH,
 )

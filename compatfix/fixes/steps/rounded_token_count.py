@@ -44,6 +44,7 @@ FIX = Fix(
     remedy="The count reaches the model as a whole number, as before 5.23, which no engine casts.",
     upstream=source("transformers", "5.23.0", "trainer.py"),
     affects=({"transformers": Span("5.23.0")},),
+    bites_if="fsdp and bf16 or fsdp and fp16",
     hooks=(Hook("transformers.trainer", _patch),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,

@@ -13,6 +13,7 @@ FIX = Fix(
     remedy="The router's loss is averaged over the window's micro-batches.",
     upstream=issue(48690),
     affects=({"transformers": Span("4.46.0")},),
+    bites_if="router-loss and accumulation or router-loss and several-ranks and tokens-averaged",
     hooks=scaling.HOOKS,
     requires=(scaling.ACCUMULATION,),
     changes_numbers=True,

@@ -19,6 +19,7 @@ FIX = Fix(
     "gathers them. A loss that you wrote keeps the stock count unless you set trainer.loss_shifts_labels.",
     upstream=source("transformers", "4.46.2", "trainer.py"),
     affects=({"transformers": Span("4.46.0")},),
+    bites_if="miscounted",
     hooks=scaling.HOOKS,
     changes_numbers=True,
 )

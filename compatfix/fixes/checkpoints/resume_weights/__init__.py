@@ -69,6 +69,7 @@ FIX = Fix(
     "restored, the run stops with an error that names it. What is saved does not change.",
     upstream=issue(43701),
     affects=({"transformers": Span("4.52.4")},),
+    bites_if="resumed and renamed-weights or best-model-loaded and renamed-weights",
     hooks=(Hook("transformers.trainer", _patch),),
     changes_numbers=True,
     only_if="you resume or load the best model, and the model is saved under other names than it has",

@@ -100,6 +100,7 @@ FIX = Fix(
     remedy="A buffer that _init_weights leaves unfilled gets the value that __init__ gives it.",
     upstream=issue(48892),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="own-model and own-buffers",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
     only_if="your own or remote model code registers a buffer with persistent=False",

@@ -47,6 +47,7 @@ FIX = Fix(
     remedy="While missing tensors are initialized, the loaded ones can be read but not written.",
     upstream=issue(46620),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="own-model and own-init",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
     only_if="your own or remote model code initializes in place, as in module.weight.data.normal_()",

@@ -44,6 +44,7 @@ FIX = Fix(
     remedy="Where the file has another kind of model or byte-level splitting, and the ids differ, its rules are used.",
     upstream=issue(45488),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="foreign-tokenizer",
     hooks=(Hook("transformers.tokenization_utils_base", _patch),),
     changes_numbers=True,
     only_if="a tokenizer's folder names the class of another family, as DeepSeek's, Granite's and CamemBERTv2's do",
