@@ -48,5 +48,5 @@ def figures() -> Iterator[Figure]:
     share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs)))
     result = f"{share:.1%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
     yield Figure(
-        "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 2%", share <= 0.02
+        "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 1%", share <= 0.01
     )

@@ -23,18 +23,21 @@ from compatfix.probes.kit import data, models, training
 
 from . import Figure
 
-_WARM_UP = 2
+_WATCHED = 3  # the first steps, in which the plan is made and the watch looks
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's codes
 
 
 def _train(
     model: Any, rows: Any, patched: bool, at_each_step: Callable[[], None] = lambda: None, **options: Any
 ) -> None:
+    """`exclude` among the options goes to `apply()`."""
+    exclude = options.pop("exclude", ())
+
     class EachStep(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             at_each_step()
 
-    compatfix.apply() if patched else compatfix.revert()
+    compatfix.apply(exclude=exclude) if patched else compatfix.revert()
     options = {"gradient_accumulation_steps": 4, "max_grad_norm": 1.0, "logging_steps": 500, **options}
     training.trainer_for(model, rows, parts={"callbacks": [EachStep()]}, **options).train()
 
@@ -56,21 +59,38 @@ def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, op
     _train(make(), rows, patched, report_and_wait, max_steps=10**6, learning_rate=0.0, **options)
 
 
-def _time_ratio(name: str, make: Any, rows: Any, pairs: int, steps: int, target: float, **options: Any) -> Figure:
+def _turns(make: Any, rows: Any, pairs: int, steps: int, **options: Any) -> list[list[dict[bool, float]]]:
     """A stock and a patched process take steps in turns on one core, so a drift in its speed falls on both."""
     context, times = multiprocessing.get_context("fork"), []
     for pair in range(pairs):
         pipes = {patched: context.Pipe() for patched in (pair % 2 == 1, pair % 2 == 0)}  # each goes first in turn
         jobs = [context.Process(target=_take_turns, args=(pipes[one][1], make, rows, one, options)) for one in pipes]
-        for job, (pipe, _) in zip(jobs, pipes.values()):
+        first = {}
+        for job, (patched, (pipe, _)) in zip(jobs, pipes.items()):
             job.start()
-            pipe.recv()
-        for step in range(steps + _WARM_UP):
-            turn = {patched: pipes[patched][0].send(None) or pipes[patched][0].recv() for patched in pipes}
-            times += [turn] * (step >= _WARM_UP)
+            first[patched] = pipe.recv()
+        later = [
+            {one: pipes[one][0].send(None) or pipes[one][0].recv() for one in pipes} for _ in range(1, _WATCHED + steps)
+        ]
+        times.append([first, *later])
         for job in jobs:
             job.kill()
             job.join()
+    return times
+
+
+def _first_steps(name: str, runs: list[list[dict[bool, float]]]) -> Figure:
+    """What a run pays once, as a number of stock's steady steps. The first turn includes building the trainer."""
+    steady = statistics.median(turn[False] for run in runs for turn in run[_WATCHED:])
+    added = statistics.median(sum(turn[True] - turn[False] for turn in run[:_WATCHED]) for run in runs)
+    result = f"{added / steady:.2f} steps ({added * 1000:.0f} ms)"
+    return Figure(
+        f"the plan and the {_WATCHED} watched steps of {name}, once a run", result, "at most 1 step", added <= steady
+    )
+
+
+def _time_ratio(name: str, runs: list[list[dict[bool, float]]], target: float) -> Figure:
+    times = [turn for run in runs for turn in run[_WATCHED:]]
     ratios = sorted(turn[True] / turn[False] for turn in times)
     ratio, middle, reach = statistics.median(ratios), len(ratios) // 2, round(len(ratios) ** 0.5)
     spread = (ratios[middle + reach] - ratios[middle - reach]) / 2  # the median's 95% interval, by the sign test
@@ -89,12 +109,13 @@ class _Reads(TorchDispatchMode):  # type: ignore[misc]
 
 def _counts(patched: bool) -> tuple[int, int, int]:
     rows, counters = data.tokens(40, ragged=True), torch._dynamo.utils.counters
+    so_far: list[int] = []
     with _Reads() as reads:
-        _train(models.llama(), rows, patched, max_steps=10, logging_steps=1)
+        _train(models.llama(), rows, patched, lambda: so_far.append(reads.count), max_steps=14, logging_steps=1)
     torch._dynamo.reset()
     counters.clear()
     _train(models.llama(), rows, patched, max_steps=10, torch_compile=True, torch_compile_backend="aot_eager")
-    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()), reads.count
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()), so_far[-1] - so_far[-11]
 
 
 def _growth(patched: bool) -> int:
@@ -114,11 +135,15 @@ def figures() -> Iterator[Figure]:
     """All of them."""
     logging.getLogger("compatfix").setLevel(logging.ERROR)
     rows = data.tokens(400, ragged=True)
-    yield _time_ratio("a one-layer Llama of width 16", models.llama, rows, 8, 150, 1.05)
-    yield _time_ratio("a one-layer masked BERT of width 16", lambda: models.bert("ForMaskedLM"), rows, 8, 150, 1.05)
+    tiny = {"a one-layer Llama": models.llama, "a one-layer masked BERT": partial(models.bert, "ForMaskedLM")}
+    for name, make in tiny.items():
+        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 8, 150), 1.0)
+        yield _time_ratio("the same without `flops-count`", _turns(make, rows, 8, 150, exclude=["flops-count"]), 1.02)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
-    yield _time_ratio("distilgpt2", gpt2, text, 8, 20, 1.01, gradient_accumulation_steps=2, optim="sgd")
+    runs = _turns(gpt2, text, 8, 20, gradient_accumulation_steps=2, optim="sgd")
+    yield _time_ratio("distilgpt2", runs, 1.005)
+    yield _first_steps("distilgpt2", runs)
     for name, stock, patched in zip(
         ("compiled graphs", "graph breaks", "`.item()` and `bool()` reads"), _counts(False), _counts(True)
     ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from contextlib import suppress
 from typing import Any
 
 import transformers
@@ -119,7 +120,7 @@ def _declaration_that_mends(trainer: Trainer, reference: Reference, micro_batche
     if field(micro_batches[0], "labels") is None:
         return None
     for shifts in (True, False):
-        with Shadow(trainer, "loss_shifts_labels", shifts):
+        with Shadow(trainer, "loss_shifts_labels", shifts), suppress(CannotTell):  # a shift can leave no label
             if reference.compare(micro_batches).within(trial.tolerance(trainer)):
                 return shifts
     return None

@@ -17,6 +17,8 @@ def holds(outer: object, ours: object) -> bool:
     """Whether `ours` can be reached from `outer` as wrappers keep what they wrap. In doubt it says yes."""
     if isinstance(ours, property):
         ours = ours.fget
+    elif isinstance(ours, (classmethod, staticmethod)):
+        ours = ours.__func__
     waiting: deque[tuple[object, tuple[str, ...]]] = deque([(outer, ())])
     seen = {id(outer): outer}
     while waiting:

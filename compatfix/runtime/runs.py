@@ -6,7 +6,6 @@ import logging
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from compatfix.core.record import Hook
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from compatfix.runtime.protocols import Trainer
 
 T = TypeVar("T")
+_REBUILT = ("Trainer._inner_training_loop", "Trainer.training_step")
 
 
 class Run(ExitStack):
@@ -118,18 +118,19 @@ def _start(
     return errors
 
 
-def _train(patcher: Patcher, stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    if replaced := patcher.displaced():
+def _train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+    lost = {fix_id: name for fix_id in process.applied for name in process.displaced(fix_id) if name in _REBUILT}
+    if lost:
         messages.say_once(
-            f"other code replaced {replaced[0]}, as unsloth and axolotl do, so these fixes cannot act and their "
-            f"faults remain: {', '.join(one for key in process.subscribers for one in key if one in process.applied)}."
+            f"other code replaced {' and '.join(sorted(set(lost.values())))}, as unsloth and axolotl do, so these "
+            f"fixes stand aside and their faults remain: {', '.join(lost)}."
         )
     return stock(trainer, *args, **kwargs)
 
 
 def _install(patcher: Patcher, trainer_module: Any) -> None:
     patcher.wrap(trainer_module.Trainer, "_inner_training_loop", _training_loop, takes=("resume_from_checkpoint",))
-    patcher.wrap(trainer_module.Trainer, "train", partial(_train, patcher))
+    patcher.wrap(trainer_module.Trainer, "train", _train)
 
 
 _LOOP = Hook("transformers.trainer", _install)

@@ -232,9 +232,7 @@ class Training(Scaler):
         undo = 1 / self.setting.quirks.scales(self.trainer, step.count)[0]
         share, empty = self._share(plan, step, handed, undo)
         step.logged = partial(_logged, share, empty, share is not handed)
-        options = engine.backward_options(options)
-        divisor = engine.divisor(options)
-        return share if divisor == 1 else share * divisor, options
+        return engine.for_backward(share, options)
 
     def _share(self, plan: Plan, step: Step, handed: Tensor, undo: float) -> Weight:
         """The micro-batch's part of the window's loss. `handed` times `undo` is what `compute_loss` returned."""

@@ -92,7 +92,7 @@ def test_fsdp_resumes_and_loads_the_best_weights_of_models_that_are_saved_under_
         model = make()
         for name, weight in model.named_parameters():
             weight.requires_grad_("vision" not in name and "projector" not in name)
-        arguments = replay.sgd(**options)
+        arguments = replay.sgd(optim="adamw_torch", **options)  # torch cannot load an optimizer without state
         ranks.as_if_on_gpus(FSDP_VERSION="2", FSDP_RESHARD_AFTER_FORWARD="true", FSDP_STATE_DICT_TYPE=saved_as)
         trainer = replay.train(model, arguments, rows, resume=resume, eval_dataset=rows)
         return torch.cat([one.full_tensor().flatten() for one in trainer.model.state_dict().values()]).tolist()

@@ -159,26 +159,30 @@ def test_the_weights_are_freed_with_the_trainer_without_a_collection():
     assert freed() >= stock
 
 
-class Pickles(transformers.Trainer):
-    def compute_loss(self, *args, **kwargs):
-        self.pickled = pickle.dumps({name: value for name, value in vars(self).items() if callable(value)})
-        return super().compute_loss(*args, **kwargs)
+class Pickles(transformers.TrainerCallback):
+    trainer = pickled = None
 
-    def __reduce__(self):
-        return object.__new__, (Pickles,)
+    def on_step_end(self, *args, **kwargs):
+        Pickles.pickled = pickle.dumps(Pickles.trainer)
 
 
-def test_what_a_run_puts_on_a_trainer_can_be_pickled_and_is_gone_afterwards():
-    def run():
-        trainer = training.trainer_for(models.llama(), ROWS, Pickles, gradient_accumulation_steps=2, max_steps=1)
-        trainer.train()
-        return trainer
-
-    stock = set(vars(run()))
+@pytest.mark.on(transformers=("4.46.0", "4.47.0"))  # later ones hold a weak reference
+def test_a_trainer_can_be_pickled_during_a_run():
     compatfix.apply()
-    trainer = run()
-    assert b"compatfix.runtime" not in trainer.pickled and b"compatfix.scaling" not in trainer.pickled
-    assert set(vars(trainer)) == stock
+    Pickles.trainer = training.trainer_for(models.llama(), ROWS, parts={"callbacks": [Pickles]}, max_steps=1)
+    Pickles.trainer.train()
+    assert b"compatfix.runtime" not in Pickles.pickled and b"compatfix.scaling" not in Pickles.pickled
+
+
+def test_nothing_is_left_on_a_trainer_or_its_parts_after_a_run():
+    def attributes():
+        trainer = training.trainer_for(models.llama(), ROWS, gradient_accumulation_steps=2, max_steps=1)
+        trainer.train()
+        return [set(vars(one)) for one in (trainer, trainer.model, trainer.accelerator, trainer.callback_handler)]
+
+    stock = attributes()
+    compatfix.apply()
+    assert attributes() == stock
 
 
 @pytest.mark.parametrize("marks", [wraps, lambda stock: lambda function: function], ids=["wraps", "a bare closure"])

@@ -38,6 +38,7 @@ def test_revert_restores_every_attribute_and_the_behaviour():
     once = attributes()
     compatfix.apply()
     assert attributes() == once != before
+    assert not compatfix.status().ids("displaced", "failed")
     assert classifier_fault() is None
     compatfix.revert()
     assert attributes() == before

@@ -22,8 +22,8 @@ _KEPT = 64  # losses, before they are added up
 def _start(run: runs.Run) -> None:
     import torch
 
-    trainer = run.trainer
-    if not trainer.args.logging_nan_inf_filter or trainer.args.device.type == "xla":  # there the filter is off
+    trainer, device = run.trainer, run.trainer.args.device
+    if not trainer.args.logging_nan_inf_filter or device.type == "xla":  # there the filter is off
         return
     losses: list[Tensor] = []
 
@@ -33,7 +33,7 @@ def _start(run: runs.Run) -> None:
 
     def training_step(stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         loss = stock(*args, **kwargs)
-        if isinstance(loss, torch.Tensor) and loss.device == trainer.args.device and not loss.requires_grad:
+        if isinstance(loss, torch.Tensor) and loss.device == device and not loss.requires_grad:
             losses.append(loss)
         if len(losses) > _KEPT:
             total()

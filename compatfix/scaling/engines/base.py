@@ -27,9 +27,10 @@ class Engine:
         """What `accelerator.backward(loss, **options)` divides by. It is 1 in most releases from 4.46.2."""
         return self.trainer.accelerator.gradient_accumulation_steps
 
-    def backward_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The options for a loss that is scaled already."""
-        return options
+    def for_backward(self, loss: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        """What to give `accelerator.backward`, for the gradient of a loss that is scaled already."""
+        divisor = self.trainer.accelerator.gradient_accumulation_steps
+        return loss if divisor == 1 else loss * divisor, options
 
     def count_for_model(self, count: Tensor) -> Tensor:
         """The window's count in the form that reaches every replica."""

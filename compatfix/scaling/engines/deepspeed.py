@@ -61,6 +61,10 @@ class DeepSpeed(Engine):
         divides = options.get("scale_wrt_gas", True) if forced is None else forced
         return engine.gradient_accumulation_steps() if divides else 1
 
-    def backward_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Some versions divide at the model's outputs, which would miss a part of the loss that is taken earlier."""
-        return {**options, "scale_wrt_gas": False}
+    def for_backward(self, loss: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        """Some versions divide at the model's outputs, which would miss a part of the loss that is taken earlier.
+
+        Under ZeRO 0, 0.19.8 does so even when told not to, if the loss is such an output. So it is always a new tensor.
+        """
+        options = {**options, "scale_wrt_gas": False}
+        return loss * self.divisor(options), options
