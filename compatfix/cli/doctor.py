@@ -1,59 +1,149 @@
-"""`compatfix doctor`: which faults a stack has, and whether `apply()` mends them."""
+"""`compatfix doctor`: which faults a stack has, whether they hurt a run, and whether a script runs on it."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-from compatfix.core import versions
-from compatfix.core.record import CHOICE
-from compatfix.doctor import output
-from compatfix.doctor.diagnosis import Diagnosis, diagnose
+from compatfix.core.record import CHOICE, CLASH, SEVERITIES
+from compatfix.core.versions import Stack, caveats
+from compatfix.doctor import output, sources
+from compatfix.doctor.diagnosis import Diagnosis, diagnose, unsupported
 from compatfix.doctor.output import Proofs
+from compatfix.doctor.recommendation import is_damaged
 from compatfix.errors import CompatfixError
+
+_PINS = (".txt", ".in", ".toml", ".lock", ".yml", ".yaml", ".cfg", ".md", ".sh", "dockerfile", "pipfile")
+_OF_A_RUN = (".json", ".bin", ".safetensors", ".pt", ".pth")
 
 
 def register(commands: Any) -> None:
     """Add the command to the parser."""
     parser = commands.add_parser(
         "doctor",
-        help="name the faults of the installed releases, or of those in a file",
-        epilog="Exit status: 0 if apply() mends every known fault; 1 if one remains or a probe fails patched; "
-        "2 for bad usage or input.",
+        help="name the faults of a stack, those that hurt a run, or what stops a script",
+        epilog="Exit status: 0 if apply() mends every known fault; 1 if one remains, a probe fails patched, a release "
+        "is not supported, a fault hit the run, or the script needs a change; 2 for bad usage or input.",
     )
+    parser.add_argument(
+        "path",
+        nargs="?",
+        metavar="PATH",
+        help="an output folder or checkpoint (was this run hurt?), or a script, notebook or source folder "
+        "(will it run here?)",
+    )
+    parser.add_argument("--all", action="store_true", help="give each fault in detail")
     parser.add_argument("--verify", action="store_true", help="run each fault's probe, unpatched and then patched")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     parser.add_argument("--strict", action="store_true", help="exit 1 if any fault is or may be present")
+    parser.add_argument(
+        "--fail-on",
+        metavar="SEVERITY",
+        choices=list(SEVERITIES),
+        type=lambda word: word.lower().replace("_", "-"),
+        help=f"exit 1 if a fault this bad or worse is or may be present: {', '.join(SEVERITIES)}",
+    )
     parser.add_argument(
         "-r",
         "--requirement",
         metavar="FILE",
         action="append",
-        help="audit a requirements file, a lock file or the output of `transformers env`; - is standard input",
+        help="take the versions from a requirements, project or lock file, a Dockerfile, a notebook, a model card, "
+        "or the output of pip, conda or `transformers env`; - is standard input",
     )
     parser.set_defaults(main=main)
 
 
 def main(options: argparse.Namespace) -> int:
-    """Diagnose, verify if asked, and print."""
-    stack: versions.Stack
-    if options.requirement and options.verify:
-        raise CompatfixError("--verify runs the installed releases, so it cannot be combined with -r")
-    if options.requirement:
-        from compatfix.doctor.sources import read_stack
+    """Answer the question that the arguments ask."""
+    if options.verify and (options.requirement or options.path is not None):
+        other = "-r" if options.requirement else "a PATH"
+        raise CompatfixError(f"--verify runs the installed releases, so it cannot be combined with {other}")
+    if options.path is None:
+        return _of_stack(options)
+    from compatfix.doctor.runs import folder
 
-        stack = read_stack(options.requirement)
-    else:
-        stack = versions.installed()
+    path = options.path
+    if os.path.isdir(path):
+        return _of_run(options) if folder.is_run(path) else _of_code(options)
+    if os.path.isfile(path) and path.lower().endswith(_PINS):
+        raise CompatfixError(f"{path} is not Python code. To audit the versions in it: compatfix doctor -r {path}")
+    if os.path.isfile(path) and path.lower().endswith(_OF_A_RUN):
+        raise CompatfixError(f"{path} is not Python code. For a run, give its folder; for a list of versions, use -r")
+    return _of_code(options)
+
+
+def _stack(options: argparse.Namespace) -> tuple[Stack, list[str]]:
+    if options.requirement:
+        return sources.read_stack(options.requirement), []
+    from compatfix.doctor.sources import environment
+
+    return environment.read_stack()
+
+
+def _exceeds(options: argparse.Namespace, severities: Iterable[str]) -> bool:
+    """Whether --strict or --fail-on refuses one of these."""
+    order = list(SEVERITIES)
+    refused = order if options.strict else order[: order.index(options.fail_on) + 1] if options.fail_on else []
+    return any(severity in refused for severity in severities)
+
+
+def _of_stack(options: argparse.Namespace) -> int:
+    stack, remarks = _stack(options)
     found = diagnose(stack)
     faults = [one for one in found if one.fix.kind != CHOICE]
     proofs = _verify([one for one in faults if one.affected]) if options.verify else {}
-    (output.as_json if options.json else output.as_text)(stack, found, proofs)
-    if options.strict and any(one.affected is not False for one in faults):
-        return 1
+    remarks += caveats(stack)
+    if options.json:
+        output.as_json(stack, found, proofs, remarks)
+    else:
+        output.as_text(stack, found, proofs, remarks, detail=options.all or options.verify)
+    # The probes measure any release; only the ranges stop at the oldest supported one.
+    groundless = any(map(is_damaged, stack.values())) or bool(unsupported(stack) and not proofs)
     remains = any(one.affected and not one.mended for one in faults)
-    return int(remains or any(proof["patched"][0] == "broken" for proof in proofs.values()))
+    refused = _exceeds(options, (one.fix.severity for one in faults if one.affected is not False))
+    return int(groundless or remains or refused or any(proof["patched"][0] == "broken" for proof in proofs.values()))
+
+
+def _of_run(options: argparse.Namespace) -> int:
+    from compatfix.doctor.runs import concerns, folder, run
+    from compatfix.doctor.runs import output as run_output
+
+    parts = run.parts(folder.read(options.path), sources.read_stack(options.requirement or ()))
+    last, found = parts[-1], concerns.find(parts)
+    if options.json:
+        output.as_json(last.stack, diagnose(last.stack), {}, run_output.remarks(last), run_output.as_json(last, found))
+    else:
+        run_output.as_text(last, found, options.all)
+    return int(
+        any(one.verdict == concerns.HIT for one in found) or _exceeds(options, (one.fix.severity for one in found))
+    )
+
+
+def _of_code(options: argparse.Namespace) -> int:
+    from compatfix.doctor.scripts import blockers, code
+    from compatfix.doctor.scripts import output as code_output
+
+    stack, remarks = _stack(options)
+    source = code.read(options.path)
+    findings, found = blockers.find(source, stack), diagnose(stack)
+    clashes = [
+        one for one in found if one.fix.kind == CLASH and one.affected and findings.imported & {*one.fix.packages}
+    ]
+    remarks += caveats(stack)
+    for one in clashes:
+        remedy = "apply() mends it" if one.mended else one.note.rstrip(".")
+        remarks.append(f"the stack itself has a clash, {one.fix.id}. {one.fix.summary} {remedy}")
+    if options.json:
+        output.as_json(stack, found, {}, remarks, code_output.as_json(source, findings))
+    else:
+        output.show_versions(stack)
+        code_output.as_text(source, findings, stack, remarks)
+    stopped = any(not one.mended for one in (*findings.blockers, *clashes))
+    return int(stopped or _exceeds(options, ["crash"] if findings.blockers or clashes else []))
 
 
 def _verify(found: list[Diagnosis]) -> Proofs:

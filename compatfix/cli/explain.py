@@ -1,43 +1,76 @@
-"""`compatfix explain FIX_ID`: one record in full, or what has become of a name."""
+"""`compatfix explain`: one record in full, or the records and vanished names that an error or an argument is about."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from compatfix.core import catalogue, versions
-from compatfix.core.record import SEVERITIES
+from compatfix.core import catalogue
+from compatfix.core.record import SEVERITIES, Fix
 from compatfix.doctor.terminal import show
+from compatfix.errors import CompatfixError
+
+if TYPE_CHECKING:
+    from compatfix.legacy.lookup import Vanished
 
 _HERE = {True: "affected", False: "not affected", None: "cannot tell"}
 
 
 def register(commands: Any) -> None:
     """Add the command to the parser."""
-    parser = commands.add_parser("explain", help="print one fix in full")
+    parser = commands.add_parser("explain", help="explain a fix, an error message or an argument")
     parser.add_argument(
-        "fix_id", metavar="FIX_ID", help="an id that doctor printed, or a name or keyword that has vanished"
+        "words",
+        nargs="+",
+        metavar="TEXT",
+        help="an id that doctor printed, a pasted error message (- is standard input), or an argument's name",
     )
     parser.set_defaults(main=main)
 
 
-def _explain_name(text: str) -> bool:
-    """Print the rows for a path such as `transformers.AdamW`, or for a bare name or keyword; if there are any."""
-    from compatfix.legacy import lookup
-
-    rows = [row for row in lookup.everything() if f".{row.name}".endswith((f".{text}", f"({text}=)"))]
-    for row in rows:
-        show(row.name, colour="bold")
-        fate = "restores it" if row.restored else "does NOT restore it"
-        show(f"Changed in {row.package} {row.since}. apply() {fate} ({row.fix_id}). Today: {row.instead}.", indent=2)
-    return bool(rows)
-
-
 def main(options: argparse.Namespace) -> int:
-    """Print the record."""
-    if options.fix_id not in catalogue.BY_ID and _explain_name(options.fix_id):
+    """Print what the text is about."""
+    text = " ".join(options.words).strip()
+    if text.lower() in catalogue.BY_ID:
+        _show_record(catalogue.BY_ID[text.lower()])
         return 0
-    fix = catalogue.find(options.fix_id)
+    from compatfix.doctor import search
+    from compatfix.doctor.sources import files
+
+    text = files.read("-").text.strip() if text == "-" else text
+    rows, fixes = search.by_name(text)
+    if not rows and not fixes:
+        rows, fixes = search.by_error(text)
+    if not rows and not fixes:
+        if len(text.split()) == 1 and len(text) < 200:
+            catalogue.find(text)  # its error names the closest id
+        raise CompatfixError("no known fault or vanished name has this message")
+    for row in rows:
+        _show_name(row)
+    fixes = [fix for fix in fixes if fix.id not in {row.fix_id for row in rows}]
+    if len(fixes) == 1 and not rows:
+        _show_record(fixes[0])
+        return 0
+    for fix in fixes:
+        show(f"{fix.id} [{fix.severity}]", colour="bold")
+        show(f"{fix.summary} Affected: {fix.releases()}. This environment: {_here(fix)}.", indent=2)
+    return 0
+
+
+def _here(fix: Fix) -> str:
+    from compatfix.doctor.diagnosis import affected
+    from compatfix.doctor.sources import environment
+
+    return _HERE[affected(fix, environment.read_stack()[0])]
+
+
+def _show_name(row: Vanished) -> None:
+    show(row.name, colour="bold")
+    fate = "restores it" if row.restored else "does NOT restore it"
+    show(f"Changed in {row.package} {row.since}. apply() {fate} ({row.fix_id}). Today: {row.instead}.", indent=2)
+
+
+def _show_record(fix: Fix) -> None:
     show(fix.id, colour="bold")
     show(fix.summary)
     sections = {
@@ -45,7 +78,7 @@ def main(options: argparse.Namespace) -> int:
         "Only if": fix.only_if and f"{fix.only_if}.",
         "Symptom": fix.symptom,
         "Affected releases": fix.releases(),
-        "This environment": _HERE[fix.affected(versions.installed())],
+        "This environment": _here(fix),
         "What apply() does": f"{fix.remedy} {fix.advice}",
         "Requires": ", ".join(fix.requires),
         "Shown only on a stand-in": fix.stand_in,
@@ -56,4 +89,3 @@ def main(options: argparse.Namespace) -> int:
             print()
             show(title, colour="bold")
             show(text, indent=2)
-    return 0

@@ -29,29 +29,53 @@ def diagnose(stack: Stack) -> list[Diagnosis]:
     return sorted(found, key=lambda one: list(SEVERITIES).index(one.fix.severity))
 
 
+def unsupported(stack: Stack) -> list[str]:
+    """The packages that are older than any supported release."""
+    found = []
+    for name, oldest in OLDEST_SUPPORTED.items():
+        version = stack.get(name)
+        versions = version.candidates if isinstance(version, Unpinned) else version and [version]
+        if versions and all(parse(one) and release(one) < release(oldest) for one in versions):
+            found.append(name)
+    return found
+
+
+def affected(fix: Fix, stack: Stack) -> bool | None:
+    """Whether the stack has the fault. A range that starts at the oldest supported release may go further back."""
+    verdict = fix.affected(stack)
+    if verdict is False and (raised := {name: OLDEST_SUPPORTED[name] for name in unsupported(stack)}):
+        starts = [
+            spans[name].first == oldest for spans in fix.affects for name, oldest in raised.items() if name in spans
+        ]
+        return None if any(starts) and fix.affected({**stack, **raised}) is not False else False
+    return verdict
+
+
 def _diagnose(fix: Fix, stack: Stack, excluded: dict[str, str]) -> Diagnosis:
-    affected = fix.affected(stack)
-    if affected is False:
+    present = affected(fix, stack)
+    if present is False:
         elsewhere = "torch_xla" in fix.packages and fix.affected({**stack, "torch_xla": "2"})
         note = "It does not concern this machine: torch_xla is not installed." if elsewhere else ""
         return Diagnosis(fix, False, False, note, {}, {})
     needed = [catalogue.BY_ID[one] for one in sorted(catalogue.with_requirements([fix.id]))]
     off = [one.id for one in needed if one.id in excluded and one.affected(stack) is not False]
     notes = [f"Note: {remark}." for remark in caveats({name: stack.get(name) for name in fix.packages})]
-    if affected is None:
+    if present is None:
         notes.insert(0, _doubt(fix, stack))
     if not fix.mends(stack):
         notes.insert(0, fix.advice)
     elif off:
         notes.insert(0, f"{off[0]} is excluded {excluded[off[0]]}.")
+    mends = fix.mends(stack) and fix.affected(stack) is not False  # apply() keeps to the range
     ways_out = {name: _without(fix, stack, name) for name in fix.packages}
     later, nearest = ({name: found[which] for name, found in ways_out.items() if found[which]} for which in (0, 1))
-    return Diagnosis(fix, affected, fix.mends(stack) and not off, " ".join(notes), later, nearest)
+    return Diagnosis(fix, present, mends and not off, " ".join(notes), later, nearest)
 
 
 def _doubt(fix: Fix, stack: Stack) -> str:
     open_ended = {name: version for name in fix.packages if isinstance(version := stack.get(name), Unpinned)}
     reasons = [f"{name} is {version.description}" for name, version in open_ended.items()]
+    reasons += [f"{name} is older than any release that was measured" for name in unsupported(stack)]
     reason = " and ".join(reasons) or "a version is a pre-release at the boundary, or unreadable; apply() leaves it"
     return f"Cannot tell: {reason}. Affected: {fix.releases()}."
 

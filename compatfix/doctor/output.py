@@ -6,9 +6,10 @@ import json
 from typing import Any
 
 from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE
-from compatfix.core.versions import CORE, Stack, Unpinned, caveats
+from compatfix.core.versions import CORE, Stack, Unpinned
 from compatfix.doctor.diagnosis import Diagnosis
-from compatfix.doctor.terminal import printable, show
+from compatfix.doctor.recommendation import recommend
+from compatfix.doctor.terminal import printable, show, show_line
 
 # For a fix id and "unpatched" or "patched": the verdict, and what was measured.
 Proofs = dict[str, dict[str, tuple[str, str]]]
@@ -21,10 +22,14 @@ _HEADINGS = {
 }
 
 
-def as_json(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> None:
-    """Schema 1, described in docs/command-line.md."""
+def as_json(
+    stack: Stack, found: list[Diagnosis], proofs: Proofs, remarks: list[str], more: dict[str, Any] | None = None
+) -> None:
+    """Schema 1, described in docs/command-line.md. `more` is the answer about a run or a script."""
     packages = {name: version if isinstance(version, str) else None for name, version in stack.items()}
-    print(json.dumps({"schema": 1, "packages": packages, "fixes": [_entry(one, proofs) for one in found]}, indent=2))
+    report = {"schema": 1, "packages": packages, "fixes": [_entry(one, proofs) for one in found]}
+    more = {"recommendation": recommend(stack, found)} if more is None else more
+    print(json.dumps({**report, **more, "notes": list(map(printable, remarks))}, indent=2))
 
 
 def _entry(one: Diagnosis, proofs: Proofs) -> dict[str, Any]:
@@ -50,11 +55,52 @@ def _entry(one: Diagnosis, proofs: Proofs) -> dict[str, Any]:
     return entry
 
 
-def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> None:
+def show_versions(stack: Stack) -> None:
+    """The first line of an answer."""
+    show(", ".join(named_version(name, version) for name, version in stack.items() if version or name in CORE))
+
+
+def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs, remarks: list[str], detail: bool) -> None:
     """For a person."""
-    show(", ".join(_version(name, version) for name, version in stack.items() if version or name in CORE))
-    for remark in caveats(stack):
+    show_versions(stack)
+    for remark in remarks:
         show(f"Note: {remark}.", colour="yellow")
+    if detail:
+        _show_all(found, proofs)
+    else:
+        _show_briefly(found)
+    show(_summary(stack, found, proofs, detail), colour="bold")
+    if advice := recommend(stack, found):
+        show(advice, colour="bold")
+
+
+def _show_briefly(found: list[Diagnosis]) -> None:
+    """A line for each fault of the releases. The other records are only named."""
+    present = [one for one in found if one.affected and one.fix.kind in (FAULT, CLASH)]
+    for one in present:
+        unmended = "" if one.mended else " apply() does NOT mend it."
+        show_line(f"{one.fix.id} [{one.fix.severity}]{unmended} {one.fix.summary}", 2, "" if one.mended else "red")
+    named = {
+        "Removed on purpose, so only for code written for an earlier release": [
+            one.fix.id + ("" if one.mended else " (excluded)")
+            for one in found
+            if one.affected and one.fix.kind == OLD_CODE
+        ],
+        "May be affected": [one.fix.id for one in found if one.affected is None and one.fix.kind != CHOICE],
+    }
+    for title, ids in named.items():
+        if ids:
+            show(f"{title}: {', '.join(ids)}.", hanging=2)
+    _show_elsewhere(found)
+
+
+def _show_elsewhere(found: list[Diagnosis]) -> None:
+    for one in found:
+        if one.affected is False and one.note:
+            show(f"{one.fix.id}: {one.note}")
+
+
+def _show_all(found: list[Diagnosis], proofs: Proofs) -> None:
     sections = {
         title: [one for one in found if one.affected and one.fix.kind == kind] for kind, title in _HEADINGS.items()
     }
@@ -66,13 +112,11 @@ def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> None:
         for one in members:
             _show_fault(one, proofs.get(one.fix.id, {}))
     print()
-    for one in found:
-        if one.affected is False and one.note:
-            show(f"{one.fix.id}: {one.note}")
-    show(_summary(stack, found, proofs), colour="bold")
+    _show_elsewhere(found)
 
 
-def _version(name: str, version: str | Unpinned | None) -> str:
+def named_version(name: str, version: str | Unpinned | None) -> str:
+    """A package and what is known of its version."""
     return (
         f"{name} ({version.description})" if isinstance(version, Unpinned) else f"{name} {version or 'not installed'}"
     )
@@ -88,11 +132,13 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
     show(f"{one.fix.id} [{one.fix.severity}]", 2, "" if choice else "yellow" if one.mended else "red")
     show(f"{one.fix.summary} Only if {one.fix.only_if}." if one.fix.only_if else one.fix.summary, 4)
     facts = ["apply() mends it." if one.mended else "apply() does NOT mend it."]
-    if one.fixed_in:
+    if one.fix.kind == OLD_CODE:
+        facts.append(f"Upstream changed this on purpose, in {one.fix.releases().rstrip('+')} and since.")
+    elif one.fixed_in:
         facts.append(f"Fixed upstream in {_listed(one.fixed_in)}.")
     elif one.affected:
         facts.append("Not fixed upstream.")
-    if one.nearest != one.fixed_in:
+    if one.nearest != one.fixed_in and one.fix.kind != OLD_CODE:
         facts.append(f"Nearest release without it: {_listed(one.nearest)}.")
     show(one.note if choice else " ".join([*facts, one.note]), 4)
     for mode, (verdict, measured) in proof.items():
@@ -105,7 +151,7 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
         show(f"Shown on a stand-in: {one.fix.stand_in}.", 4)
 
 
-def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
+def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs, detail: bool) -> str:
     found = [one for one in found if one.fix.kind != CHOICE]
     present = [one for one in found if one.affected]
     unsure = sum(one.affected is None for one in found)
@@ -113,8 +159,8 @@ def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
         return "No known fault." if stack.get("transformers") else "transformers is not installed: nothing to mend."
     parts = [f"{len(present)} found, of which apply() mends {sum(one.mended for one in present)}."] if present else []
     if unsure:
-        parts.append(f"Cannot tell about {unsure}; pin exact versions to settle them.")
+        parts.append(f"Cannot tell about {unsure}.")
     if proofs:
         proved = sum((proof["unpatched"][0], proof["patched"][0]) == ("broken", "fine") for proof in proofs.values())
         parts.append(f"{proved} of {len(proofs)} shown broken without the fix and fine with it.")
-    return " ".join([*parts, "For details: compatfix explain FIX_ID"])
+    return " ".join([*parts, "More: compatfix explain FIX_ID" if detail else "More: --all, explain FIX_ID"])

@@ -19,17 +19,30 @@ def printable(text: str) -> str:
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
-def show(text: str = "", indent: int = 0, colour: str = "") -> None:
-    """Print a paragraph, wrapped to the terminal, and coloured only on one."""
-    width = max(min(shutil.get_terminal_size().columns, 110), 30)
+def _width(most: int) -> int:
+    return max(min(shutil.get_terminal_size().columns, most), 30)
+
+
+def show_line(text: str, indent: int = 0, colour: str = "") -> None:
+    """Print as many words as fit on one line."""
+    _print(" " * indent + textwrap.shorten(printable(text), _width(200) - indent, placeholder="..."), colour)
+
+
+def show(text: str = "", indent: int = 0, colour: str = "", hanging: int = 0) -> None:
+    """Print a paragraph, wrapped to the terminal."""
     margin = " " * indent
     wrapped = textwrap.fill(
         printable(text),
-        width,
+        _width(110),
         initial_indent=margin,
-        subsequent_indent=margin,
+        subsequent_indent=margin + " " * hanging,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    _print(wrapped, colour)
+
+
+def _print(text: str, colour: str) -> None:
+    """In colour only on a terminal."""
     coloured = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    print(f"\x1b[{_COLOURS[colour]}m{wrapped}\x1b[0m" if coloured else wrapped)
+    print(f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if coloured else text)

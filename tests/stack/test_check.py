@@ -10,7 +10,6 @@ import transformers
 
 import compatfix
 from compatfix.probes.kit import data, models, training
-
 from compatfix.probes.kit.training import same_position
 
 from .test_ownership import mean, uncounted

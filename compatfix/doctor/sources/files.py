@@ -1,8 +1,8 @@
-"""Turns a path into lines of text."""
+"""Turns a path into text."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import sys
@@ -12,51 +12,76 @@ from compatfix.errors import CompatfixError
 
 MAX_BYTES = 16 * 2**20
 
-_INVISIBLE = {0xA0: " ", 0xFEFF: None}  # from a web page, and from files that were joined
-
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_INVISIBLE = {0xA0: " ", 0x200B: None, 0xFEFF: None}  # from a web page, and from files that were joined
 
 
 class BadInput(CompatfixError):
-    """A file cannot be read as a list of versions."""
+    """A file cannot be read as what it was given for."""
 
 
 class File(NamedTuple):
-    """A file's name, and its lines without their endings."""
+    """A file's name, and its text with newlines of one kind."""
 
     name: str
-    lines: list[str]
+    text: str
+
+    @property
+    def lines(self) -> list[str]:
+        """The lines, without their endings."""
+        return self.text.split("\n")
+
+    @property
+    def base(self) -> str:
+        """The name without its folder, in lower case."""
+        return os.path.basename(self.name).lower()
 
     def at(self, number: int) -> str:
         """The place of a line, for a message."""
         return f"{self.name}:{number}"
 
+    def place_of(self, text: str) -> str:
+        """The place of the first line with this text, for formats whose parser keeps no line numbers."""
+        start = self.text.find(text)
+        return self.at(self.text.count("\n", 0, start) + 1) if start >= 0 else self.name
 
-def read(path: str, included_at: str = "") -> File:
-    """Read a file, or standard input for "-"."""
-    name = "<stdin>" if path == "-" else path
-    prefix = f"{included_at}: " if included_at else ""
+    def has(self, pattern: str) -> bool:
+        """Whether a line starts with the pattern."""
+        return bool(re.search(f"^(?:{pattern})", self.text, re.MULTILINE))
+
+    def beside(self, path: str) -> str:
+        """A path that the file names."""
+        return os.path.join(os.path.dirname(self.name) or os.curdir, path.replace("\\", "/"))
+
+
+def name_of(path: str) -> str:
+    """What a message calls the path."""
+    return "<stdin>" if path == "-" else path
+
+
+def read_bytes(path: str, limit: int = MAX_BYTES, prefix: str = "") -> bytes:
+    """The content of a file, or of standard input for "-"."""
     try:
-        if path == "-":
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
-        else:
+        if path != "-":
             with open(path, "rb") as stream:
-                too_large = os.fstat(stream.fileno()).st_size > MAX_BYTES
-                data = bytes(MAX_BYTES + 1) if too_large else stream.read(MAX_BYTES + 1)
+                data = None if os.fstat(stream.fileno()).st_size > limit else stream.read(limit + 1)
+        elif sys.stdin is None:
+            raise BadInput("standard input is closed")
+        else:
+            data = sys.stdin.buffer.read(limit + 1)
     except (OSError, ValueError) as error:
-        raise BadInput(f"{prefix}cannot read {name}: {getattr(error, 'strerror', error)}") from error
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"{prefix}{name} is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        raise BadInput(f"{prefix}cannot read {name_of(path)}: {getattr(error, 'strerror', error)}") from error
+    if data is None or len(data) > limit:
+        raise BadInput(f"{prefix}{name_of(path)} is larger than the limit of {limit // 2**20} MiB")
+    return data
+
+
+def read(path: str, included_at: str = "", limit: int = MAX_BYTES) -> File:
+    """Read a file in UTF-8, UTF-16 or UTF-32."""
+    data = read_bytes(path, limit, f"{included_at}: " if included_at else "")
     # A byte that is not UTF-8 is harmless in a comment, and is reported with its line anywhere else.
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
-    file = File(name, re.split(r"\r\n|\r|\n", data.decode(encoding, errors="replace").translate(_INVISIBLE)))
-    for number, line in enumerate(file.lines, 1):
-        if "\0" in line:
-            raise BadInput(f"{file.at(number)}: a NUL byte: the file is binary, or UTF-16 without a byte order mark")
+    text = data.decode(json.detect_encoding(data), errors="replace").translate(_INVISIBLE)
+    file = File(name_of(path), text.replace("\r\n", "\n").replace("\r", "\n"))
+    if "\0" in file.text:
+        place = file.place_of("\0")
+        raise BadInput(f"{place}: a NUL byte: this is a binary file, not text")
     return file

@@ -4,31 +4,55 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from compatfix.core.versions import parse
-from compatfix.doctor.sources.claims import Claim, package_named
+from compatfix.doctor.sources.claims import CHECKOUT, Claim, of_specifier, package_named
 from compatfix.doctor.sources.files import BadInput, File, read
 
 _MAX_DEPTH, _MAX_LINE = 50, 100_000
 _COMMENT = re.compile(r"(^|\s)#.*")
-_INCLUDE = re.compile(r"(?:(-[rc])\s*|(--requirement|--constraint)[\s=]+)(.*)")
-_EDITABLE = re.compile(r"(?:-e\s*|--editable[\s=]+)(.+)")
-_OPTION = re.compile(
-    r"(-[ifZ]|--(index-url|extra-index-url|no-index|find-links|no-binary|only-binary|prefer-binary|require-hashes"
-    r"|pre|trusted-host|use-feature|all-releases|only-final|no-deps|index-strategy|torch-backend)\b)"
-)
+_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+_OPTION = re.compile(r"(--[a-z-]+|-[a-zA-Z])[\s=]*(.*)")
+_OPTIONS = """
+    -r --requirement -c --constraint -e --editable -i --index-url --pypi-url --extra-index-url --no-index -f
+    --find-links -Z --no-binary --only-binary --prefer-binary --require-hashes --pre --trusted-host --use-feature
+    --all-releases --only-final --no-deps --index-strategy --torch-backend --no-build-isolation --no-cache-dir
+"""
 _LINE_OPTIONS = re.compile(r"\s(--[a-z]|-[Cfi]\s).*")
 _TOOL_REMARK = re.compile(r"(WARNING|DEPRECATION|warning): |\[notice\] |Using Python \d")
+_NAME = re.compile(r"[A-Za-z][\w.-]{0,40}(?=\s*[=<>~!\[@])")
+# Also what pip freeze prints for a system package with a version from before the standard.
+_PLAIN = re.compile(r"([\w.-]+)([=!<>~]=\d[\w.+~:*-]*)?")
+_EDITABLE_REMARK = re.compile(r"\s*#+ Editable [^(]{0,80}\(([\w.-]+)==([^)\s]+)\)")
 _REVISION = re.compile(r"(://[^/]*/[^@]*)@.*")
 _LOCATION = re.compile(r"[\w+.-]+://|git\+|file:|[./~\\$]|[A-Za-z]:[\\/]|[\w.-]+[/\\]|[^\s@]+\.(whl|zip|tar\.gz)\b")
 
 
-def claims(file: File) -> list[Claim]:
+def claims(file: File) -> Iterator[Claim]:
     """What the file and those that it includes say."""
-    return list(_claims(file, (os.path.realpath(file.name),), False, set()))
+    return _claims(file, (os.path.realpath(file.name),), False, set())
+
+
+def of_strings(file: File, lines: Iterable[str], optional: bool = False) -> Iterator[Claim]:
+    """For requirements that a file of another format holds."""
+    for line in dict.fromkeys(lines):
+        if not _is_foreign(line.strip()):
+            where = file.place_of(line)
+            for claim in _of_line(file, _COMMENT.sub("", line).strip(), where, (), False, set()):
+                yield claim._replace(optional=optional)
+
+
+def editables(file: File) -> dict[str, Claim]:
+    """`pip freeze` gives the version of an editable install in a comment, and then only its folder."""
+    remarks = ((number, _EDITABLE_REMARK.match(line)) for number, line in enumerate(file.lines, 1))
+    return {
+        package: of_specifier(package, file.at(number), f"=={remark[2]}")
+        for number, remark in remarks
+        if remark and (package := package_named(remark[1]))
+    }
 
 
 def _logical_lines(file: File) -> Iterator[tuple[str, str]]:
@@ -43,25 +67,59 @@ def _logical_lines(file: File) -> Iterator[tuple[str, str]]:
             start, parts = 0, []
 
 
+def _is_foreign(line: str) -> bool:
+    """Most lines are plainly about other packages, and need no parser."""
+    plain = _PLAIN.fullmatch(line)
+    if not plain or line.startswith("-") or line.endswith((".whl", ".zip", ".tar.gz")):
+        return False
+    return not package_named(plain[1])
+
+
 def _claims(file: File, chain: tuple[str, ...], constraint: bool, seen: set[tuple[str, bool]]) -> Iterator[Claim]:
+    editable, lines = editables(file), set()
+    yield from editable.values()
     for where, line in _logical_lines(file):
-        if len(line) > _MAX_LINE:
-            raise BadInput(f"{where}: the line is longer than {_MAX_LINE} characters")
-        if include := _INCLUDE.fullmatch(line):
-            limits = constraint or (include[1] or include[2]) in ("-c", "--constraint")
-            path = _included_path(file, include[3], where, chain)
-            if (key := (os.path.realpath(path), limits)) not in seen:
-                seen.add(key)
-                yield from _claims(read(path, where), (*chain, key[0]), limits, seen)
-        elif not _OPTION.match(line) and not _TOOL_REMARK.match(line) and (claim := _claim(line, where)):
-            yield claim._replace(constraint=constraint)
+        if line not in lines and not _is_foreign(line):
+            lines.add(line)
+            found = _of_line(file, line, where, chain, constraint, seen)
+            yield from (one for one in found if not (one.hidden and one.package in editable))
+
+
+def _of_line(
+    file: File, line: str, where: str, chain: tuple[str, ...], constraint: bool, seen: set[tuple[str, bool]]
+) -> Iterator[Claim]:
+    if len(line) > _MAX_LINE:
+        raise BadInput(f"{where}: the line is longer than {_MAX_LINE} characters")
+    line = _VARIABLE.sub(lambda name: os.environ.get(name[1]) or name[0], line)
+    option, value = _option(line, where)
+    if option in ("-r", "--requirement", "-c", "--constraint"):
+        limits = constraint or option in ("-c", "--constraint")
+        path = _included_path(file, value, where, chain)
+        if (key := (os.path.realpath(path), limits)) not in seen:
+            seen.add(key)
+            yield from _claims(read(path, where), (*chain, key[0]), limits, seen)
+    elif option in ("", "-e", "--editable") and value and not _TOOL_REMARK.match(value):
+        claim = of_requirement(value, where, editable=bool(option))
+        yield from [claim._replace(constraint=constraint)] if claim else []
+
+
+def _option(line: str, where: str) -> tuple[str, str]:
+    """The option that a line starts with, or "", and the rest. As in pip, an option may be cut short."""
+    option = _OPTION.fullmatch(line)
+    if not option:
+        return "", line
+    known = _OPTIONS.split()
+    meant = [option[1]] if option[1] in known else [one for one in known if one.startswith(option[1])]
+    if len(meant) != 1:
+        raise BadInput(f"{where}: {option[1][:40]} is not an option of a requirements file")
+    return meant[0], option[2]
 
 
 def _included_path(file: File, target: str, where: str, chain: tuple[str, ...]) -> str:
     target = target.strip("\"'")
     if not target or "://" in target or re.search(r":\S*@", target):
         raise BadInput(f"{where}: an include must name a local file, because the audit is offline")
-    path = os.path.join(os.path.dirname(file.name) or os.curdir, target.replace("\\", "/"))
+    path = file.beside(target)
     if os.path.realpath(path) in chain:
         raise BadInput(f"{where}: the includes form a cycle through {target}")
     if len(chain) > _MAX_DEPTH:
@@ -69,36 +127,30 @@ def _included_path(file: File, target: str, where: str, chain: tuple[str, ...]) 
     return path
 
 
-def _claim(line: str, where: str) -> Claim | None:
-    editable = _EDITABLE.fullmatch(line)
-    line = _LINE_OPTIONS.sub("", editable[1] if editable else line).strip()
+def of_requirement(line: str, where: str, editable: bool = False) -> Claim | None:
+    """What one requirement, URL or path says, if it is about one of the packages."""
+    line = _LINE_OPTIONS.sub("", line).strip()
     if _LOCATION.match(line):
         return _located(line, where)
+    name = _NAME.match(line)
     try:
         requirement = Requirement(line)
         applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
     except (InvalidRequirement, ValueError, RecursionError) as error:
+        if name and re.search(r"\$[{(\w]|\{\w", line):
+            package = package_named(name[0])
+            return Claim(package, where, hidden="left to a variable that is not set") if package else None
         # The line itself is not shown: a mistyped one can hold a password that no pattern would find.
-        name = re.match(r"[A-Za-z][\w.-]{0,40}(?=\s*[=<>~!\[])", line)
-        if name and not package_named(name[0]) and re.fullmatch(r"[\w.-]+==\d[\w.+~:-]*", line):
-            return None  # a system package with a version from before the standard, as pip freeze prints it
         about = f" for {name[0]}" if name else ""
         raise BadInput(f"{where}: not a valid requirement{about}; expected a form like name==1.2.3") from error
     package = package_named(requirement.name)
     if package is None:
         return None
-    claim = Claim(package, where, conditional=not applies)
     if requirement.url or editable:
         located = _located(requirement.url or line, where)
-        return claim._replace(version=located.version) if located and located.version else _hidden(claim)
-    for one in requirement.specifier:
-        if one.operator in ("==", "===") and parse(one.version):
-            return claim._replace(version=one.version)
-    return claim._replace(specifier=str(requirement.specifier))
-
-
-def _hidden(claim: Claim) -> Claim:
-    return claim._replace(source="a URL or folder")
+        version = located.version if located else ""
+        return Claim(package, where, version, hidden="" if version else CHECKOUT, conditional=not applies)
+    return of_specifier(package, where, str(requirement.specifier))._replace(conditional=not applies)
 
 
 def _located(location: str, where: str) -> Claim | None:
@@ -114,7 +166,7 @@ def _located(location: str, where: str) -> Claim | None:
     # An archive or a branch can follow the repository's name in a URL; a local path ends with it.
     for name in names if "://" in location and not location.startswith("file:") else filter(None, names[:2]):
         if package := package_named(re.split(r"\.git$|-\d", name)[0]):
-            return _hidden(Claim(package, where))
+            return Claim(package, where, hidden=CHECKOUT)
         if "://" not in location or location.startswith("file:"):
             break
     return None

@@ -1,0 +1,1 @@
+"""Was a run hurt? What its folder shows, held against the condition of each record."""

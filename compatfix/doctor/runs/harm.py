@@ -1,0 +1,125 @@
+"""For a fault that hit a run: by how much, and what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from compatfix.core.record import Fix
+from compatfix.doctor import circumstances
+from compatfix.doctor.runs import scale
+from compatfix.doctor.runs.run import Run
+from compatfix.doctor.sources.documents import strings
+
+RETRAIN, REREAD, RELOAD, NOTHING = "retrain", "reread the logs", "load another checkpoint", "nothing"
+# The update of these does not change with the gradient's scale.
+_SCALE_FREE = ("adam", "adafactor", "lion", "rmsprop", "adagrad", "ademamix")
+
+
+class Harm(NamedTuple):
+    """`action` is one of the four above, and `advice` says it in full."""
+
+    amount: str
+    action: str
+    advice: str
+
+
+def _times(factors: set[float]) -> str:
+    words = [
+        "right" if one == 1 else f"x{one:g}" if one > 1 else f"1/{1 / one:g} of its size" for one in sorted(factors)
+    ]
+    return " or ".join(words)
+
+
+def _accumulation(run: Run) -> Harm:
+    factors = {one for version in run.releases for one in scale.possible(run, version) or ()}
+    gradients, logs = {one.gradient for one in factors}, {one.logged for one in factors}
+    ranks = f" on {run.ranks} ranks" if (run.ranks or 1) > 1 else ""
+    amount = (
+        f"With {run.accumulation} accumulation steps{ranks} and a stock loss, the gradient was {_times(gradients)} "
+        f"and the logged loss {_times(logs)}."
+    )
+    if gradients == {1}:
+        return Harm(amount, REREAD, "Only reread the logs: the weights did not suffer.")
+    if not run.has_arguments:
+        return Harm(amount, REREAD, "Only reread the logs if the optimizer was AdamW; under SGD, retrain.")
+    if any(name in "".join(strings(run.option("optim"))) for name in _SCALE_FREE):
+        advice = (
+            "Only reread the logs, grad_norm too: the optimizer divides the scale out, so the weights moved little."
+        )
+        return Harm(amount, REREAD, advice)
+    return Harm(amount, RETRAIN, "Retrain: under this optimizer, that acts as a wrong learning rate.")
+
+
+def _window(run: Run) -> Harm:
+    steps = run.accumulation or 1
+    batches = run.history.batches(steps) or 0
+    amount = (
+        f"An epoch has {batches} micro-batches, so with {steps} accumulation steps its last {batches % steps} were "
+        "dropped or went into the next epoch's first step."
+    )
+    if batches % steps <= batches / 100:
+        return Harm(amount, NOTHING, "Nothing: that is at most 1% of an epoch.")
+    return Harm(amount, RETRAIN, f"Retrain if {batches % steps / batches:.0%} of an epoch matters.")
+
+
+def _best_checkpoint(run: Run) -> Harm:
+    name = f"checkpoint-{circumstances.best_saved_step(run)}"
+    amount = f"The best checkpoint that was saved is {name}, and the run ended with other weights."
+    return Harm(amount, RELOAD, f"Load {name}." if name in run.folder.names else f"Retrain, unless you kept {name}.")
+
+
+def _ranks_apart(run: Run) -> Harm:
+    lost = "no gradient" if run.accumulation == 1 else "the last micro-batch of each step"
+    amount = f"On {run.ranks} ranks, {lost} was {'ever' if run.accumulation == 1 else 'never'} shared between them."
+    return Harm(amount, RETRAIN, "Retrain: the saved weights are those of the first rank alone.")
+
+
+def _eval_loss(run: Run) -> Harm:
+    return Harm(f"eval_loss was x{run.ranks}.", REREAD, f"Only reread the logs: divide eval_loss by {run.ranks}.")
+
+
+def _rounded_count(run: Run) -> Harm:
+    if run.uses("bf16"):
+        return Harm("In bf16 the loss was off by up to 0.4%.", NOTHING, "Nothing: that is rounding.")
+    if 0 in run.history.logged("loss").values():
+        return Harm("In fp16 the token count overflowed, and the loss was 0.", RETRAIN, "Retrain: it learned nothing.")
+    return Harm("In fp16 the token count was rounded.", NOTHING, "Nothing, if no step had over 65,504 tokens.")
+
+
+def _router(run: Run) -> Harm:
+    times = (run.accumulation or 1) * ((run.ranks or 1) if run.uses("average_tokens_across_devices") else 1)
+    advice = f"Retrain, unless a router_aux_loss_coef {times} times as large suits you."
+    return Harm(f"The router's loss weighed x{times}.", RETRAIN, advice)
+
+
+def _data_seed(run: Run) -> Harm:
+    advice = "Nothing, unless you compared runs that differ only in data_seed: those are one run."
+    return Harm("data_seed was ignored, and seed decided the order of the rows.", NOTHING, advice)
+
+
+def _replayed(run: Run) -> Harm:
+    amount = "After the resume, some rows of that epoch were seen twice and others never."
+    return Harm(amount, RETRAIN, "Retrain if you need the weights of an unbroken run; at most one epoch differs.")
+
+
+_BY_FIX: dict[str, Callable[[Run], Harm]] = {
+    "gradient-accumulation": _accumulation,
+    "accumulation-window": _window,
+    "best-checkpoint": _best_checkpoint,
+    "ddp-last-batch-sync": _ranks_apart,
+    "eval-loss-ranks": _eval_loss,
+    "rounded-token-count": _rounded_count,
+    "router-loss-weight": _router,
+    "data-seed": _data_seed,
+    **dict.fromkeys(("resume-data-order", "resume-position", "resume-shuffle"), _replayed),
+}
+
+
+def of(fix: Fix, run: Run) -> Harm:
+    """What is known of this fault, or else what its severity means."""
+    if fix.id in _BY_FIX:
+        return _BY_FIX[fix.id](run)
+    if fix.severity == "wrong-scale":
+        return Harm(fix.summary, REREAD, "Only reread the logs.")
+    return Harm(fix.summary, RETRAIN, "Retrain, with compatfix.apply().")

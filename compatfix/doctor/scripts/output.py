@@ -1,0 +1,74 @@
+"""The answer about some code, for a person and for a program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compatfix.core.versions import Stack, Unpinned
+from compatfix.doctor.scripts.blockers import Blocker, Findings
+from compatfix.doctor.scripts.code import Code
+from compatfix.doctor.terminal import printable, show
+
+
+def _place(one: Blocker) -> str:
+    return f"{one.file}{f', cell {one.cell}' if one.cell else ''}:{one.line}"
+
+
+def as_json(code: Code, findings: Findings) -> dict[str, Any]:
+    """The keys that code adds."""
+    entries = [
+        {
+            "name": one.name,
+            "file": one.file,
+            "line": one.line,
+            "mended": one.mended,
+            "instead": one.row.instead,
+            "cell": one.cell,
+            "qualified": one.row.name,
+            "since": f"{one.row.package} {one.row.since}",
+            "fix": one.row.fix_id,
+        }
+        for one in findings.blockers
+    ]
+    return {"blockers": entries, "unread": list(map(printable, code.unread))}
+
+
+def as_text(code: Code, findings: Findings, stack: Stack, clashes: list[str]) -> None:
+    """What `apply()` does not restore comes first."""
+    blockers = findings.blockers
+    sections = {
+        "Must be changed: apply() does NOT restore these": ([one for one in blockers if not one.mended], "red"),
+        "Gone here, and restored by apply()": ([one for one in blockers if one.mended], ""),
+    }
+    for title, (members, colour) in sections.items():
+        if members:
+            print()
+            show(title, colour="bold")
+        for one in members:
+            row = one.row
+            show(f"{_place(one)}: {row.name}, from {row.package} {row.since}. Today: {row.instead}.", 2, colour, 2)
+    print()
+    for remark in (*_remarks(code, findings, stack), *clashes):
+        show(f"Note: {remark}.", colour="yellow")
+    files = f"{len(code.by_file)} file{'s' * (len(code.by_file) > 1)}"
+    if not blockers:
+        show(f"Nothing in the {files} that doctor read is known to be gone from this stack.", colour="bold")
+    elif left := sum(not one.mended for one in blockers):
+        show(
+            f"{len(blockers)} found in {files}. Change {left}; apply() restores {len(blockers) - left}.", colour="bold"
+        )
+    else:
+        show(f"{len(blockers)} found in {files}, and apply() restores all: use `compatfix run`.", colour="bold")
+
+
+def _remarks(code: Code, findings: Findings, stack: Stack) -> list[str]:
+    found = [f"not checked: {reason}" for reason in code.unread]
+    if not findings.imported:
+        found.append("the code imports none of transformers, accelerate, PEFT and TRL")
+    for name in findings.assumed:
+        state = version.description if isinstance(version := stack.get(name), Unpinned) else version or "absent"
+        found.append(f"{name} is {state}, so it is taken as the newest release that could be installed")
+    if findings.guarded:
+        places = ", ".join(f"{one.name} ({_place(one)})" for one in findings.guarded)
+        found.append(f"gone too, but behind a `try` or a test of the release: {places}")
+    return found

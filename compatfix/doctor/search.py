@@ -1,0 +1,94 @@
+"""Finds the records and vanished names that a pasted error, or the name of an argument, is about."""
+
+from __future__ import annotations
+
+import re
+
+from compatfix.core import catalogue
+from compatfix.core.record import SEVERITIES, Fix
+from compatfix.legacy import lookup, signatures
+from compatfix.legacy.lookup import Vanished
+
+MAX_TEXT = 20_000  # characters, from the end: a traceback ends with its error
+
+_NAME = re.compile(r"-{0,2}([\w.-]{1,200})(?:\(\))?(?:=\S*)?")
+_KEYWORD = re.compile(r"(\w+)(?:\.__init__)?\(\) got an unexpected keyword argument (\w+)")
+_IMPORT = re.compile(r"cannot import name (\w+) from ([\w.]+)")
+_MEMBER = re.compile(r"(?:module ([\w.]+)|(\w+)(?: object)?) has no attribute (\w+)")
+_MODULE = re.compile(r"No module named ([\w.]+)")
+_POSITIONAL = re.compile(r"\b(\w+)\(\) takes (?:from \d+ to )?\d+ positional")
+_FLAGS = re.compile(r"(?:not used by the HfArgumentParser|unrecognized arguments): (.{0,2000})")
+
+
+def _bare(text: str) -> str:
+    """Terminals wrap and colour a message, and editors change its quotes."""
+    return " ".join(re.sub(r"\x1b\[[\d;]*m|[\"'`‘’“”]", "", text).split())
+
+
+def _rows_named(name: str) -> list[Vanished]:
+    name = name.lower()
+    return [row for row in lookup.everything() if f".{row.name.lower()}".endswith((f".{name}", f"({name}=)"))]
+
+
+def _narrowed(rows: list[Vanished], *owners: str) -> list[Vanished]:
+    """Those of the class or module that the message names, if there are any."""
+    return [row for row in rows if row.name.startswith(tuple(owners))] or rows
+
+
+def by_name(text: str) -> tuple[list[Vanished], list[Fix]]:
+    """For `AdamW`, `--evaluation_strategy` or `group_by_length=True`: what became of it, and the faults that need it."""
+    from compatfix.doctor.circumstances import CIRCUMSTANCES, alternatives
+
+    found = _NAME.fullmatch(_bare(text))
+    if not found:
+        return [], []
+    name = found[1].replace("-", "_")
+    # A plain word is in too many sentences, unless it is all that a circumstance is about.
+    word = re.compile(rf"(?<![\w-]){re.escape(name)}\b" if "_" in name else rf"^{re.escape(name)} is on", re.IGNORECASE)
+
+    def texts(fix: Fix) -> list[str]:
+        conditions = (CIRCUMSTANCES[one].words for way in alternatives(fix) for one in way)
+        return [fix.summary, fix.symptom, fix.only_if, *conditions]
+
+    rows = _rows_named(name)
+    fixes = [fix for fix in catalogue.FIXES if any(map(word.search, texts(fix)))]
+    return rows, _worst_first([fix for fix in fixes if fix.id not in {row.fix_id for row in rows}])
+
+
+def by_error(text: str) -> tuple[list[Vanished], list[Fix]]:
+    """For an error message, with or without its traceback."""
+    text = _bare(text[-MAX_TEXT:])
+    rows: list[Vanished] = []
+    for owner, name in _KEYWORD.findall(text):
+        gained = any(
+            (method, parameter) == (owner, name) for method, parameter, _ in signatures.LOSS + signatures.OTHERS
+        )
+        rows += _rows_named(owner) if gained else _narrowed(_keywords(name), f"{owner}(")
+    for name, module in _IMPORT.findall(text):
+        ours = [row for row in _rows_named(name) if row.package == module.partition(".")[0]]
+        rows += _narrowed(ours, f"{module}.{name}")
+    for module, owner, name in _MEMBER.findall(text):
+        if module:
+            rows += _rows_named(f"{module}.{name}")
+        elif re.search("Tokenizer|Trainer|Arguments|Config|Accelerator|DistributedType", owner):
+            rows += _rows_named(f"{owner}.{name}") or _narrowed(_rows_named(name), f"{owner}(")
+    rows += [row for module in _MODULE.findall(text) for row in lookup.everything() if row.name == module]
+    rows += [row for method in _POSITIONAL.findall(text) for row in _rows_named(f"Trainer.{method}")]
+    rows += [row for flags in _FLAGS.findall(text) for flag in re.findall(r"\w+_\w+", flags) for row in _keywords(flag)]
+    fixes = [fix for fix in catalogue.FIXES if any(_is_quoted(one, text) for one in re.findall('"(.+?)"', fix.symptom))]
+    return list(dict.fromkeys(rows)), _worst_first(fixes)
+
+
+def _keywords(name: str) -> list[Vanished]:
+    return [row for row in _rows_named(name) if row.name.endswith("=)")]
+
+
+def _is_quoted(quotation: str, text: str) -> bool:
+    """Whether the text has a record's message. The class in it is only an example, and `...` stands for anything."""
+    message = re.sub(r"^[\w.]*(Error|Exception): (?=.{20})", "", _bare(quotation))
+    message = re.sub(r"^\w+(?= object has no attribute \w{8}|\.\w+\(\) got)", "", message)
+    return len(message) > 12 and all(part.strip().lower() in text.lower() for part in message.split("..."))
+
+
+def _worst_first(fixes: list[Fix]) -> list[Fix]:
+    return sorted(fixes, key=lambda fix: list(SEVERITIES).index(fix.severity))

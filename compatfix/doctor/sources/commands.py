@@ -1,0 +1,155 @@
+"""The `pip install` and `conda install` commands of a Dockerfile, a notebook or a shell script. None is run."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import string
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
+
+from packaging.specifiers import SpecifierSet
+
+from compatfix.doctor.sources import conda, requirements
+from compatfix.doctor.sources.claims import Claim, package_named, unread
+from compatfix.doctor.sources.files import BadInput, File, read
+
+_MAX_COMMAND = 100_000  # characters
+_INSTALLS = r"\b(?:pip[\d.]*|conda|mamba|micromamba)\b[^\n]{0,200}?\b(?:install|create|uninstall)\b"
+_PROGRAM = re.compile(r"(?:.*[/!%\[])?(?:(pip[\d.]*)|conda|mamba|micromamba),?")
+_ASSIGNMENT = re.compile(r"\s*(?:(?:ARG|ENV|export)\s|[A-Za-z_]\w*=)", re.IGNORECASE)
+_WITH_DEFAULT = re.compile(r"\$\{(\w+):?-([^}$]*)\}")
+_FILES = {"-r": False, "--requirement": False, "-c": True, "--constraint": True}  # whether it only constrains
+_VALUED = """
+    -i --index-url --extra-index-url --index -f --find-links -t --target --no-binary --only-binary --prefix --root
+    --src --cache-dir --python -p -n --name -c --channel -C --config-settings --trusted-host
+"""
+
+
+def recognises(file: File) -> bool:
+    """Whether a line of the file installs packages."""
+    return file.has(r"[^#\n]{0,200}?" + _INSTALLS)
+
+
+def claims(file: File) -> list[Claim]:
+    """What is installed once every command has run."""
+    return _installed(file, ((file.at(number), line) for number, line in _joined(file.text)))
+
+
+def of_cells(file: File, cells: list[tuple[int, str]]) -> list[Claim]:
+    """The same for a notebook's code cells."""
+    lines = ((f"{file.name}, cell {cell}:{number}", line) for cell, text in cells for number, line in _joined(text))
+    return _installed(file, lines)
+
+
+def _joined(text: str) -> Iterator[tuple[int, str]]:
+    start, parts = 0, []
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        if not line.lstrip().startswith("#"):  # a Dockerfile allows a comment within a command
+            start = start or number
+            parts.append(line.rstrip().removesuffix("\\"))
+            if not line.rstrip().endswith("\\"):
+                yield start, "".join(parts)
+                start, parts = 0, []
+
+
+def _installed(file: File, lines: Iterable[tuple[str, str]]) -> list[Claim]:
+    state: dict[str, list[Claim]] = {}
+    variables: dict[str, str] = {}
+    copied: dict[str, str] = {}  # a file's name in the image, and beside the Dockerfile
+    for where, line in lines:
+        copies = line.lstrip().upper().startswith(("COPY ", "ADD "))
+        if not (copies or _ASSIGNMENT.match(line) or re.search(_INSTALLS, line)):
+            continue
+        if len(line) > _MAX_COMMAND:
+            raise BadInput(f"{where}: the command is longer than {_MAX_COMMAND} characters")
+        line = _WITH_DEFAULT.sub(lambda found: variables.get(found[1], found[2]), line)
+        for words in _commands(string.Template(line).safe_substitute(variables), where):
+            if copies:
+                paths = [word for word in words[1:] if not word.startswith("--")]
+                copied.update({os.path.basename(paths[-1]) or os.path.basename(one): one for one in paths[:-1]})
+                continue
+            if words[0].upper() == "ENV" and len(words) == 3 and "=" not in words[1]:
+                words = [f"{words[1]}={words[2]}"]
+            pairs = (word.partition("=") for word in words)
+            variables.update({name: value[:1000] for name, _, value in pairs if value and value[0] != "="})
+            _apply(state, list(_of_command(file, words, where, copied)), bool({"-U", "--upgrade"} & set(words)))
+    return [one for found in state.values() for one in found]
+
+
+def _apply(state: dict[str, list[Claim]], asked: list[Claim], upgrades: bool) -> None:
+    """A later command replaces a version, unless the one that is there satisfies it."""
+    for package in dict.fromkeys(one.package for one in asked):
+        now = [one for one in asked if one.package == package]
+        before = [one for one in state.get(package, ()) if not one.absent and not one.guess]
+        moves = any(one.version or one.absent or (not one.guess and (one.hidden or upgrades)) for one in now)
+        pins = [one.version for one in before if one.version]
+        fits = all(SpecifierSet(one.specifier).contains(pin, prereleases=True) for one in now for pin in pins)
+        if before and all(one.constraint for one in now):
+            continue
+        state[package] = now if moves or not fits or not before else [*before, *now]
+
+
+def _commands(line: str, where: str) -> Iterator[list[str]]:
+    lexer = shlex.shlex(line.replace("`", " "), posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split, lexer.commenters = True, ""  # `#egg=` starts no comment
+    words = []
+    try:
+        for word in lexer:
+            if word.startswith("#"):
+                break
+            words.append(word)
+    except ValueError as error:
+        if any(map(_PROGRAM.fullmatch, words)):
+            raise BadInput(f"{where}: the command has a quote that is not closed") from error
+    for is_separator, group in groupby(words, lambda word: not word.strip(";&|")):
+        if not is_separator:
+            command = list(group)
+            nested = [word for word in command if re.search(_INSTALLS, word) and len(word) < len(line)]  # sh -c "..."
+            yield from (inner for word in nested[:1] for inner in _commands(word, where)) if nested else [command]
+
+
+def _of_command(file: File, words: list[str], where: str, copied: dict[str, str]) -> Iterator[Claim]:
+    if "[" in "".join(word[:1] for word in words[:2]):  # a Dockerfile's RUN ["pip", "install", ...]
+        words = [word.removesuffix("," if word is not words[-1] else "]") for word in words]
+    start = next((place for place, word in enumerate(words) if _PROGRAM.fullmatch(word)), len(words))
+    verb = next((one for one in words[start:] if one in ("install", "create", "uninstall")), None)
+    if verb is None or "echo" in words[:start]:
+        return
+    is_pip = "pip" in os.path.basename(words[start])
+    rest = iter(words[words.index(verb, start) + 1 :])
+    for word in rest:
+        option, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
+        if is_pip and re.fullmatch(r"-[qUv]+r", word):
+            option, value = "-r", ""
+        if is_pip and option in _FILES and verb == "install":
+            found = _of_file(file, value or next(rest, ""), where, copied)
+            yield from (one._replace(constraint=one.constraint or _FILES[option]) for one in found)
+        elif word in _VALUED.split():
+            next(rest, None)
+        elif verb == "uninstall":
+            yield from [Claim(package, where, absent=True)] if (package := package_named(word, not is_pip)) else []
+        elif not word.startswith("-") and (claim := _of_word(word, where, is_pip)):
+            yield claim
+
+
+def _of_word(word: str, where: str, is_pip: bool) -> Claim | None:
+    if not is_pip:
+        return conda.of_spec(word, where)
+    if package_named(re.split(r"[^\w.-]", word)[0]):
+        return requirements.of_requirement(word, where)
+    with suppress(BadInput):  # a redirection, or the value of an option that is not known here
+        return requirements.of_requirement(word, where)
+    return None
+
+
+def _of_file(file: File, path: str, where: str, copied: dict[str, str]) -> Iterable[Claim]:
+    """An absolute path is one of another machine, so only its name is looked for."""
+    name = os.path.basename(path)
+    places = [copied.get(name), *([] if os.path.isabs(path) else [path]), name]
+    for place in () if "://" in path else map(file.beside, filter(None, places)):
+        if os.path.isfile(place):
+            return requirements.claims(read(place, where))
+    return unread(where, f"{name.partition('?')[0][:80]}, which is not beside this file")
