@@ -133,7 +133,7 @@ def _of_code(options: argparse.Namespace) -> int:
     clashes = [
         one for one in found if one.fix.kind == CLASH and one.affected and findings.imported & {*one.fix.packages}
     ]
-    remarks += caveats(stack)
+    remarks += [*code_output.remarks(source, findings), *caveats(stack)]
     for one in clashes:
         remedy = "apply() mends it" if one.mended else one.note.rstrip(".")
         remarks.append(f"the stack itself has a clash, {one.fix.id}. {one.fix.summary} {remedy}")
@@ -141,8 +141,8 @@ def _of_code(options: argparse.Namespace) -> int:
         output.as_json(stack, found, {}, remarks, code_output.as_json(source, findings))
     else:
         output.show_versions(stack)
-        code_output.as_text(source, findings, stack, remarks)
-    stopped = any(not one.mended for one in (*findings.blockers, *clashes))
+        code_output.as_text(source, findings, remarks)
+    stopped = not all(one.mended for one in findings.blockers) or not all(one.mended for one in clashes)
     return int(stopped or _exceeds(options, ["crash"] if findings.blockers or clashes else []))
 
 

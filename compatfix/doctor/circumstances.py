@@ -314,7 +314,7 @@ CIRCUMSTANCES = {
     "weight-decay": _C("weight_decay is above 0", _uses("weight_decay")),
     "ignored-scheduler-options": _C("lr_scheduler_kwargs is given to a schedule that drops it", _scheduler_options),
     # The loss.
-    "misscaled": _C("gradient_accumulation_steps is above 1 and the release mistakes the loss", _misscaled, _CHECK),
+    "misscaled": _C("the release scales this model's loss wrongly for gradient_accumulation_steps", _misscaled, _CHECK),
     "equal-weights": _C("micro-batches hold different numbers of labels", _equal_weights, _DATA),
     "miscounted": _C("the first label of a row is not masked", _miscounted, _DATA),
     "window-cut-short": _C("an epoch ends within an accumulation window", _cut_short, _DATA),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from contextlib import suppress
@@ -84,6 +85,7 @@ def read(path: str) -> Folder:
         states.reverse()
     folder.state = states[0] or states[-1]
     folder.config, folder.adapter = _json(_find(CONFIG, places)), _json(_find(ADAPTER, places))
+    folder.config = folder.config or _base_config(folder.adapter)
     folder.tokenizer = _json(_find("tokenizer_config.json", places))
     if place := _find(ARGUMENTS, places):
         data = files.read_bytes(place)
@@ -101,6 +103,18 @@ def read(path: str) -> Folder:
     texts = [text for text in (files.read(one).text for one in cards if one) if "Framework versions" in text]
     folder.card = File("README.md", max(texts, key=lambda text: "- Transformers" in text, default=""))
     return folder
+
+
+def _base_config(adapter: dict[str, Any]) -> dict[str, Any]:
+    """An adapter is saved without its model's config, which may be on this machine: in a folder, or the Hub's cache."""
+    name = "".join(documents.strings(adapter.get("base_model_name_or_path")))
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    hub = os.environ.get("HF_HUB_CACHE") or os.path.join(os.environ.get("HF_HOME") or f"{cache}/huggingface", "hub")
+    with suppress(BadInput, OSError, ValueError):
+        snapshots = glob.glob(glob.escape(os.path.join(hub, f"models--{name.replace('/', '--')}", "snapshots")) + "/*")
+        config = _json(_find(CONFIG, [name, *sorted(snapshots)]) if name else None)
+        return {key: value for key, value in config.items() if key != "transformers_version"}  # that is not the run's
+    return {}
 
 
 def step_of(state: dict[str, Any]) -> int:

@@ -70,7 +70,11 @@ def as_text(run: Run, concerns: list[Concern], detail: bool) -> None:
         show(f"Mended by compatfix: {', '.join(mended)}.")
     named = {*mended, *(one.fix.id for one in concerns)}
     rest = [fix.id for fix in catalogue.FIXES if fix.kind == FAULT and fix.id not in named]
-    show(f"Cannot have: {', '.join(rest)}." if detail else f"Cannot have: the other {len(rest)} known faults.")
+    show(
+        f"Cannot have: {', '.join(rest)}."
+        if detail
+        else f"Cannot have: the other {len(rest)} known faults. --all says more."
+    )
     show(f"The run: {_described(run)}.")
     for remark in remarks(run):
         show(f"Note: {remark}.", colour="yellow")

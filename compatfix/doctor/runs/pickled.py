@@ -35,7 +35,8 @@ def plain(value: Any) -> Any:
     """An object's attributes, or the value of an enum's member or a device. Plain data stays as it is."""
     if not isinstance(value, Instance):
         return value
-    return value.attributes or next((one for one in value.given if isinstance(one, str)), {})
+    texts = [one for one in value.given if isinstance(one, str)]
+    return texts[0] if texts and not value.attributes else value.attributes
 
 
 def arguments(data: bytes, name: str) -> Instance:

@@ -108,10 +108,15 @@ class Run:
     @cached_property
     def architecture(self) -> str:
         """The model's class, or "" if it is not known."""
+        configured = strings(self.folder.config.get("architectures"))
+        if head := _TASKS.get("".join(strings(self.folder.adapter.get("task_type")))):  # it need not be the base's
+            configured = [
+                one if one.endswith(head) else re.sub("(For[A-Z]|LMHead|Model$).*", head[0], one) for one in configured
+            ]
         names = [
             self.part.get("architecture"),
             table(self.folder.adapter, "auto_mapping").get("base_model_class"),
-            *strings(self.folder.config.get("architectures")),
+            *configured,
         ]
         known = (one for one in strings(names) if one.isidentifier() and not one.startswith("Peft"))
         return next(known, "")[:100].removeprefix("FSDP")
@@ -144,7 +149,7 @@ class Run:
 
     def _inferred(self, package: str) -> str | Unpinned | None:
         named = [self.folder.config.get(f"{package}_version"), self.folder.adapter.get(f"{package}_version")]
-        versions = list(filter(_version, [*named, self._card_versions.get(package)])) if self.is_last else []
+        versions = [one for one in strings([*named, self._card_versions.get(package)]) if parse(one) and self.is_last]
         given = _version(self.given.get(package))
         if package == "transformers":
             return self._transformers([*versions, *filter(None, [given])])

@@ -181,9 +181,9 @@ class _Reader:
                 if member.name.startswith("on_") and "tokenizer" in asked and "processing_class" not in asked:
                     name = f"{member.name}(tokenizer=)"
                     yield self._of_record("old-callback-arguments", name, "processing_class"), member.lineno
-            elif isinstance(member, ast.Assign) and dotted(member.targets[0]) == "_tied_weights_keys":
-                if isinstance(member.value, ast.List) and member.value.elts:
-                    name, instead = "PreTrainedModel._tied_weights_keys", "a dict from each tied weight to its source"
+            elif isinstance(member, ast.Assign) and isinstance(member.value, ast.List) and member.value.elts:
+                name, instead = "PreTrainedModel._tied_weights_keys", "a dict from each tied weight to its source"
+                if dotted(member.targets[0]) == "_tied_weights_keys":
                     yield self._of_record("old-model-classes", name, instead), member.lineno
 
     def _of_record(self, fix_id: str, name: str, instead: str) -> Vanished | None:

@@ -86,8 +86,8 @@ class Names:
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
             parsers = [value.func.value, *self.values.get(dotted(value.func.value), ())]
             for parser in (one for one in parsers if isinstance(one, ast.Call) and dotted(one.func).endswith(_PARSERS)):
-                for name, kind in zip(target.elts, getattr(next(iter(parser.args), None), "elts", ())):
-                    self.annotations.setdefault(dotted(name), []).append(kind)
+                for one, kind in zip(target.elts, getattr(next(iter(parser.args), None), "elts", ())):
+                    self.annotations.setdefault(dotted(one), []).append(kind)
         elif value and (name := dotted(target)):
             self.values.setdefault(name, []).append(value)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.versions import Stack, Unpinned
 from compatfix.doctor.scripts.blockers import Blocker, Findings
 from compatfix.doctor.scripts.code import Code
 from compatfix.doctor.terminal import printable, show
@@ -33,7 +32,7 @@ def as_json(code: Code, findings: Findings) -> dict[str, Any]:
     return {"blockers": entries, "unread": list(map(printable, code.unread))}
 
 
-def as_text(code: Code, findings: Findings, stack: Stack, clashes: list[str]) -> None:
+def as_text(code: Code, findings: Findings, remarks: list[str]) -> None:
     """What `apply()` does not restore comes first."""
     blockers = findings.blockers
     sections = {
@@ -48,7 +47,7 @@ def as_text(code: Code, findings: Findings, stack: Stack, clashes: list[str]) ->
             row = one.row
             show(f"{_place(one)}: {row.name}, from {row.package} {row.since}. Today: {row.instead}.", 2, colour, 2)
     print()
-    for remark in (*_remarks(code, findings, stack), *clashes):
+    for remark in remarks:
         show(f"Note: {remark}.", colour="yellow")
     files = f"{len(code.by_file)} file{'s' * (len(code.by_file) > 1)}"
     if not blockers:
@@ -61,13 +60,13 @@ def as_text(code: Code, findings: Findings, stack: Stack, clashes: list[str]) ->
         show(f"{len(blockers)} found in {files}, and apply() restores all: use `compatfix run`.", colour="bold")
 
 
-def _remarks(code: Code, findings: Findings, stack: Stack) -> list[str]:
+def remarks(code: Code, findings: Findings) -> list[str]:
+    """What the answer leaves out or assumes."""
     found = [f"not checked: {reason}" for reason in code.unread]
     if not findings.imported:
         found.append("the code imports none of transformers, accelerate, PEFT and TRL")
-    for name in findings.assumed:
-        state = version.description if isinstance(version := stack.get(name), Unpinned) else version or "absent"
-        found.append(f"{name} is {state}, so it is taken as the newest release that could be installed")
+    if findings.assumed:
+        found.append(f"no one version of {', '.join(findings.assumed)} is given, so the newest that fits is assumed")
     if findings.guarded:
         places = ", ".join(f"{one.name} ({_place(one)})" for one in findings.guarded)
         found.append(f"gone too, but behind a `try` or a test of the release: {places}")
