@@ -70,6 +70,16 @@ def _with(package: str, versions: str, transformers: str, *only: str) -> list[Pi
     ]
 
 
+def _clash(fix_id: str, package: str, pairs: str) -> list[Pins]:
+    """`release/transformers` or `release/transformers/accelerate`, without the PEFT that could clash as well."""
+    base = (TORCH,) if package == "peft" else (TORCH, "datasets>=3.1", "rich")
+    stacks = []
+    for version, transformers, *accelerate in (pair.split("/") for pair in pairs.split()):
+        versions = {**of_its_time(transformers), **dict(zip(["accelerate"], accelerate)), package: version}
+        stacks.append(Pins(versions, base, (fix_id,)))
+    return stacks
+
+
 _OLD = ("torch==2.5.0", "numpy<2", "setuptools<80")
 _XLA = ("torch==2.3.0", "torch_xla==2.3.0", "numpy<2", "setuptools<80")
 _TRL = (TORCH, "datasets==3.1.0", "rich")
@@ -82,7 +92,7 @@ _BOUNDARIES = [
     *_pairs("4.38.2", "0.28.0 0.29.0 0.29.1 0.29.2", "xla-state", "nvidia-smi-once", base=_XLA),
     *_pairs("4.35.2 4.36.0 4.37.2 4.38.2 4.39.3 4.40.2 4.41.0", "0.27.2", "xla-checkpoint-cache", base=_XLA),
     *_pairs("4.45.0", "0.29.3 0.30.0 0.33.0 0.34.0", "optimizer-train-mode"),
-    *_pairs("4.39.3", "0.34.2 1.0.0", "accelerator-loader-arguments"),
+    *_pairs("4.39.3", "0.34.2 1.0.0", "accelerator-loader-arguments", "old-accelerate-names"),
     *_pairs("4.38.0 4.40.0", "1.0.0", "accelerator-loader-arguments"),
     *_pairs("4.51.3 4.52.0 5.27.1", "1.2.1 1.3.0", "unwrap-keep-compile"),
     *_pairs("4.57.6", "1.6.0 1.7.0 1.13.0 1.14.0 1.15.0", "resume-data-order", "evaluate-before-train"),
@@ -110,9 +120,19 @@ _BOUNDARIES = [
     *_pairs("4.38.2", "0.27.2", "data-seed", "resume-shuffle"),
     *_with("peft", "0.13.2", "4.38.0 4.54.1 4.55.0", "peft-eval-loss"),
     *_with("trl", "0.11.4", "4.45.2", "dpo-precomputed-reference", "adapter-reference"),
-    *_with("trl", "0.12.0 0.12.2 0.13.0", "4.46.3", "dpo-precomputed-reference"),
+    *_with("trl", "0.12.0 0.12.2 0.13.0", "4.46.3", "dpo-precomputed-reference", "old-trl-arguments"),
     *_with("trl", "0.16.1 0.17.0 0.18.2 0.19.1 0.20.0", "4.53.3", "packing-drops-masks"),
     *_with("trl", "0.28.0 0.29.0", "4.57.6", "adapter-reference"),
+    *_clash("old-peft-names", "peft", "0.9.0/4.40.2 0.10.0/4.40.2"),
+    *_clash("peft-missing-names", "peft", "0.13.2/4.42.4 0.14.0/4.42.4"),
+    *_clash("peft-missing-names", "peft", "0.14.0/4.43.0/0.31.0 0.15.0/4.43.0/0.31.0 0.15.0/4.43.0/0.32.0"),
+    *_clash("peft-missing-names", "peft", "0.17.1/4.51.3 0.18.0/4.51.3 0.18.1/4.51.3 0.18.0/4.52.0"),
+    *_clash("peft-missing-names", "peft", "0.6.2/4.57.6 0.6.2/5.0.0 0.7.0/5.0.0"),
+    *_clash("old-trl-names", "trl", "0.8.6/4.39.0 0.9.2/4.39.0"),
+    *_clash("trl-removed-imports", "trl", "0.7.11/4.38.2 0.7.11/4.39.0 0.8.0/4.39.0"),
+    *_clash("trl-removed-imports", "trl", "0.9.6/4.57.6 0.9.4/5.0.0 0.9.6/5.0.0 0.22.2/5.0.0 0.23.0/5.0.0"),
+    *_clash("trl-warnings-issued", "trl", "0.23.0/5.0.0 0.12.1/5.1.0 0.13.0/5.1.0 0.27.1/5.2.0 0.27.2/5.2.0"),
+    *_clash("trl-optional-packages", "trl", "0.27.2/5.2.0 0.10.1/5.3.0 0.11.0/5.3.0 0.28.0/5.3.0 0.29.0/5.3.0"),
 ]
 
 
