@@ -130,6 +130,8 @@ def _sft(call: Call) -> None:
 def _dpo(call: Call) -> None:
     given, trainer = call.given, call.trainer
     suffix = "_ids" if loaded_in("trl", Span("0.29.0")) else "_input_ids"
+    if suffix == "_ids":
+        call.afterwards(partial(_smooth_sigmoid, trainer))
     if not call.options and not call.plain:
         limits = [call.option(name) for name in ("max_prompt_length", "max_completion_length")]
         if suffix == "_ids" and any(limits):
@@ -156,6 +158,18 @@ def _dpo(call: Call) -> None:
         "DPOTrainer is called as before trl 0.13, so its data is prepared as then: a prompt starts with BOS, and a "
         f"row of over {limits[0]} tokens has its prompt cut to {limits[1]}, and then its answers."
     )
+
+
+def _smooth_sigmoid(trainer: Any) -> None:
+    """From 0.29 the sigmoid loss ignores `label_smoothing`. The robust loss at -e / (1 - 2e) is the smoothed one."""
+    smoothing, kinds = trainer.label_smoothing, trainer.loss_types
+    if not smoothing or "sigmoid" not in kinds:
+        return
+    if smoothing == 0.5 or set(kinds) - {"sigmoid", "sft"}:
+        raise OldArgumentError(f'DPOTrainer(): label_smoothing={smoothing} with loss_type={kinds} needs "trl<0.29"')
+    trainer.loss_types = ["robust" if kind == "sigmoid" else kind for kind in kinds]
+    trainer.label_smoothing = -smoothing / (1 - 2 * smoothing)
+    messages.say_once("DPOTrainer is called as before trl 0.29, so label_smoothing acts on the sigmoid loss as then.")
 
 
 def _old_reference(call: Call) -> None:

@@ -71,6 +71,10 @@ def dpo():
     return losses(trl.DPOTrainer, PAIRS, model(), None, beta=0.4, max_length=10, max_prompt_length=4)
 
 
+def dpo_smoothed():
+    return losses(trl.DPOTrainer, PAIRS, model(), None, beta=0.4, label_smoothing=0.2)
+
+
 def dpo_on_a_trained_adapter():
     adapted = peft.get_peft_model(model(), peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"]))
     for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
@@ -108,8 +112,9 @@ def chat_format():
     return [*text.encode(), *ids, made.lm_head.weight.shape[0]]
 
 
-TRAINING = (sft_field, sft_packed, sft_answers_only, sft_constant_length, dpo, dpo_on_a_trained_adapter, orpo, reward)
-CASES = {case.__name__: case for case in (*TRAINING, masks, chat_format)}
+TRAINING = (sft_field, sft_packed, sft_answers_only, sft_constant_length, orpo, reward)
+PREFERRING = (dpo, dpo_smoothed, dpo_on_a_trained_adapter)
+CASES = {case.__name__: case for case in (*TRAINING, *PREFERRING, masks, chat_format)}
 
 if __name__ == "__main__":
     Path(__file__).with_suffix(".json").write_text(json.dumps({name: case() for name, case in CASES.items()}) + "\n")
