@@ -113,6 +113,26 @@ def test_an_epoch_that_the_user_or_the_sampler_sets_wins():
     assert [first_row(counting) for _ in range(3)] == [2, 4, 6]
 
 
+def test_a_sampler_that_does_not_show_its_epoch_is_told_it_unless_the_user_tells_it():
+    class Hidden:
+        batch_size, drop_last, sampler, start = 2, False, None, 0
+
+        def set_epoch(self, epoch):
+            self.start = epoch
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            yield from torch.arange(8).roll(-self.start).view(4, 2).tolist()
+
+    compatfix.apply(strict=True)
+    sampler = Hidden()
+    told, untold = sharded(batch_sampler=sampler), sharded(batch_sampler=Hidden())
+    assert [sampler.set_epoch(epoch) or first_row(told) for epoch in (5, 6, 7)] == [5, 6, 7]
+    assert [first_row(untold) for _ in range(3)] == [0, 1, 2]
+
+
 def seen(cls=None, **options):
     trainer = echo(cls, **options)
     trainer.train()

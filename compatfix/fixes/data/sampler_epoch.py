@@ -10,16 +10,40 @@ from compatfix.core.versions import Span
 from compatfix.fixes.data import loaders
 from compatfix.fixes.guard import deciding
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.runtime.patching import Patcher, Proxy
 
 _ID = "sampler-epoch"
 
+_NAMES = ("epoch", "_epoch", "current_epoch")
+
 # By the id of a sampler, which may not be hashable: the epoch that it showed after it was last told from here.
 _left_at: dict[int, Any] = {}
+# For a sampler that shows its epoch under none of those names: what its `set_epoch` was last given, by anyone.
+_given: dict[int, Any] = {}
 
 
 def _epoch_of(sampler: Any) -> Any:
-    return next((getattr(sampler, name) for name in ("epoch", "_epoch", "current_epoch") if hasattr(sampler, name)), 0)
+    return next((getattr(sampler, name) for name in _NAMES if hasattr(sampler, name)), _given.get(id(sampler), 0))
+
+
+def _noting(stock: Any, sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if id(sampler) in _given:
+        _given[id(sampler)] = next(iter((*args, *kwargs.values())), None)
+    return stock(sampler, *args, **kwargs)
+
+
+def _listen(patcher: Patcher, loader: Any) -> None:
+    """Note the calls of `set_epoch` on the samplers whose state does not show them."""
+    for sampler in _theirs(loaders.samplers(loader)):
+        if id(sampler) not in _given and not any(hasattr(sampler, name) for name in _NAMES):
+            weakref.finalize(sampler, _given.pop, id(sampler), None)
+            _given[id(sampler)] = 0
+            if not isinstance(type(sampler).set_epoch, Proxy):
+                patcher.wrap(type(sampler), "set_epoch", _noting)
+
+
+def _theirs(samplers: list[Any]) -> list[Any]:
+    return [one for one in samplers if hasattr(one, "set_epoch") and not type(one).__module__.startswith("accelerate.")]
 
 
 def _untold(loader: Any, epoch: int) -> list[Any]:
@@ -27,8 +51,7 @@ def _untold(loader: Any, epoch: int) -> list[Any]:
     inside = loaders.samplers(loader)
     if epoch == 0 and any(type(one).__name__ == "SkipBatchSampler" for one in inside):
         return []  # the copy that skips batches begins at 0, whichever epoch it is for
-    theirs = [one for one in inside if hasattr(one, "set_epoch") and not type(one).__module__.startswith("accelerate.")]
-    return [one for one in theirs if (_epoch_of(one) or 0) == _left_at.get(id(one), 0)]
+    return [one for one in _theirs(inside) if (_epoch_of(one) or 0) == _left_at.get(id(one), 0)]
 
 
 def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
@@ -50,7 +73,13 @@ def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
 
 
 def _patch(patcher: Patcher, data_loader: Any) -> None:
+    def init(stock: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        stock(loader, *args, **kwargs)
+        with deciding(_ID):
+            _listen(patcher, loader)
+
     for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
+        patcher.wrap(loader_class, "__init__", init)
         patcher.wrap(loader_class, "set_epoch", _set_epoch, takes=("epoch",))
 
 
