@@ -11,5 +11,6 @@ MODULES = (
     "eos_as_padding",
     "flattened_rows",
     "packing_drops_masks",
+    "answer_header",
     "dpo_precomputed_reference",
 )
