@@ -114,6 +114,7 @@ _TRANSFORMERS = (
     *_moved(
         _AUTO, "MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES", "5.0.0", f"{_AUTO}:MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
     ),
+    *_moved(_TOP, "BloomTokenizerFast", "5.0.0", f"{_TOP}:PreTrainedTokenizerFast"),
     *_moved(_TOP, "ViTFeatureExtractor", "5.0.0", f"{_TOP}:ViTImageProcessor"),
     *_moved(_TOP, "CLIPFeatureExtractor", "5.0.0", f"{_TOP}:CLIPImageProcessor"),
     *_gone(_TOP, "AutoModelWithLMHead", "5.0.0", "AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM"),
@@ -217,6 +218,7 @@ _TRL_NAMES = (
     *_restored(_CLI, "TrlParser", "0.13.0", "parser", "trl.TrlParser"),
     *_restored(f"trl {_CLI}", "SftScriptArguments DpoScriptArguments", "0.9.2", "scripts", "trl.ScriptArguments"),
     *_restored(f"trl {_CLI}", "SFTScriptArguments DPOScriptArguments", "0.13.0", "scripts", "trl.ScriptArguments"),
+    *_restored(_CLI, "RewardScriptArguments", "0.13.0", "scripts", "trl.ScriptArguments"),
     *_gone(_TRL, "PPOv2Trainer PPOv2Config", "0.13.0", "GRPOTrainer or RLOOTrainer"),
     *_gone("trl", "TextEnvironment", "0.21.0", "GRPOTrainer(tools=...)"),
     *_gone(_TRL, "IterativeSFTTrainer", "0.24.0", "SFTTrainer"),

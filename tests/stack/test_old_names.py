@@ -159,3 +159,25 @@ def test_a_model_in_todays_form_is_left_alone(said):
     compatfix.apply(only=["old-model-classes"])
     model = Untied(Settings(tie_word_embeddings=True))
     assert model.head.weight is not model.table.weight and not said("")
+
+
+@pytest.mark.on(transformers=("4.45.0",))
+@pytest.mark.parametrize(("own_length", "generated"), [(None, 5), (3, 3)])
+def test_generation_settings_on_the_config_count_as_in_transformers_4(own_length, generated, tmp_path):
+    compatfix.apply()
+    model = models.llama(eos_token_id=None)
+    model.config.max_length = 5
+    if own_length:
+        model.generation_config.max_length = own_length
+    assert model.generate(torch.tensor([[4]])).shape[1] == generated and model.config.max_length == 5
+    model.save_pretrained(tmp_path)
+    compatfix.revert()
+    assert type(model).from_pretrained(tmp_path).generation_config.max_length == 5
+
+
+def test_split_batches_splits_batches():
+    import accelerate
+
+    compatfix.apply()
+    assert accelerate.Accelerator(cpu=True, split_batches=True).split_batches
+    assert not accelerate.Accelerator(cpu=True).split_batches

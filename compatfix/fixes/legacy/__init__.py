@@ -8,6 +8,7 @@ MODULES = (
     "old_callback_arguments",
     "old_loading_arguments",
     "old_model_classes",
+    "old_generation_settings",
     "old_transformers_names",
     "old_accelerate_names",
     "old_peft_names",

@@ -7,6 +7,7 @@ from typing import Any
 
 from compatfix.core.record import CLASH, Fix, Hook, issue
 from compatfix.core.versions import Span
+from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 _MOVED = ("dispatch_batches", "even_batches", "use_seedable_sampler")
@@ -14,8 +15,13 @@ _MOVED = ("dispatch_batches", "even_batches", "use_seedable_sampler")
 
 def _patch(patcher: Patcher, module: Any) -> None:
     def init(stock: Any, /, *args: Any, **kwargs: Any) -> None:
-        if any(name in kwargs for name in _MOVED):
-            # split_batches is still a parameter, but no longer has any effect.
+        # split_batches is still a parameter, but no longer has any effect.
+        splits = kwargs.get("split_batches") is True and kwargs.get("dataloader_config") is None
+        if splits:
+            messages.say_once(
+                "Accelerator(): accelerate 1.0 ignores split_batches; it is passed on in dataloader_config."
+            )
+        if splits or any(name in kwargs for name in _MOVED):
             moved = {name: kwargs.pop(name) for name in (*_MOVED, "split_batches") if name in kwargs}
             config = kwargs.get("dataloader_config") or module.DataLoaderConfiguration()
             kwargs["dataloader_config"] = dataclasses.replace(config, **moved)

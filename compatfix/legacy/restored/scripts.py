@@ -1,4 +1,4 @@
-"""The flags of TRL's example scripts of 0.8 (Sft, Dpo) and 0.9 (SFT, DPO). The parser itself takes `--config`."""
+"""The flags of TRL's example scripts of 0.8 (Sft, Dpo) and 0.9 to 0.12. The parser itself takes `--config`."""
 
 # No postponed annotations: the parser reads them.
 from dataclasses import dataclass
@@ -45,3 +45,8 @@ class DPOScriptArguments(_Common):
     dataset_test_split: str = "test"
     sanity_check: bool = False
     ignore_bias_buffers: bool = False
+
+
+@dataclass
+class RewardScriptArguments(SFTScriptArguments):
+    dataset_name: str = "trl-lib/ultrafeedback_binarized"

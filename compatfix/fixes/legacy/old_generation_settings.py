@@ -1,0 +1,87 @@
+"""Scripts for transformers 4 set `num_beams` and the like on `model.config`. 5.0 then neither saves nor generates."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher, Shadow
+from compatfix.runtime.protocols import Module
+
+_ID = "old-generation-settings"
+
+
+def _assigned(model: Module) -> dict[str, Any]:
+    """What upstream is about to refuse, if the script has assigned it. Loading leaves none of it on a config."""
+    config, own = getattr(model, "config", None), getattr(model, "generation_config", None)
+    if not hasattr(own, "_get_default_generation_params") or not hasattr(config, "_get_generation_parameters"):
+        return {}
+    suspects = vars(config).keys() & (model.generation_config._get_default_generation_params().keys() - {"use_cache"})
+    refused = model.config._get_generation_parameters() if suspects else {}
+    return {name: value for name, value in refused.items() if name in suspects}
+
+
+def _pass_on(model: Module, settings: dict[str, Any]) -> None:
+    vars(model.generation_config).update(settings)
+    messages.acted(_ID)
+    messages.say_once(f"model.config has {', '.join(settings)}; they are passed on to model.generation_config.")
+
+
+def _save(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if settings := _assigned(model):  # moved for good, as from 4.45 to 4.57
+        _pass_on(model, settings)
+        vars(model.config).update(dict.fromkeys(settings))
+    return stock(model, *args, **kwargs)
+
+
+def _generate(place: int, stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    given = args[place] if len(args) > place else kwargs.get("generation_config")
+    settings = _assigned(model) if given is None else {}
+    if not settings:
+        return stock(model, *args, **kwargs)
+    own = model.generation_config
+    # They counted only while the generation config was the model config's unchanged copy.
+    if own._from_model_config and getattr(own, "_original_object_hash", None) == hash(own):
+        _pass_on(model, settings)
+        own._original_object_hash = hash(own)
+    else:
+        messages.say_once(
+            f"generate() ignores {', '.join(settings)} of model.config, as transformers 4 did for a model with a "
+            "generation config of its own. Set them on model.generation_config."
+        )
+    with ExitStack() as stack:
+        for name in settings:
+            stack.enter_context(Shadow(model.config, name, None))
+        return stock(model, *args, **kwargs)
+
+
+def _patch_saving(patcher: Patcher, modeling: Any) -> None:
+    patcher.wrap(modeling.PreTrainedModel, "save_pretrained", _save)
+
+
+def _patch_generating(patcher: Patcher, generation: Any) -> None:
+    # `generate` looks at max_length before it calls the second, which Whisper's own `generate` calls directly.
+    for method, place in (("generate", 1), ("_prepare_generation_config", 0)):
+        wrapper = partial(_generate, place)
+        patcher.wrap(generation.GenerationMixin, method, wrapper, takes=("generation_config",), traced=True)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="crash",
+    summary="A model with num_beams, max_length or the like set on its config cannot be saved and cannot generate.",
+    symptom='"Some generation parameters are set in the model config" at the first checkpoint, or "You have modified '
+    'the pretrained model configuration to control generation".',
+    remedy="They are passed on to the generation config where transformers 4 did so.",
+    upstream=source("transformers", "5.0.0", "configuration_utils.py"),
+    affects=({"transformers": Span("5.0.0")},),
+    hooks=(
+        Hook("transformers.modeling_utils", _patch_saving),
+        Hook("transformers.generation.utils", _patch_generating),
+    ),
+    kind=OLD_CODE,
+)
