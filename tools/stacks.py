@@ -72,7 +72,8 @@ def _with(package: str, versions: str, transformers: str, *only: str) -> list[Pi
 
 def _clash(fix_id: str, package: str, pairs: str) -> list[Pins]:
     """`release/transformers` or `release/transformers/accelerate`, without the PEFT that could clash as well."""
-    base = (TORCH,) if package == "peft" else (TORCH, "datasets>=3.1", "rich")
+    # TRL 0.9 holds numpy below 2, which later releases of pyarrow refuse.
+    base = (TORCH,) if package == "peft" else (TORCH, "datasets==4.4.1", "pyarrow==21.0.0", "rich")
     stacks = []
     for version, transformers, *accelerate in (pair.split("/") for pair in pairs.split()):
         versions = {**of_its_time(transformers), **dict(zip(["accelerate"], accelerate)), package: version}
@@ -121,7 +122,8 @@ _BOUNDARIES = [
     *_with("peft", "0.13.2", "4.38.0 4.54.1 4.55.0", "peft-eval-loss"),
     *_with("trl", "0.11.4", "4.45.2", "dpo-precomputed-reference", "adapter-reference"),
     *_with("trl", "0.12.0 0.12.2 0.13.0", "4.46.3", "dpo-precomputed-reference", "old-trl-arguments"),
-    *_with("trl", "0.16.1 0.17.0 0.18.2 0.19.1 0.20.0", "4.53.3", "packing-drops-masks"),
+    *_with("trl", "0.16.1 0.17.0 0.18.2 0.19.1 0.20.0", "4.53.3", "packing-drops-masks", "answer-header"),
+    *_with("trl", "0.19.0 0.23.1 0.24.0", "4.57.6", "answer-header"),
     *_with("trl", "0.28.0 0.29.0", "4.57.6", "adapter-reference"),
     *_clash("old-peft-names", "peft", "0.9.0/4.40.2 0.10.0/4.40.2"),
     *_clash("peft-missing-names", "peft", "0.13.2/4.42.4 0.14.0/4.42.4"),
@@ -149,7 +151,8 @@ def _merged(stacks: list[Pins]) -> list[Pins]:
 BOUNDARIES = _merged(_BOUNDARIES)
 
 SUITE, PROBES, CORE = "tests/stack", "tests/stack/test_probes.py", "tests/core"
-_WITH_TRL = f"{PROBES} tests/stack/test_trl.py tests/stack/test_adapters.py"
+_ADAPTERS, _OLD_TRL = "tests/stack/test_adapters.py", "tests/stack/test_old_trl.py"
+_WITH_TRL = f"{PROBES} tests/stack/test_trl.py {_ADAPTERS}"
 _WITH_XLA = f"{PROBES} tests/stack/test_xla.py"
 
 
@@ -179,8 +182,9 @@ ENVIRONMENTS = [
     _env("hf4482-probes", "4.48.2", f"{PROBES} tests/stack/test_models.py"),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
     _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 {_TRL_OF_2024}"),
-    _env("trlnewest", _NEWEST, _WITH_TRL, _TRL_NEWEST),
-    _env("trl0191", "4.53.3", "tests/stack/test_adapters.py", "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env("trlnewest", _NEWEST, f"{_WITH_TRL} {_OLD_TRL}", _TRL_NEWEST),
+    _env("trl0191", "4.53.3", f"{_ADAPTERS} {_OLD_TRL}", "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),
     _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),
     _env("xla4393", "4.39.3", _WITH_XLA, "accelerate==0.29.2", _XLA),
     _env("xlagood", "4.41.2", _WITH_XLA, "accelerate==0.30.1", _XLA),
@@ -197,5 +201,5 @@ ENVIRONMENTS = [
 # Unpinned, and run only when they are named.
 WEEKLY = [
     Environment("latest-suite", ("torch", "transformers", "accelerate"), SUITE),
-    Environment("latesttrl", ("torch", "trl", "peft"), _WITH_TRL),
+    Environment("latesttrl", ("torch", "trl", "peft"), f"{_WITH_TRL} {_OLD_TRL}"),
 ]
