@@ -118,6 +118,21 @@ def test_every_buffer_of_an_own_model_is_as_init_makes_it():
     assert not hasattr(Tables.__init__, "__wrapped__")
 
 
+def test_class_weights_and_plain_tensors_that_the_checkpoint_lacks_are_as_init_makes_them():
+    class Weighted(transformers.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.criterion = torch.nn.CrossEntropyLoss(weight=torch.tensor([1.0, 3.0]))
+            self.prior = torch.tensor([0.25, 0.75])
+            self.post_init()
+
+    compatfix.apply(strict=True)
+    model = Weighted.from_pretrained(folders.saved(models.bert("ForSequenceClassification")))
+    assert (model.criterion.weight.tolist(), model.prior.tolist()) == ([1, 3], [0.25, 0.75])
+    model.criterion.weight[0] = 5
+    assert Weighted.from_pretrained(folders.saved(model)).criterion.weight.tolist() == [5, 3]
+
+
 @v5
 def test_a_model_that_fills_its_buffers_and_reads_loaded_weights_loads_as_before(said):
     class Right(folders.OwnModel):

@@ -1,7 +1,7 @@
-"""transformers 5 builds a model on the meta device, and leaves non-persistent buffers for `_init_weights` to fill.
+"""transformers 5 builds a model on the meta device, and leaves what it does not load for `_init_weights` to fill.
 
-A model written for transformers 4 fills them in `__init__`. Where one stays unfilled, the model is built a second
-time, without weights, to get the value.
+A model written for transformers 4 fills its buffers in `__init__`. Where one stays unfilled, the model is built a
+second time, without weights, to get the value.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ _ID = "own-model-buffers"
 
 # For each model that is being loaded: the call that made it, and the default dtype at the time.
 _recipes: WeakKeyDictionary[Module, tuple[Callable[[], Module], Any]] = WeakKeyDictionary()
+# And the keys that its checkpoint lacks.
+_missing: WeakKeyDictionary[Module, set[str]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -53,34 +55,45 @@ def _init_context(stock: Any, model_class: type, /, *args: Any, **kwargs: Any) -
     return [*contexts, _noting_arguments(model_class)] if on_meta else contexts
 
 
+def _noting_missing(stock: Any, model: Module, /, missing_keys: Any, *args: Any, **kwargs: Any) -> Any:
+    if _recipes and model in _recipes:
+        _missing[model] = set(missing_keys)
+    return stock(model, missing_keys, *args, **kwargs)
+
+
 def _initialize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     if not _recipes or model not in _recipes:
         return stock(model, *args, **kwargs)
     from compatfix.fixes.models.own_model_buffers import refilling
 
-    make, dtype = _recipes.pop(model)
+    (make, dtype), missing = _recipes.pop(model), _missing.pop(model, set())
     with deciding(_ID):
-        refilling.mark(model)
+        refilling.mark(model, missing)
     result = stock(model, *args, **kwargs)
     with deciding(_ID):
-        if unfilled := refilling.unfilled(model):
-            _refill(type(model).__name__, unfilled, partial(refilling.values, make, dtype))
+        if unfilled := refilling.unfilled(model, missing):
+            _refill(model, unfilled, partial(refilling.values, make, dtype))
     return result
 
 
-def _refill(model_name: str, unfilled: dict[str, Any], values: Callable[[], dict[str, Any]]) -> None:
+def _refill(model: Module, unfilled: dict[str, Any], values: Callable[[], dict[str, Any]]) -> None:
+    model_name = type(model).__name__
     try:
         known, reason = values(), "it depends on the weights"
     except Exception as error:  # the user's `__init__` did run once, so this must not end the loading
         known, reason = {}, f"{type(error).__name__}: {error}"
-    for name, buffer in unfilled.items():
-        if name in known and known[name].shape == buffer.shape:
-            buffer.detach().copy_(known[name])
+    for name, tensor in unfilled.items():
+        if name in known and known[name].shape == tensor.shape:
+            if tensor.is_meta:
+                holder, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(holder), attribute, known[name])
+            else:
+                tensor.detach().copy_(known[name])
             messages.acted(
                 _ID, f"loading left buffers of {model_name} unfilled", "they now have the values of __init__"
             )
-        else:
-            buffer.detach().zero_()
+        elif not tensor.is_meta:  # one without memory fails loudly when it is used
+            tensor.detach().zero_()
             messages.say_once(
                 f"the buffer {name} of {model_name} has no value after loading, and cannot be made again ({reason}). "
                 "Fill it in _init_weights."
@@ -90,12 +103,14 @@ def _refill(model_name: str, unfilled: dict[str, Any], values: Callable[[], dict
 def _patch(patcher: Patcher, modeling: Any) -> None:
     patcher.wrap(modeling.PreTrainedModel, "get_init_context", _init_context)
     patcher.wrap(modeling.PreTrainedModel, "_initialize_missing_keys", _initialize)
+    moving = "_move_missing_keys_from_meta_to_device"
+    patcher.wrap(modeling.PreTrainedModel, moving, _noting_missing, takes=("missing_keys",))
 
 
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="from_pretrained leaves the non-persistent buffers of your own model as uninitialized memory.",
+    summary="from_pretrained leaves the buffers of your own model that it does not load as uninitialized memory.",
     symptom="No message is printed. Outputs are wrong or NaN, and differ from one loading to the next.",
     remedy="A buffer that _init_weights leaves unfilled gets the value that __init__ gives it.",
     upstream=issue(48892),
@@ -103,5 +118,5 @@ FIX = Fix(
     bites_if="own-model and own-buffers",
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
-    only_if="your own or remote model code registers a buffer with persistent=False",
+    only_if="your own or remote model code has a buffer that the checkpoint lacks, such as a loss's class weights",
 )
