@@ -162,17 +162,30 @@ def test_a_model_in_todays_form_is_left_alone(said):
 
 
 @pytest.mark.on(transformers=("4.45.0",))
-@pytest.mark.parametrize(("own_length", "generated"), [(None, 5), (3, 3)])
-def test_generation_settings_on_the_config_count_as_in_transformers_4(own_length, generated, tmp_path):
+@pytest.mark.parametrize(("own_token", "generated"), [(None, 5), (3, 3)])
+def test_generation_settings_on_the_config_count_as_in_transformers_4(own_token, generated, tmp_path):
     compatfix.apply()
-    model = models.llama(eos_token_id=None)
-    model.config.max_length = 5
-    if own_length:
-        model.generation_config.max_length = own_length
-    assert model.generate(torch.tensor([[4]])).shape[1] == generated and model.config.max_length == 5
+    model = models.llama()
+    model.config.forced_bos_token_id = 5
+    if own_token:
+        model.generation_config.forced_bos_token_id = own_token
+    assert model.generate(torch.tensor([[4]]))[0, 1] == generated and model.config.forced_bos_token_id == 5
     model.save_pretrained(tmp_path)
     compatfix.revert()
-    assert type(model).from_pretrained(tmp_path).generation_config.max_length == 5
+    assert type(model).from_pretrained(tmp_path).generation_config.forced_bos_token_id == 5
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+def test_a_composite_that_is_set_up_through_its_config_generates_before_and_after_saving(tmp_path):
+    compatfix.apply()
+    halves = (models.bert("Model").config for _ in range(2))
+    model = transformers.EncoderDecoderModel(transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves))
+    model.config.update({"decoder_start_token_id": 7, "pad_token_id": 0, "max_length": 6, "num_beams": 2})
+    generated = model.eval().generate(torch.tensor([[4, 5]]))
+    assert (generated[0, 0], generated.shape[1]) == (7, 6)
+    model.save_pretrained(tmp_path)
+    compatfix.revert()
+    assert torch.equal(type(model).from_pretrained(tmp_path).generate(torch.tensor([[4, 5]])), generated)
 
 
 def test_split_batches_splits_batches():

@@ -13,6 +13,7 @@ from compatfix.runtime.patching import Patcher, Shadow
 from compatfix.runtime.protocols import Module
 
 _ID = "old-generation-settings"
+_TOKENS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def _assigned(model: Module) -> dict[str, Any]:
@@ -25,8 +26,18 @@ def _assigned(model: Module) -> dict[str, Any]:
     return {name: value for name, value in refused.items() if name in suspects}
 
 
+def _is_copy(own: Any) -> bool:
+    """Whether a generation config was made from the model's config, and has not been changed since."""
+    return bool(own._from_model_config) and getattr(own, "_original_object_hash", None) == hash(own)
+
+
 def _pass_on(model: Module, settings: dict[str, Any]) -> None:
-    vars(model.generation_config).update(settings)
+    own = model.generation_config
+    was_copy = _is_copy(own)
+    vars(own).update(settings)
+    if was_copy:  # which transformers 4 made anew, with the tokens that such scripts set too
+        vars(own).update({name: token for name in _TOKENS if (token := getattr(model.config, name, None)) is not None})
+        own._original_object_hash = hash(own)
     messages.acted(_ID)
     messages.say_once(f"model.config has {', '.join(settings)}; they are passed on to model.generation_config.")
 
@@ -43,11 +54,8 @@ def _generate(place: int, stock: Any, model: Module, /, *args: Any, **kwargs: An
     settings = _assigned(model) if given is None else {}
     if not settings:
         return stock(model, *args, **kwargs)
-    own = model.generation_config
-    # They counted only while the generation config was the model config's unchanged copy.
-    if own._from_model_config and getattr(own, "_original_object_hash", None) == hash(own):
+    if _is_copy(model.generation_config):
         _pass_on(model, settings)
-        own._original_object_hash = hash(own)
     else:
         messages.say_once(
             f"generate() ignores {', '.join(settings)} of model.config, as transformers 4 did for a model with a "

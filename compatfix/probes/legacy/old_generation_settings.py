@@ -1,4 +1,4 @@
-"""Set the length of what is generated on the model's config, generate, and save."""
+"""Force the first generated token through the model's config, generate, and save."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from compatfix.probes.kit import folders, models
 
 
 def probe() -> Finding:
-    model, lengths = models.llama(), list[int]()
-    model.config.min_length = model.config.max_length = 5
-    refusal = crash(lambda: lengths.append(model.generate(torch.tensor([[4]])).shape[1]), "modified the pretrained")
+    model, rows = models.llama(), list[list[int]]()
+    model.config.forced_bos_token_id = 9
+    prompt = torch.tensor([[4]])
+    refusal = crash(lambda: rows.extend(model.generate(prompt, max_new_tokens=1).tolist()), "modified the pretrained")
     faults = {
-        "generating": refusal or (None if lengths == [5] else f"{lengths[0]} tokens, not 5"),
+        "generating": refusal or (None if rows == [[4, 9]] else f"{rows}, without the forced 9"),
         "saving": crash(lambda: folders.saved(model), "generation parameters are set"),
     }
-    return any_of(faults, "5 tokens are generated, and the model is saved")
+    return any_of(faults, "the forced token is generated, and the model is saved")
