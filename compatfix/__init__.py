@@ -36,7 +36,7 @@ def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = Non
     from compatfix.runtime import activation
 
     report = activation.apply(only, exclude, strict)
-    activation.announce()
+    activation.announce(report)
     return report
 
 

@@ -45,7 +45,7 @@ def apply_at_startup() -> None:
     def announce_in_main_process(module: object) -> None:
         workers = sys.modules.get("multiprocessing")
         if process.wanted and (workers is None or workers.current_process().name == "MainProcess"):
-            announce()
+            announce(status())
 
     apply(None, None, strict=False)
     wrapt.register_post_import_hook(announce_in_main_process, "transformers.modeling_utils")
@@ -69,9 +69,8 @@ def status() -> Report:
         return Report(stack, fixes, process.latest.plan, changes, warnings)
 
 
-def announce() -> None:
+def announce(report: Report) -> None:
     """Log the one line that says compatfix is on; as a warning, which shows by default, if numbers can change."""
-    report = status()
     fixes = [catalogue.BY_ID[fix_id] for fix_id in report.ids(APPLIED, PENDING)]
     if not fixes:
         messages.say_once("nothing to patch", logging.INFO)
@@ -103,7 +102,7 @@ def _on_import(name: str, module: object) -> None:
     with process.lock:
         process.imported.add(name)
         if process.wanted:
-            _settle()
+            _settle(process.live if _stack() == process.settled_for else None)
 
 
 def _obstacle(fix: Fix, stack: versions.Stack) -> tuple[str, str] | None:
@@ -143,12 +142,14 @@ def _status(fix: Fix, stack: versions.Stack) -> FixStatus:
     return FixStatus(fix.id, state, fix.affected(stack), detail)
 
 
-def _settle() -> None:
-    """Make the installed patches match the wanted fixes, for the modules that are imported so far."""
-    stack = _stack()
+def _settle(live: list[Fix] | None = None) -> None:
+    """Make the installed patches match the wanted fixes, for the modules that are imported so far.
+
+    `live` are the fixes without an obstacle, where those are known: most imports change nothing about them.
+    """
     error = None
     while True:
-        live = [fix for fix in catalogue.FIXES if not _obstacle(fix, stack)]
+        live = _choose() if live is None else live
         hooks = list(dict.fromkeys(hook for fix in live for hook in fix.hooks if hook.module in process.imported))
         if not set(process.installed) <= set(hooks):
             _undo()
@@ -160,16 +161,25 @@ def _settle() -> None:
             process.failed[fix.id] = f"rolled back: {type(cause).__name__}: {cause}"
             if fix.id in process.strict:
                 error = error or (f"{fix.id} could not be installed: {cause}", cause)
+        live = None
     process.applied.clear()
     for fix in live:
         if fix.hooks[0] in process.installed:
             process.applied[fix.id] = [process.installed[hook] for hook in fix.hooks if hook in process.installed]
-    for fix in catalogue.FIXES:
-        state, detail = _obstacle(fix, stack) or ("", "")
-        if detail and state != EXCLUDED:
-            messages.say_once(f"{fix.id} is not applied: {detail}")
     if error:
         raise PatchError(error[0]) from error[1]
+
+
+def _choose() -> list[Fix]:
+    """The fixes to install. Of one that is wanted and cannot be, the user is told."""
+    process.settled_for, process.live = _stack(), []
+    for fix in catalogue.FIXES:
+        state, detail = _obstacle(fix, process.settled_for) or ("", "")
+        if not state:
+            process.live.append(fix)
+        elif detail and state != EXCLUDED:
+            messages.say_once(f"{fix.id} is not applied: {detail}")
+    return process.live
 
 
 def _install(hooks: list[Hook]) -> tuple[Hook, Exception] | None:

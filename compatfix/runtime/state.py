@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from compatfix.core.record import Hook
+    from compatfix.core.record import Fix, Hook
     from compatfix.runtime.patching import Patcher
     from compatfix.runtime.runs import Run
 
@@ -45,6 +45,8 @@ class Process:
         """Forget all that `apply()` was told, and all that followed from it."""
         self.versions: dict[str, str | None] = {}
         self.wanted: set[str] = set()
+        self.live: list[Fix] = []  # the wanted fixes that can be installed on the stack `settled_for`
+        self.settled_for: dict[str, str | None] = {}
         self.strict: set[str] = set()
         self.excluded: dict[str, str] = {}  # these two hold the reason, by fix id
         self.failed: dict[str, str] = {}
