@@ -56,7 +56,7 @@ class Plan:
         }[self.kind]
         added = "; what the model adds to it weighs its rows" if self.added_factor else ""
         ranks = f", averaged over {self.ranks} ranks" if self.ranks > 1 else ""
-        release = f"since {self.release}" if self.release != "0" else "before 4.46"
+        release = f"from {self.release} on" if self.release != "0" else "before 4.46"
         setting = f"Engine: {self.engine}{ranks}. Trainer's own scaling: as {release}."
         return f"{self.loss} {treatment}{added} ({self.why}). {setting}"
 

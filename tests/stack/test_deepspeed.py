@@ -36,9 +36,8 @@ def with_zero(stage, **options):
 
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo")
-        PartialState._prepare_backend = lambda state, cpu=False, *args, _stock=PartialState._prepare_backend, **kwargs: (
-            _stock(state, True, *args, **kwargs)
-        )
+        choose = PartialState._prepare_backend
+        PartialState._prepare_backend = lambda state, cpu=False, *args, **kwargs: choose(state, True, *args, **kwargs)
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     small = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 50_000)
     config = {
@@ -67,6 +66,7 @@ def error_under_zero(stage, case, cls=transformers.Trainer, rows=None, **options
         model, twin = make(), make()
         trainer = replay.train(model, with_zero(stage, **options), rows or usual_rows, cls)
         assert compatfix.status().warnings == ()
+        assert not {"watch", "resume-weights"} & set(compatfix.status().ids("applied"))
         return replay.largest_error(trainer, weights_of(trainer), twin, rows or usual_rows, objective)
 
     return ranks.on_two_ranks(run)

@@ -1,7 +1,7 @@
 """Trainer multiplies an evaluation loss by the number of ranks, although it was not counted over them."""
 
 from compatfix import scaling
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
 
 FIX = Fix(
@@ -11,7 +11,7 @@ FIX = Fix(
     symptom="With average_tokens_across_devices, eval_loss grows with the number of GPUs: for causal models on "
     "4.46.2-4.48.3, and from 4.57 for models that take **kwargs and return a plain mean, such as classifiers.",
     remedy="The factor is kept only on the part of a loss that was divided by the count of all ranks.",
-    upstream=source("transformers", "4.46.2", "trainer.py"),
+    upstream=issue(35078),
     affects=({"transformers": Span("4.46.2", "4.49.0")}, {"transformers": Span("4.57.0")}),
     bites_if="several-ranks and evaluated and tokens-averaged and eval-loss-multiplied",
     hooks=scaling.HOOKS,

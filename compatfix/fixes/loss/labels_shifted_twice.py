@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
@@ -57,7 +57,7 @@ FIX = Fix(
     + "; ".join(f"{name} on {span.describe('transformers').split()[1]}" for name, span in MODELS.items())
     + ".",
     remedy="These models' logits are scored against the labels as they stand.",
-    upstream=source("transformers", "4.57.6", "models/vision_encoder_decoder/modeling_vision_encoder_decoder.py"),
+    upstream=issue(40111),
     affects=({"transformers": Span("4.48.0", "5.17.0")},),
     bites_if="shifts-twice",
     hooks=(Hook("transformers.modeling_utils", _patch),),

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime import messages, runs
 from compatfix.runtime.protocols import Trainer
@@ -91,7 +91,7 @@ FIX = Fix(
     "Up to 5.27.0, a stream that ends in the middle of a window makes the next step hold too many batches.",
     remedy="Trainer steps at the end of every window, short or not. The planned number of steps and the "
     "learning-rate schedule stay as they are.",
-    upstream=source("transformers", "4.51.3", "trainer.py"),
+    upstream=issue(37777),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
     bites_if="accumulation and window-cut-short",
     hooks=runs.subscribe(WINDOW, _start),

@@ -4,7 +4,7 @@ Upstream's scaling changed about a dozen times. The mechanism in `steps` does no
 """
 
 from compatfix import scaling
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
 
 FIX = Fix(
@@ -16,7 +16,7 @@ FIX = Fix(
     "(5.2.0-5.5.3). In every release, some models weigh micro-batches equally however many targets each holds.",
     remedy="Each micro-batch adds its share of the window's mean. A loss whose scaling cannot be told is left as "
     "released, with a warning; trainer.loss_is_scaled_for_ga settles it.",
-    upstream=source("transformers", "4.46.0", "trainer.py"),
+    upstream=issue(37766),
     affects=({"transformers": Span("4.38.0")},),
     bites_if="misscaled or accumulation and equal-weights",
     hooks=scaling.HOOKS,

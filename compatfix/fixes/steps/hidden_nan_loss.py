@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix
 from compatfix.core.versions import Span
 from compatfix.runtime import messages, runs
 from compatfix.runtime.protocols import Tensor
@@ -23,7 +23,9 @@ def _start(run: runs.Run) -> None:
     import torch
 
     trainer, device = run.trainer, run.trainer.args.device
-    if not trainer.args.logging_nan_inf_filter or device.type == "xla":  # there the filter is off
+    if device.type == "xla":
+        runs.stand_aside([_ID], "under XLA Trainer hides nothing", quietly=True)
+    if device.type == "xla" or not trainer.args.logging_nan_inf_filter:
         return
     losses: list[Tensor] = []
 
@@ -71,7 +73,7 @@ FIX = Fix(
     symptom="The log shows 'loss': 0.0, often with 'grad_norm': nan, and training goes on.",
     remedy="One warning: at the first log that shows such a sign, at the next save, or at the end. The log itself is "
     "unchanged.",
-    upstream=source("transformers", "5.27.1", "trainer.py"),
+    upstream="https://github.com/huggingface/trl/issues/6702",
     affects=({"transformers": Span("4.31.0")},),
     bites_if="non-finite-loss",
     hooks=runs.subscribe(_ID, _start),

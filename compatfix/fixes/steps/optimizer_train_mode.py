@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core.record import CLASH, Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.runtime.patching import Patcher
 
@@ -24,7 +24,7 @@ FIX = Fix(
     summary="Training crashes at the first step, because the optimizer has no train() method.",
     symptom="\"'AdamW' object has no attribute 'train'\".",
     remedy="train() and eval() reach only the optimizers that have them.",
-    upstream=source("accelerate", "0.33.0", "optimizer.py"),
+    upstream=issue(33620),
     affects=({"transformers": Span("4.45.0"), "accelerate": Span("0.30.0", "0.34.0")},),
     bites_if="always",
     hooks=(Hook("accelerate.optimizer", _patch),),

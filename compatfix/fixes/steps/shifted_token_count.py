@@ -5,7 +5,7 @@ A causal loss scores `labels[..., 1:]`. 4.46.0 and 4.46.1 count those for every 
 """
 
 from compatfix import scaling
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
 
 FIX = Fix(
@@ -17,7 +17,7 @@ FIX = Fix(
     "does not say ForCausalLM, such as GPT-2, and prompt tuning are still miscounted.",
     remedy="Upstream's loss is divided by the number of labels that it scores, over all ranks where Trainer "
     "gathers them. A loss that you wrote keeps the stock count unless you set trainer.loss_shifts_labels.",
-    upstream=source("transformers", "4.46.2", "trainer.py"),
+    upstream=issue(46204),
     affects=({"transformers": Span("4.46.0")},),
     bites_if="miscounted",
     hooks=scaling.HOOKS,

@@ -11,7 +11,7 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.errors import NotRestoredError
-from compatfix.runtime import functions, messages
+from compatfix.runtime import functions, messages, runs
 from compatfix.runtime.patching import Patcher, intercept
 
 
@@ -51,6 +51,11 @@ def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return stock(trainer, *args, **kwargs)
 
 
+def _start(run: runs.Run) -> None:
+    if run.trainer.is_fsdp_enabled or run.trainer.is_deepspeed_enabled:
+        runs.stand_aside([FIX.id], "FSDP and DeepSpeed load their own checkpoints rightly", quietly=True)
+
+
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
     from compatfix.fixes.checkpoints.resume_weights.conversion import check_upstream
 
@@ -70,7 +75,7 @@ FIX = Fix(
     upstream=issue(43701),
     affects=({"transformers": Span("4.52.4")},),
     bites_if="resumed and renamed-weights or best-model-loaded and renamed-weights",
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(Hook("transformers.trainer", _patch), *runs.subscribe("resume-weights", _start)),
     changes_numbers=True,
     only_if="you resume or load the best model, and the model is saved under other names than it has",
 )
