@@ -106,7 +106,7 @@ def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Dif
     steps = trainer.args.gradient_accumulation_steps
     if not reference.compare([whole], seed=1).within(trial.tolerance(trainer)):
         raise CannotTell("the loss is random even without dropout: the same batch gave two different gradients.")
-    in_step = advice.runs_own_backward(trainer) and functions.divides_by(trainer.training_step, steps)
+    in_step = functions.runs_own_backward(trainer.training_step) and functions.divides_by(trainer.training_step, steps)
     if steps > 1 and (in_step or steps in found.constants & reference.constants) and advice.has_own_code(trainer):
         raise CannotTell(
             f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "

@@ -26,17 +26,12 @@ def has_own_code(trainer: Trainer) -> bool:
     return owners.users_code or callable(owners.loss_func) or not functions.is_upstream(trainer.training_step)
 
 
-def runs_own_backward(trainer: Trainer) -> bool:
-    """Whether `training_step` is the user's, and does not leave the backward pass to upstream's."""
-    return not functions.is_upstream(trainer.training_step) and functions.mentions(trainer.training_step, "backward")
-
-
 def for_factor(trainer: Trainer, gradient: float, logged: float, parts: int) -> str:
     """For an error of scale. The advice ends in the line to add."""
     apply = "" if ACCUMULATION in process.applied else "compatfix.apply(); "
     if not has_own_code(trainer):
         return "The loss is upstream's own. Mend it with: compatfix.apply()" if apply else _UNKNOWN_FAULT
-    if runs_own_backward(trainer):
+    if functions.runs_own_backward(trainer.training_step):
         return "Your training_step runs its own backward pass, so it must divide by the accumulation steps itself."
     for scaled, factor, what in (
         (False, parts, "one micro-batch's mean"),

@@ -105,6 +105,12 @@ def _loaded(code: CodeType) -> set[str]:
     return {one for value in loads for one in (value if isinstance(value, tuple) else (value,))} | set(code.co_cellvars)
 
 
+def runs_own_backward(training_step: Any) -> bool:
+    """Whether the method, or a wrapper around it, calls `backward` in code that is not upstream's."""
+    own = (layer for layer in layers(training_step) if package_of(layer) not in ("transformers", "compatfix"))
+    return any("backward" in layer.__code__.co_names for layer in own)
+
+
 def mentions(function: Any, name: str) -> bool:
     """Whether the function's body names this attribute or global."""
     inner = innermost(function)

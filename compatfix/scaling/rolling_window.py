@@ -27,7 +27,7 @@ def obstacle(trainer: Trainer, engine: Engine) -> str | None:
         return engine.name
     if trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False):
         return "sync_each_batch"
-    if any(functions.mentions(step, "backward") and not functions.is_upstream(step) for step in steps):
+    if any(map(functions.runs_own_backward, steps)):
         return "a training_step with a backward pass of its own"
     return "LOMO" if "lomo" in str(trainer.args.optim).lower() else None
 

@@ -98,9 +98,9 @@ def test_an_override_from_before_4_46():
     assert error_under_zero(2, "llama", Old, data.tokens(24)) < 1e-3
 
 
-@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=zero_3)])
+@pytest.mark.on(transformers=("5.0.0",))  # from where its experts are saved under other names
+@pytest.mark.parametrize("stage", [2, 3])
 def test_a_mixture_of_experts_resumes_and_loads_its_best_weights(stage, tmp_path):
-    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # early DeepSpeed pickles its own classes
     rows, saving = data.tokens(32), {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1}
 
     def run():

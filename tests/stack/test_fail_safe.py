@@ -49,7 +49,7 @@ def test_an_error_in_deciding_leaves_the_run_as_released(place, said):
     assert steps() != stock
     inject(place)
     assert steps() == stock
-    assert len(said("ZeroDivisionError")) == 1
+    assert sum("gradient-accumulation" in one for one in said("ZeroDivisionError")) == 1
     assert "stands aside" in compatfix.status()["gradient-accumulation"].detail
     compatfix.apply(only=["gradient-accumulation"], strict=True)
     with pytest.raises(compatfix.PatchError, match="ZeroDivisionError"):

@@ -158,10 +158,13 @@ def test_upstreams_loss_handed_back_untouched_is_mended(case):
 
 
 @with_counts
-def test_an_override_that_adds_to_upstreams_loss_gets_the_right_count():
+def test_an_override_that_changes_upstreams_loss_gets_the_right_count_once_it_declares_the_shift():
     compatfix.apply()
     doubled = overriding(lambda self, model, inputs, n: 2 * Trainer.compute_loss(self, model, inputs, False, n))
-    assert accumulated(models.llama(), RAGGED, lambda *args: 2 * next_token(*args), cls=doubled) is None
+    run = partial(accumulated, objective=lambda *args: 2 * next_token(*args), cls=doubled)
+    assert run(models.llama(), data.tokens(8, ragged=True, prompt=1)) is None
+    doubled.loss_shifts_labels = True
+    assert run(models.llama(), RAGGED) is None
 
 
 @with_counts

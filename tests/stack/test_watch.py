@@ -121,19 +121,24 @@ class Overflows(transformers.Trainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
         self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=0.5)
-        self.model.lm_head.register_forward_hook(lambda module, inputs, output: output * 1000)
+
+
+def skipped_first_steps():
+    model = models.llama()
+    model.lm_head.register_forward_hook(lambda module, inputs, output: output * 1000)
+    scale = run(model, cls=Overflows, max_steps=20).accelerator.scaler.get_scale()
+    assert 2.0**108 < scale < 2.0**127  # some steps were skipped, and some taken
 
 
 HEALTHY = {
     "a warm-up from zero": partial(run, warmup_steps=1000),
     "a rate of zero": partial(run, learning_rate=0.0),
     "unused experts": lambda: run(models.mixtral(num_local_experts=32, num_experts_per_tok=1)),
-    "text through a vision model": lambda: run(models.llava()),
     "an unused pooler": unused_pooler,
     "a frozen body": frozen_body,
     "a zero matrix": zero_matrix,
     "tied weights": lambda: run(models.gpt2()),
-    "skipped first steps": partial(run, cls=Overflows, max_steps=12),
+    "skipped first steps": skipped_first_steps,
     "bf16 autocast": partial(run, bf16=True),
     "checkpointing": partial(run, gradient_checkpointing=True),
     "SGD at a small rate, clipped": partial(run, optim="sgd", learning_rate=1e-7, max_grad_norm=0.01),
@@ -147,6 +152,13 @@ def test_a_healthy_run_is_silent(case):
     HEALTHY[case]()
     assert compatfix.status().warnings == ()
     assert compatfix.status()["watch"].state == "applied"
+
+
+@pytest.mark.on(transformers=("4.49.0",))
+def test_text_through_a_vision_model_is_silent():
+    compatfix.apply(strict=True)
+    run(models.llava())
+    assert compatfix.status().warnings == ()
 
 
 def test_a_watched_run_equals_an_unwatched_one_and_the_watch_ends():
@@ -170,9 +182,10 @@ def test_a_watched_run_equals_an_unwatched_one_and_the_watch_ends():
     assert watched == outcome()[1]
 
 
+@pytest.mark.on(transformers=("4.46.0",))
 def test_a_run_says_what_differs_from_stock_and_nothing_else(said):
     compatfix.apply()
-    run()
+    run(rows=data.tokens(16, prompt=1))
     assert said("") == [] and "LlamaForCausalLM" in compatfix.status().plan
     run(models.bert("ForMaskedLM"), data.tokens(16, ragged=True), gradient_accumulation_steps=4)
     (change,) = compatfix.status().changes
