@@ -1,4 +1,4 @@
-"""Run every probe, unpatched and patched, on every release, and compare with the records.
+"""Run every probe on every release, and again patched where it has the fault, and compare with the records.
 
     python -m tools.sweep [--jobs N] [--fresh] [--again FIX_ID] [--only FIX_ID] [TEXT ...]
 
@@ -52,7 +52,12 @@ def _install(pins: Pins, worker: int) -> tuple[str, dict[str, str | None]]:
 
 def _expected(pins: Pins, stack: Stack, only: list[str]) -> dict[verification.Task, str]:
     fixes = [catalogue.find(one) for one in pins.only] or expectations.runnable(stack)
-    return expectations.expected([fix for fix in fixes if not only or fix.id in only], stack)
+    expected = expectations.expected([fix for fix in fixes if not only or fix.id in only], stack)
+    # That a fix is inert where it is not needed is shown at the boundaries, and in the test matrix.
+    inert = () if pins.only else {fix.id for fix in fixes if not fix.affected(stack)}
+    return {
+        task: one for task, one in expected.items() if task.mode != verification.PATCHED or task.fix_id not in inert
+    }
 
 
 def _key(task: verification.Task) -> str:
