@@ -195,6 +195,7 @@ ENVIRONMENTS = [
     _env("clashunwrap-probes", "4.52.4", PROBES, "accelerate==1.2.1"),
     _env("clashloader-probes", "4.39.3", PROBES, "accelerate==1.0.1"),
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
+    _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
     Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3"), CORE),
     Environment("py313-core", (), CORE),
 ]

@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 import compatfix
+from compatfix.core import catalogue
+from compatfix.doctor import verification
 from compatfix.legacy import names
+from compatfix.probes.kit import pairs
 
 from .conftest import STACK
 
@@ -59,6 +62,25 @@ def test_old_configs_and_flags(said, tmp_path):
     _, config, model = TrlParser((SFTScriptArguments, trl.SFTConfig, trl.ModelConfig)).parse_args_and_config()
     assert (config.max_length, config.max_seq_length, config.logging_steps, config.bf16) == (9, 9, 3, False)
     assert (model.dtype, model.torch_dtype, model.trust_remote_code) == ("bfloat16", "bfloat16", False)
+
+
+@refactored
+def test_the_old_parser_gives_the_old_defaults_and_a_flag_wins():
+    compatfix.apply()
+    from trl.commands.cli_utils import TrlParser
+
+    sys.argv[1:] = ["--output_dir", "out", "--gradient_checkpointing"]
+    (config,) = TrlParser((script.trl.DPOConfig,)).parse_args_and_config()
+    assert (config.bf16, config.logging_steps, config.gradient_checkpointing) == (False, 500, True)
+
+
+@pytest.mark.on(trl=("0.13.0", "0.23.0"), transformers=("5.3.0",))
+def test_a_trl_with_all_three_clashes_trains():
+    clashes = [catalogue.BY_ID[f"trl-{name}"] for name in ("removed-imports", "optional-packages", "warnings-issued")]
+    results = verification.run([verification.Task.of(fix, verification.UNPATCHED) for fix in clashes])
+    assert [verdict for _, verdict, _ in results] == [verification.BROKEN] * 3
+    compatfix.apply(strict=True)
+    assert [step().global_step for step in pairs.STEPS["trl"].values()] == [1, 1]
 
 
 @refactored

@@ -6,6 +6,7 @@ from typing import Any
 
 import trl
 
+from compatfix.legacy.classes import earlier_defaults
 from compatfix.runtime import messages
 
 
@@ -14,6 +15,8 @@ class TrlParser(trl.TrlParser):
 
     def __init__(self, parsers: Any, ignore_extra_args: bool = False) -> None:
         super(trl.TrlParser, self).__init__(parsers)
+        for cls in self.dataclass_types:  # a script that imports this parser is as old as that keyword
+            self.set_defaults(**earlier_defaults(cls, ["evaluation_strategy"], given=()))
 
     def parse_args_and_config(self, return_remaining_strings: bool = False) -> list[Any]:
         """The dataclasses, from the command line and the file of `--config`."""
