@@ -188,6 +188,19 @@ def test_a_composite_that_is_set_up_through_its_config_generates_before_and_afte
     assert torch.equal(type(model).from_pretrained(tmp_path).generate(torch.tensor([[4, 5]])), generated)
 
 
+@from_5
+def test_an_own_models_temperature_is_not_taken_for_a_setting_of_generation(tmp_path):
+    class Contrastive(transformers.LlamaForCausalLM):
+        pass
+
+    compatfix.apply()
+    model = Contrastive(models.llama().config)
+    model.config.temperature = 0.07
+    with pytest.raises(ValueError, match="generation parameters"):
+        model.save_pretrained(tmp_path)
+    assert model.config.temperature == 0.07 != model.generation_config.temperature
+
+
 def test_split_batches_splits_batches():
     import accelerate
 

@@ -21,6 +21,8 @@ def _assigned(model: Module) -> dict[str, Any]:
     config, own = getattr(model, "config", None), getattr(model, "generation_config", None)
     if not hasattr(own, "_get_default_generation_params") or not hasattr(config, "_get_generation_parameters"):
         return {}
+    if not all(type(one).__module__.startswith("transformers.") for one in (model, config)):
+        return {}  # to a user's class, `top_k` or `temperature` may mean something else
     suspects = vars(config).keys() & (model.generation_config._get_default_generation_params().keys() - {"use_cache"})
     refused = model.config._get_generation_parameters() if suspects else {}
     return {name: value for name, value in refused.items() if name in suspects}
