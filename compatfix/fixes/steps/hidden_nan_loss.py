@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix
 from compatfix.core.versions import Span
 from compatfix.runtime import messages, runs
 from compatfix.runtime.protocols import Tensor
@@ -22,8 +22,10 @@ _KEPT = 64  # losses, before they are added up
 def _start(run: runs.Run) -> None:
     import torch
 
-    trainer = run.trainer
-    if not trainer.args.logging_nan_inf_filter or trainer.args.device.type == "xla":  # there the filter is off
+    trainer, device = run.trainer, run.trainer.args.device
+    if device.type == "xla":
+        runs.stand_aside([_ID], "under XLA Trainer hides nothing", quietly=True)
+    if device.type == "xla" or not trainer.args.logging_nan_inf_filter:
         return
     losses: list[Tensor] = []
 
@@ -33,7 +35,7 @@ def _start(run: runs.Run) -> None:
 
     def training_step(stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         loss = stock(*args, **kwargs)
-        if isinstance(loss, torch.Tensor) and loss.device == trainer.args.device and not loss.requires_grad:
+        if isinstance(loss, torch.Tensor) and loss.device == device and not loss.requires_grad:
             losses.append(loss)
         if len(losses) > _KEPT:
             total()
@@ -71,7 +73,7 @@ FIX = Fix(
     symptom="The log shows 'loss': 0.0, often with 'grad_norm': nan, and training goes on.",
     remedy="One warning: at the first log that shows such a sign, at the next save, or at the end. The log itself is "
     "unchanged.",
-    upstream=source("transformers", "5.27.1", "trainer.py"),
+    upstream="https://github.com/huggingface/trl/issues/6702",
     affects=({"transformers": Span("4.31.0")},),
     bites_if="non-finite-loss",
     hooks=runs.subscribe(_ID, _start),
