@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE, SEVERITIES
+from compatfix.core.record import CHOICE, SERVICE, SEVERITIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 _COLOURS = dict(zip(SEVERITIES, ("#7a0177", "#d7301f", "#fc8d59", "#2b8cbe", "#969696")))
-_CELL, _ROW, _LEFT, _TOP = 6, 18, 216, 74
+_CELL, _ROW, _LEFT, _TOP = 6, 18, 216, 98
 Measured = dict[str, Any]
 
 
 def _broken(kept: Measured) -> list[str]:
-    faults = (fix for fix in catalogue.FIXES if fix.kind != CHOICE)
+    faults = (fix for fix in catalogue.FIXES if fix.kind not in (CHOICE, SERVICE))
     return [fix.id for fix in faults if kept["results"].get(f"{fix.id} unpatched", [""])[0] == "broken"]
 
 
@@ -26,10 +26,16 @@ def _picture(releases: list[Measured]) -> str:
     fixes.sort(key=lambda fix: list(SEVERITIES).index(fix.severity))
     width, height = _LEFT + _CELL * len(releases) + 12, _TOP + _ROW * (len(fixes) + 1) + 8
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
+    first, newest = (releases[end]["stack"]["transformers"] for end in (0, -1))
+    covers = (
+        f"The faults that a probe showed on each of {len(releases)} transformers releases, {first} to {newest}, "
+        "without compatfix, on a CPU"
+    )
+    parts.append(f'<text x="8" y="18" font-size="14" font-weight="bold">{covers}</text>')
     for place, (severity, colour) in enumerate(_COLOURS.items()):
         x = _LEFT + 120 * place
-        parts.append(f'<rect x="{x}" y="8" width="12" height="12" fill="{colour}"/>')
-        parts.append(f'<text x="{x + 16}" y="18">{severity}</text>')
+        parts.append(f'<rect x="{x}" y="32" width="12" height="12" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 16}" y="42">{severity}</text>')
     for row, fix in enumerate(fixes):
         y, column = _TOP + _ROW * row, 0
         label = fix.id if fix.packages == ["transformers"] else f"* {fix.id}"
@@ -43,12 +49,14 @@ def _picture(releases: list[Measured]) -> str:
     for minor, run_of_minor in groupby(kept["stack"]["transformers"].rpartition(".")[0] for kept in releases):
         x = _LEFT + _CELL * column
         parts.append(f'<path d="M{x} {_TOP}V{height - 8 - _ROW}" stroke="#fff"/>')
-        if column - labelled >= 2:
+        if column - labelled >= 2 and column < len(releases) - 3:  # the rest would run into the newest's label
             parts.append(f'<text transform="translate({x + 8} {_TOP - 4}) rotate(-90)" font-size="10">{minor}</text>')
             labelled = column
         column += len(list(run_of_minor))
+    turned = f'transform="translate({_LEFT + _CELL * len(releases) + 1} {_TOP - 4}) rotate(-90)"'
+    parts.append(f'<text {turned} font-size="11" font-weight="bold">{newest}</text>')
     parts.append(f'<text x="{_LEFT - 6}" y="{_TOP - 8}" text-anchor="end" font-weight="bold">transformers</text>')
-    footnote = "* depends on accelerate or torch, so your stack may differ: run compatfix doctor"
+    footnote = "* depends on accelerate or torch. Faults of TRL, PEFT and XLA are not drawn. Run compatfix doctor."
     parts.append(f'<text x="{_LEFT}" y="{height - 10}">{footnote}</text>')
     frame = f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#222"'
     title = "<title>The faults of each transformers release</title>"

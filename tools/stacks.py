@@ -171,8 +171,9 @@ ENVIRONMENTS = [
     _env("clashunwrap-probes", "4.52.4", PROBES, "accelerate==1.2.1"),
     _env("clashloader-probes", "4.39.3", PROBES, "accelerate==1.0.1"),
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
-    Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3"), CORE),
-    Environment("py313-core", (), CORE),
+    _env("py314-newest", _NEWEST, f"{PROBES} tests/stack/test_fail_safe.py tests/stack/test_lifecycle.py"),
+    Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
+    Environment("py314-core", (), CORE),
 ]
 # Unpinned, and run only when they are named.
 WEEKLY = [

@@ -17,7 +17,7 @@ jobs:
     outputs:
       names: ${{ steps.list.outputs.names }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - id: list
         # Weekly, the unpinned newest releases: a probe that disagrees with its record means that a range must move.
         run: |
@@ -37,11 +37,10 @@ jobs:
       matrix:
         name: ${{ fromJSON(needs.environments.outputs.names) }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - run: pip install tox tox-uv
-      - run: tox -e "$NAME"
+      - run: bash .ci/run "$NAME"
         env:
           NAME: ${{ matrix.name }}

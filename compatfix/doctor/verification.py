@@ -24,6 +24,9 @@ BROKEN, FINE, INCONCLUSIVE = "broken", "fine", "inconclusive"
 UNPATCHED, PATCHED = "unpatched", "patched"
 TIME_LIMIT = 180.0  # seconds for one probe; the import gets as long again
 
+# On macOS the system's libraries can crash in a child that was forked after they started threads.
+FORK_IS_SAFE = sys.platform == "linux"
+
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -61,14 +64,16 @@ class Result(NamedTuple):
     measured: str
 
 
-def run(tasks: Iterable[Task], time_limit: float = TIME_LIMIT, python: str = sys.executable) -> Iterator[Result]:
-    """One result for every task. Those that need the same optional packages share one import of Trainer."""
+def run(
+    tasks: Iterable[Task], time_limit: float = TIME_LIMIT, python: str = sys.executable, fork: bool = FORK_IS_SAFE
+) -> Iterator[Result]:
+    """One result for every task. With `fork`, those that need the same optional packages share one import of Trainer."""
     groups: dict[tuple[str, ...], list[Task]] = {}
     for task in tasks:
         groups.setdefault(task.needs, []).append(task)
     for waiting in groups.values():
         while waiting:
-            for result in _serve(waiting[:] if hasattr(os, "fork") else waiting[:1], time_limit, python):
+            for result in _serve(waiting[:] if fork else waiting[:1], time_limit, python, fork):
                 waiting.remove(result.task)
                 yield result
 
@@ -83,9 +88,9 @@ def _environment(scratch: str) -> dict[str, str]:
     return {**environment, **_ENVIRONMENT, **paths}
 
 
-def _serve(tasks: list[Task], time_limit: float, python: str) -> Iterator[Result]:
+def _serve(tasks: list[Task], time_limit: float, python: str, fork: bool) -> Iterator[Result]:
     """Results in order, up to and including the task at which the child process is lost."""
-    request = json.dumps({"tasks": tasks, "time_limit": time_limit})
+    request = json.dumps({"tasks": tasks, "time_limit": time_limit, "fork": fork})
     # The package is found by its place and added last, so that the interpreter's own packages come first.
     home = str(Path(__file__).parents[2])
     start = f"import sys; sys.path.append({home!r}); from compatfix.probes import server; server.main()"

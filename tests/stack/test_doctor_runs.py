@@ -178,3 +178,12 @@ def test_what_the_real_tools_print_is_read(tmp_path):
     for name, words in programs.items():
         (tmp_path / name).write_bytes(subprocess.run([sys.executable, *words], capture_output=True, check=True).stdout)
         assert doctor("-r", tmp_path / name)[1]["packages"]["torch"] == sys.modules["torch"].__version__
+
+
+@pytest.mark.on(transformers=("5.27.1", None))
+def test_a_probe_of_two_ranks_needs_no_fork():
+    from compatfix.core import catalogue
+    from compatfix.doctor import verification
+
+    tasks = [verification.Task.of(catalogue.BY_ID["eval-loss-ranks"], mode) for mode in ("unpatched", "patched")]
+    assert [result.verdict for result in verification.run(tasks, fork=False)] == ["broken", "fine"]
