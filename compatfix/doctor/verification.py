@@ -67,7 +67,7 @@ class Result(NamedTuple):
 def run(
     tasks: Iterable[Task], time_limit: float = TIME_LIMIT, python: str = sys.executable, fork: bool = FORK_IS_SAFE
 ) -> Iterator[Result]:
-    """One result for every task. With `fork`, those that need the same optional packages share one import of Trainer."""
+    """One result for every task. With `fork`, those that need the same optional packages share one import."""
     groups: dict[tuple[str, ...], list[Task]] = {}
     for task in tasks:
         groups.setdefault(task.needs, []).append(task)

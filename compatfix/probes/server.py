@@ -74,7 +74,7 @@ def _answer(task: Task, on_two_ranks: Callable[..., Any] | None = None) -> str:
         return json.dumps([INCONCLUSIVE, f"{type(error).__name__}: {first_line[:200]}"])
 
 
-def _on_spawned_ranks(task: Task, earlier: list[Any], time_limit: float, action: object, *_: object) -> Any:
+def _on_spawned_ranks(task: Task, earlier: list[Any], time_limit: float, action: object, *rest: object) -> Any:
     """Stands for `on_two_ranks`. An action cannot be pickled, so each rank runs the probe again, up to this call."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -104,7 +104,7 @@ def test_the_version_is_read_however_it_is_saved(audit, version, suffix, name, l
 def test_any_text_gives_a_result_or_a_clean_error(command, tmp_path, pieces):
     (tmp_path / "any.txt").write_bytes("".join(pieces).encode(errors="replace"))
     status, out, errors = command("doctor", "-r", tmp_path / "any.txt")
-    assert status == 0 or (status == 2 and "any.txt:" in errors)
+    assert status in (0, 1) or (status == 2 and "any.txt" in errors)
     assert (out + errors).replace("\n", "").isprintable()
 
 
@@ -166,7 +166,21 @@ def test_includes_and_constraints(audit, tmp_path):
         ("-r https://user:secret@example.org/r.txt", "bad.txt:1: an include must name a local file"),
         ("x y https://user:secret@example.org", "bad.txt:1: not a valid requirement"),
         ("- Accelerate version: \x1b[31mhttps://u:secret@example.org", "bad.txt:1"),
+        ("transformers==" + "9" * 10_000, "bad.txt:1: '9999"),
+        ("transformers>=" + "9" * 10_000, "is not a version"),
+        ("- `transformers` version: 4." + "9" * 10_000, "is not a version"),
+        ("".join(f"transformers!=4.{n}\n" for n in range(100_000)), "more than the limit of 500 conditions"),
+        ("--frobnicate\n" + PIN, "bad.txt:1: --frobnicate is not an option"),
+        ("", "bad.txt: names none of transformers"),
+        ("numpy==2.1.0", "bad.txt: names none of transformers"),
+        ('[[package]]\nname = "torch"\nversion = "1.0.0"\nsource = "registry+https://example.org"', "Rust's lock file"),
+        ('{"name": "a", "dependencies": {}}', "this is JSON, but not"),
+        ("<!doctype html>", "this is a text with neither"),
+        ("dependencies: " + "[" * 100_000, "nested more than"),
+        ("FROM python\nRUN pip install -r /app/gone.txt", "left to gone.txt, which is not beside this file"),
+        ("from setuptools import setup\nsetup(install_requires=read())", "code that setup.py would have to run"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_bad_input_exits_2_with_file_and_line(command, tmp_path, content, message):
     (tmp_path / "bad.txt").write_text(content)

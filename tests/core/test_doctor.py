@@ -1,11 +1,13 @@
 import io
 import json
+import os
+import subprocess
 import sys
 
 import pytest
 
 from compatfix.core import catalogue, versions
-from compatfix.core.record import SEVERITIES
+from compatfix.core.record import SERVICE, SEVERITIES
 from compatfix.doctor import verification
 
 SEED = {"transformers": "4.46.0", "accelerate": "1.0.1", "torch": "2.5.0+cu121"}
@@ -20,7 +22,7 @@ def test_a_matter_of_choice_is_reported_but_never_fails(command, installed, monk
     choice = catalogue.BY_ID["eval-loss-batches"]
     monkeypatch.setattr(catalogue, "FIXES", (choice,))
     installed(**SEED)
-    status, out, _ = command("doctor", "--strict", "--verify")
+    status, out, _ = command("doctor", "--strict", "--all")
     words = " ".join(out.split())
     assert status == 0 and choice.advice in words and f"Only if {choice.only_if}." in words
     assert "Matters of choice" in words and "NOT" not in words
@@ -33,11 +35,11 @@ def test_json(command, installed):
     fixes = {fix["id"]: fix for fix in report["fixes"]}
     assert (status, list(report), report["schema"], report["packages"]["trl"]) == (
         0,
-        ["schema", "packages", "fixes"],
+        ["schema", "packages", "fixes", "recommendation", "notes"],
         1,
         None,
     )
-    assert set(fixes) == set(catalogue.BY_ID)
+    assert set(fixes) == {fix.id for fix in catalogue.FIXES if fix.kind != SERVICE}
     assert fixes["loss-function-compile"]["fixed_in"] == {"transformers": "4.48.0"}
     assert fixes["loss-function-compile"]["nearest_without"] == {"transformers": "4.45.2"}
     assert (fixes["labels-device"]["affected"], fixes["resume-rng-state"]["affected"]) == (True, False)
@@ -53,6 +55,11 @@ def test_json(command, installed):
         (SEED, ["--strict"], 1),
         ({"transformers": "5.0.0", "peft": "0.17.1"}, [], 1),
         ({"transformers": "4.51.3", "torch": "2.4.1"}, [], 1),
+        ({"transformers": "4.28.1"}, [], 1),
+        ({"accelerate": "0.29.1"}, ["--fail-on", "crash"], 1),
+        ({"accelerate": "0.29.1"}, ["--fail-on", "lost-work"], 0),
+        ({"accelerate": "1.14.0"}, ["--fail-on", "LOST_WORK"], 1),
+        ({"accelerate": "0.29.1"}, ["--fail-on", "wrong-training"], 1),
     ],
 )
 def test_exit_status(command, installed, stack, words, status):
@@ -63,16 +70,17 @@ def test_exit_status(command, installed, stack, words, status):
 def test_an_excluded_fix_remains_with_those_that_need_it(command, installed, monkeypatch):
     installed(**SEED)
     monkeypatch.setenv("COMPATFIX_EXCLUDE", "gradient-accumulation")
-    status, out, _ = command("doctor")
+    status, out, _ = command("doctor", "--all")
     assert (status, out.count("does NOT mend")) == (1, 3)
 
 
 def test_text_fits_and_is_coloured_only_on_a_terminal(command, installed, monkeypatch):
     installed(**SEED)
     monkeypatch.setenv("COLUMNS", "60")
-    out = command("doctor")[1]
-    assert max(map(len, out.splitlines())) <= 60 and "\x1b" not in out
-    assert out.index("gradient-accumulation") < out.index("written for an earlier") < out.index("old-loss-overrides")
+    for words in ([], ["--all"]):
+        out = command("doctor", *words)[1]
+        assert max(map(len, out.splitlines())) <= 60 and "\x1b" not in out
+        assert out.index("gradient-accumulation") < out.index("for code written") < out.index("old-loss-overrides")
 
     terminal = io.StringIO()
     terminal.isatty = lambda: True
@@ -122,3 +130,115 @@ def test_explain(command, fix):
 def test_explain_an_unknown_id(command):
     status, out, errors = command("explain", "resume-wieghts")
     assert (status, out) == (2, "") and "did you mean 'resume-weights'" in errors
+
+
+def test_the_default_is_one_line_a_fault_and_one_recommendation(command, installed):
+    installed(transformers="5.27.1", accelerate="1.16.0", torch="2.13.0", trl="1.20.0", peft="0.22.0")
+    lines = command("doctor")[1].splitlines()
+    fixes = json.loads(command("doctor", "--json")[1])["fixes"]
+    faults = [fix["id"] for fix in fixes if fix["affected"] and fix["kind"] in ("fault", "clash")]
+    assert [line.split()[0] for line in lines if " [" in line] == faults
+    assert len(lines) <= len(faults) + 12 and "Keep these versions" in lines[-2]
+
+
+def test_a_deliberate_removal_is_not_called_unfixed(command, installed, monkeypatch):
+    monkeypatch.setattr(catalogue, "FIXES", (catalogue.BY_ID["old-trainer-arguments"],))
+    installed(transformers="5.3.0")
+    out = command("doctor", "--all")[1]
+    assert "on purpose" in out and "Not fixed upstream" not in out and "Nearest release" not in out
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        {"transformers": "5.0.0", "peft": "0.17.1"},
+        {"transformers": "4.51.3", "torch": "2.4.1", "accelerate": "0.28.0", "peft": "0.18.0"},
+        {"transformers": "4.40.2", "peft": "0.15.2"},
+    ],
+)
+def test_the_recommended_stack_has_no_fault_left(command, installed, stack):
+    installed(**stack)
+    status, out, _ = command("doctor", "--json")
+    pins = dict(word.strip(",").split("==") for word in json.loads(out)["recommendation"].split() if "==" in word)
+    installed(**{**stack, **pins})
+    assert (status, command("doctor")[0]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "version", "status"),
+    [
+        ({"transformers-4.46.0.dist-info/RECORD": ""}, "unreadable", 1),
+        ({"transformers-4.46.0.dist-info/METADATA": ""}, "unreadable", 1),
+        ({"transformers-4.46.0.dist-info/METADATA": "", "transformers-5.3.0.dist-info/METADATA": "5.3.0"}, "5.3.0", 0),
+        ({"transformers-4.46.0.dist-info/METADATA": "4.46.0", "transformers/__init__.py": "5.3.0"}, "5.3.0", 0),
+        ({"transformers-4.46.0.dist-info/METADATA": "", "transformers/__init__.py": "5.3.0"}, "5.3.0", 0),
+        ({f"transformers-{one}.dist-info/METADATA": one for one in ("4.46.0", "5.3.0")}, None, 1),
+    ],
+)
+def test_a_stale_or_empty_dist_info_folder_gives_no_clean_bill(command, tmp_path, monkeypatch, files, version, status):
+    for name, held in files.items():
+        form = '__version__ = "{}"\n1 / 0' if name.endswith(".py") else "Name: transformers\nVersion: {}\n"
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(held and form.format(held))
+    monkeypatch.syspath_prepend(tmp_path)
+    found, out, _ = command("doctor", "--json")
+    assert (json.loads(out)["packages"]["transformers"], found) == (version, status)
+
+
+@pytest.mark.parametrize("redirection", [">&-", *[">/dev/full"] * os.path.exists("/dev/full")])
+@pytest.mark.parametrize("words", ["doctor", "explain watch", "--help"])
+def test_an_output_that_takes_nothing_is_named(words, redirection):
+    done = subprocess.run(f'"{sys.executable}" -m compatfix {words} {redirection}', shell=True, capture_output=True)
+    assert done.returncode == 2 and done.stderr.startswith(b"compatfix: cannot write") and done.stderr.count(b"\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("TypeError: TrainingArguments.__init__() got an unexpected keyword argument 'no_cuda'", "use_cpu"),
+        ("TypeError: __init__() got an unexpected keyword argument 'evaluation_strategy'", "eval_strategy"),
+        (
+            "TypeError: Mine.compute_loss() got an unexpected\n keyword argument ‘num_items_in_batch’",
+            "old-loss-overrides",
+        ),
+        (
+            "TypeError: Qwen2ForCausalLM.__init__() got an unexpected keyword argument 'load_in_4bit'",
+            "quantization_config",
+        ),
+        ("TypeError: Mine.log() takes 2 positional arguments but 3 were given", "start_time"),
+        (
+            "ImportError: cannot import name 'AdamW' from 'transformers' (site-packages/transformers)",
+            "torch.optim.AdamW",
+        ),
+        ("ImportError: cannot import name 'HybridCache' from 'transformers'", "peft-hybrid-cache"),
+        ("ModuleNotFoundError: No module named 'transformers.deepspeed'", "transformers.integrations.deepspeed"),
+        ("AttributeError: 'AdamW' object has no attribute 'train'", "optimizer-train-mode"),
+        ("AttributeError: 'Qwen2ForCausalLM' object has no attribute 'warnings_issued'", "trl-warnings-issued"),
+        ("AttributeError: BertTokenizer has no attribute encode_plus", "tokenizer(...)"),
+        ("_pickle.UnpicklingError: Weights only load failed. This file can still be loaded", "resume-rng-state"),
+        ("RuntimeError: Expected all tensors to be on the same device, but found cuda:1", "labels-device"),
+        (
+            "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--warmup_ratio']",
+            "warmup_steps",
+        ),
+        ("--evaluation_strategy", "eval_strategy"),
+        ("max_seq_length=512", "max_length"),
+        ("group_by_length", "prediction-order"),
+        ("gradient_accumulation_steps", "gradient-accumulation"),
+        ("load_best_model_at_end", "best-checkpoint"),
+    ],
+)
+def test_explain_an_error_or_an_argument(command, text, wanted):
+    status, out, _ = command("explain", text)
+    assert status == 0 and wanted in out
+
+
+def test_explain_a_traceback_on_standard_input(command, monkeypatch):
+    text = "Traceback (most recent call last):\r\n  File 'a.py'\r\nKeyError: 'eval_loss'\r\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode("utf-16"))))
+    assert command("explain", "-")[1].startswith("peft-eval-loss")
+
+
+def test_explain_does_not_guess(command):
+    status, out, errors = command("explain", "ValueError: could not convert string to float")
+    assert (status, out) == (2, "") and "no known fault" in errors

@@ -67,8 +67,9 @@ def _of_json(file: File) -> Iterable[Claim]:
         return commands.of_cells(file, documents.code_cells(file, document))
     if "_meta" in keys:
         return locks.of_pipenv(file, keys)
-    if any("version" in documents.table(row) for row in documents.items(document)):
-        return reports.of_rows(file, document)
+    rows = documents.items(keys.get("packages", document))  # micromamba wraps its list
+    if any("version" in documents.table(row) for row in rows):
+        return reports.of_rows(file, rows)
     if "transformers_version" in keys or "peft_type" in keys or "log_history" in keys:
         raise BadInput(f"{file.name}: this is a file of a run. Give its folder instead: compatfix doctor FOLDER")
     raise _another_kind(file, "JSON, but not a notebook, a Pipfile.lock or a list of packages")

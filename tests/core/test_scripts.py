@@ -1,0 +1,171 @@
+"""doctor SCRIPT."""
+
+import json
+
+import pytest
+
+from tests.core.test_formats import SAVED, notebook
+
+NEWEST = "transformers==5.27.1\naccelerate==1.16.0\ntrl==1.20.0\npeft==0.22.0"
+SCRIPT = """import transformers as hf
+from transformers import (
+    AdamW,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer as Base,
+)
+
+raise SystemExit("never run")
+
+
+class Weighted(Base):
+    def compute_loss(self, model, inputs, return_outputs=False):
+        return self.tokenizer
+
+
+tok = AutoTokenizer.from_pretrained("gpt2")
+model = AutoModelForCausalLM.from_pretrained("gpt2", load_in_8bit=True)
+common = {"warmup_ratio": 0.1}
+args = hf.TrainingArguments(
+    "out",
+    evaluation_strategy="steps",
+    **common,
+)
+Weighted(model, args, tokenizer=tok).train()
+tok.encode_plus("é")
+"""
+FOUND = [
+    ("AdamW", 3),
+    ("compute_loss", 13),
+    ("tokenizer", 14),
+    ("load_in_8bit", 18),
+    ("warmup_ratio", 19),
+    ("evaluation_strategy", 22),
+    ("tokenizer", 25),
+    ("encode_plus", 26),
+]
+
+
+@pytest.fixture
+def check(command, tmp_path):
+    """Writes the files, and gives the status and the blockers of the one file, or of the folder."""
+
+    def run(files, pins=NEWEST):
+        files = files if isinstance(files, dict) else {"train.py": files}
+        for name, content in {**files, "pins.txt": pins}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        path = tmp_path if len(files) > 1 else tmp_path / next(iter(files))
+        status, out, errors = command("doctor", path, "--json", "-r", tmp_path / "pins.txt")
+        assert status == command("doctor", path, "-r", tmp_path / "pins.txt")[0] != 2, errors
+        return status, json.loads(out)["blockers"]
+
+    return run
+
+
+def places(blockers):
+    return [(one["name"], one["line"]) for one in blockers]
+
+
+@pytest.mark.parametrize("saved", [one for one in SAVED if one != "empty rows"])
+def test_each_use_with_its_line_and_todays_spelling(check, saved):
+    status, blockers = check(SAVED[saved](SCRIPT))
+    assert (status, places(blockers)) == (0, FOUND)
+    assert all(one["mended"] for one in blockers) and blockers[5]["instead"] == "eval_strategy"
+
+
+def test_the_answer_is_for_the_stack(check):
+    assert check(SCRIPT, "transformers==4.40.2") == (0, [])
+    assert places(check(SCRIPT, "transformers>=4.40,<4.47")[1]) == [("compute_loss", 13)]
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "mended"),
+    [
+        ("from transformers import AutoModelWithLMHead", "AutoModelWithLMHead", False),
+        ("from transformers import *\nAdamW([])", "AdamW", True),
+        ("import transformers\ntransformers.optimization.AdamW([])", "AdamW", True),
+        ("from transformers.deepspeed import HfDeepSpeedConfig", "transformers.deepspeed", True),
+        ("from accelerate import DistributedType\nDistributedType.TPU", "TPU", True),
+        ("from transformers import TrainingArguments as A\nA(save_safetensors=False)", "save_safetensors", False),
+        ("from transformers import TrainingArguments as A\nA(save_safetensors=True)", "save_safetensors", True),
+        ("import trl\ntrl.SFTTrainer(model, max_seq_length=8)", "max_seq_length", True),
+        ("import trl\nclass Mine(trl.DPOTrainer):\n  def dpo_loss(self): ...", "dpo_loss", False),
+        ("import transformers as t\nclass C(t.TrainerCallback):\n  def on_save(s, tokenizer): ...", "tokenizer", True),
+        (
+            "from transformers import *\nparser = HfArgumentParser((Mine, TrainingArguments))\n"
+            "mine, args = parser.parse_args_into_dataclasses()\nprint(args.overwrite_output_dir)",
+            "overwrite_output_dir",
+            True,
+        ),
+    ],
+)
+def test_it_exits_1_if_one_is_not_mended(check, code, name, mended):
+    status, (blocker,) = check(code)
+    assert (status, blocker["name"], blocker["mended"]) == (int(not mended), name, mended)
+
+
+def test_an_excluded_fix_mends_nothing(check, monkeypatch):
+    monkeypatch.setenv("COMPATFIX_EXCLUDE", "old-transformers-names")
+    assert check("from transformers import AdamW")[0] == 1
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from torch.optim import AdamW\nAdamW([])  # from transformers import AdamW",
+        "from lightning import Trainer\nTrainer(tokenizer=1)",
+        "from .transformers import AdamW",
+        "import transformers\ndef train(evaluation_strategy): ...\ntrain(evaluation_strategy=1)",
+        "import transformers as t\nclass A(t.TrainingArguments):\n  no_cuda: bool = False\nA(no_cuda=True).no_cuda",
+        "import transformers as t\nclass T(t.Trainer):\n  def __init__(s, tokenizer): ...\nT(tokenizer=1)",
+        "import transformers as t\nclass T(t.Trainer):\n  def compute_loss(s, model, inputs, **more): ...",
+        "try:\n  from transformers import AdamW\nexcept ImportError:\n  from torch.optim import AdamW\nAdamW([])",
+        "import transformers as t\nif t.__version__ < '4.41':\n  t.TrainingArguments(evaluation_strategy='no')",
+        "class A(B): ...\nclass B(A): ...\na = b\nb = a\na(b).c",
+    ],
+)
+def test_what_is_the_users_own_or_guarded_is_no_blocker(check, code):
+    assert check(code) == (0, [])
+
+
+def test_a_notebook(check):
+    cells = ("!pip install \\\n  trl\n%time import os\nfrom transformers import AdamW", "%%bash\nls -l $(pwd)", "a b")
+    _, (blocker,) = check({"train.ipynb": notebook("files = !ls", *cells)})
+    assert (blocker["name"], blocker["cell"], blocker["line"]) == ("AdamW", 2, 4)
+
+
+def test_a_folder_is_followed_across_files_but_not_into_an_environment(check):
+    files = {
+        "config.json": '{"model_type": "mine"}',
+        "lib/base.py": "from transformers import Trainer\nclass Base(Trainer): ...",
+        "main.py": "from lib.base import Base\n\nBase(tokenizer=1)",
+        "python2.py": "print 'old'",
+        "env/pyvenv.cfg": "",
+        "env/lib/old.py": "from transformers import AdamW",
+    }
+    _, (blocker,) = check(files)
+    assert blocker["file"].endswith("main.py") and places([blocker]) == [("tokenizer", 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.py", "import os\ndef (", "a.py:2: not valid Python"),
+        ("a.py", "x = " + "(" * 5000, "a.py"),
+        ("a.py", "#" * (2 * 2**20 + 1), "larger than the limit of 2 MiB"),
+        ("a.ipynb", '{"cells": ', "not valid JSON"),
+        ("a.ipynb", "[]", "not a notebook"),
+        ("requirements.txt", "trl", "doctor -r"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_input_is_named(command, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    status, out, errors = command("doctor", tmp_path / name)
+    assert (status, out) == (2, "") and message in errors
+
+
+def test_a_path_with_nothing_to_read(command, tmp_path):
+    assert "neither Python code nor a run" in command("doctor", tmp_path)[2]
+    assert "No such file" in command("doctor", tmp_path / "gone")[2]
