@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from contextlib import suppress
 from typing import Any
 
 import transformers
@@ -105,7 +106,7 @@ def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Dif
     steps = trainer.args.gradient_accumulation_steps
     if not reference.compare([whole], seed=1).within(trial.tolerance(trainer)):
         raise CannotTell("the loss is random even without dropout: the same batch gave two different gradients.")
-    in_step = advice.runs_own_backward(trainer) and functions.divides_by(trainer.training_step, steps)
+    in_step = functions.runs_own_backward(trainer.training_step) and functions.divides_by(trainer.training_step, steps)
     if steps > 1 and (in_step or steps in found.constants & reference.constants) and advice.has_own_code(trainer):
         raise CannotTell(
             f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "
@@ -119,7 +120,7 @@ def _declaration_that_mends(trainer: Trainer, reference: Reference, micro_batche
     if field(micro_batches[0], "labels") is None:
         return None
     for shifts in (True, False):
-        with Shadow(trainer, "loss_shifts_labels", shifts):
+        with Shadow(trainer, "loss_shifts_labels", shifts), suppress(CannotTell):  # a shift can leave no label
             if reference.compare(micro_batches).within(trial.tolerance(trainer)):
                 return shifts
     return None
