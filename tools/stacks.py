@@ -97,6 +97,7 @@ _BOUNDARIES = [
     *_pairs("4.38.0 4.40.0", "1.0.0", "accelerator-loader-arguments"),
     *_pairs("4.51.3 4.52.0 5.27.1", "1.2.1 1.3.0", "unwrap-keep-compile"),
     *_pairs("4.57.6", "1.6.0 1.7.0 1.13.0 1.14.0 1.15.0", "resume-data-order", "evaluate-before-train"),
+    *_pairs("4.57.6", "1.6.0 1.7.0 1.13.0", "resume-sharded-optimizer"),
     *_pairs("4.38.2 4.46.3", "1.7.0", "resume-data-order"),
     *_pairs("4.50.3 4.51.0", "1.6.0", "resume-rng-state", base=("torch==2.4.1",)),
     *_pairs("4.50.3 4.51.0 4.51.3 4.52.0", "1.6.0", "resume-rng-state", base=("torch==2.5.0",)),

@@ -301,6 +301,7 @@ CIRCUMSTANCES = {
     "several-epochs": _C("there is more than one epoch", _several_epochs),
     "ddp": _C("the ranks use DDP", lambda run, _: _not(run.runs_on("FSDP", "DEEPSPEED", "XLA", "TPU"))),
     "fsdp": _C("fsdp is on", lambda run, _: run.runs_on("FSDP")),
+    "sharded-optimizer-lost": _C("it saves SHARDED_STATE_DICT, with FSDP 1 or an accelerate before 1.13"),
     "xla": _C("it runs on XLA", lambda run, _: run.runs_on("XLA", "TPU")),
     "cuda": _C("it runs on CUDA", lambda run, _: _at_most(_not(run.uses("use_cpu", "no_cuda")))),
     "bf16": _C("bf16 is on", _uses("bf16")),

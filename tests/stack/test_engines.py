@@ -107,6 +107,23 @@ def test_fsdp_resumes_and_loads_the_best_weights_of_models_that_are_saved_under_
     assert torch.equal(weights(str(tmp_path / "checkpoint-1"), max_steps=2), weights(max_steps=2))
 
 
+@pytest.mark.on(accelerate=("1.7.0",))
+@pytest.mark.parametrize(
+    ("version", "unused"),
+    [
+        ("1", False),
+        ("1", True),
+        ("2", False),
+        pytest.param("2", True, marks=pytest.mark.on(accelerate=(None, "1.13.0"))),
+    ],
+)
+def test_fsdp_restores_a_sharded_optimizer(version, unused, tmp_path):
+    from compatfix.probes.checkpoints.resume_sharded_optimizer import lost
+
+    compatfix.apply(strict=True)
+    assert ranks.on_two_ranks(partial(lost, version, str(tmp_path), unused)) is None
+
+
 def with_liger(model):
     """Liger's own patching and forward. Only its Triton kernel is replaced, by plain PyTorch."""
     from liger_kernel import transformers as liger

@@ -6,6 +6,7 @@ MODULES = (
     "resume_rng_state",
     "resume_position",
     "resume_shuffle",
+    "resume_sharded_optimizer",
     "resume_config",
     "best_checkpoint",
 )
