@@ -79,7 +79,7 @@ def class_weighted(self, model, inputs, count):
     return same_position(model, inputs, weight=torch.tensor([1.0, 5.0, 25.0]))
 
 
-@pytest.mark.on(transformers=("4.46.0",))
+@newest
 def test_what_the_advice_mends_is_told_apart_from_what_is_inherent():
     compatfix.apply()
     trainer = trainer_for(models.llama("ForSequenceClassification"), data.classes(8), uncounted(class_weighted))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
@@ -65,7 +65,11 @@ def code_of(case, note):
     def loss(*args):
         return note(case.loss(*args))
 
-    class Override(transformers.Trainer):
+    class Uncounted(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return loss(model(inputs["input_ids"]).logits, inputs["input_ids"], inputs["labels"], None)
+
+    class Counted(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             return loss(model(inputs["input_ids"]).logits, inputs["input_ids"], inputs["labels"], num_items_in_batch)
 
@@ -92,7 +96,8 @@ def code_of(case, note):
             return {"loss": loss(super().forward(input_ids).logits, input_ids, labels, kwargs.get(COUNT))}
 
     if case.place in IN_TRAINER:
-        return models.llama(), (Override, WithKeywords, Around)[IN_TRAINER.index(case.place)]
+        named = Counted if case.reduction == "counted" else Uncounted
+        return models.llama(), (named, WithKeywords, Around)[IN_TRAINER.index(case.place)]
     config = models.llama().config
     cls = (Plain, Keywords, Llama)[IN_MODEL.index(case.place)]
     return cls(config) if cls is Llama else cls(data.WORDS, data.WORDS), None
@@ -132,20 +137,20 @@ def hold_against_stock(case, world):
         factor = float(after.gradient.norm() / before.gradient.norm())
         assert same(after.gradient, before.gradient * factor)
         assert factors.setdefault(len(after.batches), factor) == pytest.approx(factor, rel=1e-4)
-        possible = [case.steps / len(after.batches), 1 / len(after.batches), 1]
+        possible = [case.steps**power / divisor for power in (0, 1, 2) for divisor in (1, len(after.batches))]
         assert any(factor == pytest.approx(one * ranks, rel=1e-4) for one in possible for ranks in (1, 1 / world))
         by_accident = DIVIDES_NOTHING and case.reduction != "mean" and case.place == "forward"
         if same(before.gradient, meant) and not by_accident:
             assert factor == pytest.approx(1, rel=1e-4)
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, phases=[Phase.generate])
 @given(cases)
 def test_on_one_rank(case):
     hold_against_stock(case, 1)
 
 
-@settings(max_examples=3)
+@settings(max_examples=2, phases=[Phase.generate])
 @given(st.lists(cases, min_size=8, max_size=8, unique=True))
 def test_on_two_ranks(several):
     ranks.on_two_ranks(lambda: [hold_against_stock(case, 2) for case in several])

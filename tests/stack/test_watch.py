@@ -120,14 +120,14 @@ def unused_pooler():
 class Overflows(transformers.Trainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
-        self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=0.5)
+        self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-8)
 
 
 def skipped_first_steps():
     model = models.llama()
     model.lm_head.register_forward_hook(lambda module, inputs, output: output * 1000)
-    scale = run(model, cls=Overflows, max_steps=20).accelerator.scaler.get_scale()
-    assert 2.0**108 < scale < 2.0**127  # some steps were skipped, and some taken
+    scale = run(model, cls=Overflows, max_steps=12).accelerator.scaler.get_scale()
+    assert 2.0**55 < scale < 2.0**127  # some steps were skipped, and some taken
 
 
 HEALTHY = {
