@@ -100,7 +100,7 @@ pytorch-cuda              12.1                 ha16c6d3_6    pytorch
 sentence-transformers     3.3.1                    pypi_0    pypi
 transformers              4.46.3             pyhd8ed1ab_1    conda-forge
 """,
-    "conda-export.txt": "# platform: linux-64\npeft=0.13.2=pypi_0\npytorch=2.5.0=py3.11_0\ntransformers=4.46.3=pypi_0\n",
+    "conda-export.txt": "# platform: osx-64\npeft=0.13.2=pypi_0\npytorch=2.5.0=py3.11_0\ntransformers=4.46.3=pypi_0\n",
     "list.json": json.dumps([{"name": name, "version": version} for name, version in STACK.items()]),
     "setup.cfg": """[metadata]
 name = mine
