@@ -7,6 +7,8 @@ from pathlib import Path
 from compatfix.core import catalogue
 from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE, SERVICE, SEVERITIES, Fix
 
+from . import record_file
+
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 _SECTIONS = {
     FAULT: "Faults",
@@ -42,3 +44,4 @@ def text() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(text())
+    record_file.FILE.write_text(record_file.text())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -11,9 +12,10 @@ from contextlib import redirect_stdout
 from typing import TextIO
 
 from compatfix import __version__
-from compatfix.cli import doctor, explain, run
 from compatfix.doctor.terminal import printable
 from compatfix.errors import CompatfixError
+
+_COMMANDS = ("doctor", "explain", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,13 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"compatfix {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (doctor, explain, run):
-        command.register(commands)
     words = list(sys.argv[1:] if argv is None else argv)
+    for name in [one for one in _COMMANDS if [one] == words[:1]] or _COMMANDS:  # each imports what only it needs
+        importlib.import_module(f"{__name__}.{name}").register(commands)
     if words[:1] == ["explain"] and words[1:2] not in ([], ["-h"], ["--help"], ["--"]):
         words.insert(1, "--")  # it may be asked about a flag
     try:
         if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+            from compatfix.cli import run
+
             return run.launch(words[1:])  # argparse would take the command's own options for ours
         return _answer(parser, words)
     except CompatfixError as error:
