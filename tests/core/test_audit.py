@@ -28,6 +28,8 @@ FORMS = {
         "WARNING: old pip\npython-debian==0.1.43ubuntu1\n\ufefftransformers==4.46.0 -f https://x.org",
     ),
     "env and a pin": ("r.md", "- Accelerate version: \nTransformers version: latest too\n\n" + PIN),
+    "comments like other formats": ("r.txt", "# Framework versions\nmamba-ssm>=2  # pip install it last\n" + PIN),
+    "from a chat": ("r.txt", f"```text\n\x1b[1m{PIN}\x1b[0m```"),
     "wheel": ("requirements.txt", "https://example.org/transformers-4.46.0-py3-none-any.whl"),
     "uv": (
         "uv.lock",
@@ -170,6 +172,8 @@ def test_includes_and_constraints(audit, tmp_path):
         ("transformers>=" + "9" * 10_000, "is not a version"),
         ("- `transformers` version: 4." + "9" * 10_000, "is not a version"),
         ("".join(f"transformers!=4.{n}\n" for n in range(100_000)), "more than the limit of 500 conditions"),
+        ("\n" * 300_000, "more than the limit of 250,000 lines"),
+        ("RUN pip install trl!=1\n" * 10_000, "200,000 in all"),
         ("--frobnicate\n" + PIN, "bad.txt:1: --frobnicate is not an option"),
         ("", "bad.txt: names none of transformers"),
         ("numpy==2.1.0", "bad.txt: names none of transformers"),

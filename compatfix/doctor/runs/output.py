@@ -58,7 +58,8 @@ def as_text(run: Run, concerns: list[Concern], detail: bool) -> None:
     show("Hit this run" if hits else "No known fault is shown to have hit this run.", colour="bold")
     for one in hits:
         show(f"{one.fix.id} [{one.fix.severity}]", 2, "red")
-        show(f"{one.why} {one.advice}", 4)
+        show(one.why, 4)
+        show(one.advice, 4)
     if doubts:
         print()
         show("May have", colour="bold")

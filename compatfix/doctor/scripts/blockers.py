@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -19,6 +20,9 @@ from compatfix.legacy.names import history
 
 _CAUGHT = re.compile(r"Error|Exception")
 _ASKS_THE_RELEASE = re.compile(r"(?i)version|hasattr|signature|find_spec|__dataclass_fields__|TYPE_CHECKING")
+# How many arguments Trainer passes by position, `self` among them. An override may call those what it likes.
+_BY_POSITION = {"training_step": 4, "log": 3, "get_batch_samples": 4, "_get_train_sampler": 2, "create_optimizer": 2}
+_GENERATION = {"num_beams", "max_length", "min_length", "length_penalty", "early_stopping", "no_repeat_ngram_size"}
 _Found = Iterator[tuple["Vanished | None", int]]
 
 
@@ -116,6 +120,11 @@ class _Reader:
             yield from self._overrides(node, within)
         elif isinstance(node, (ast.Attribute, ast.Name)) and isinstance(node.ctx, ast.Load):
             yield self._use(node, within), node.end_lineno or node.lineno
+        elif isinstance(node, ast.Attribute) and node.attr in _GENERATION and dotted(node.value).endswith(".config"):
+            model = self.names.instance_of(getattr(node.value, "value", None))
+            if model and re.search("Model|For[A-Z]", model.upstream):
+                instead = f"generation_config.{node.attr}"
+                yield self._of_record("old-generation-settings", f"config.{node.attr}", instead), node.lineno
 
     def _imports(self, node: ast.Import | ast.ImportFrom) -> _Found:
         prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -174,7 +183,9 @@ class _Reader:
     def _overrides(self, node: ast.ClassDef, made: Class) -> _Found:
         for member in node.body:
             if isinstance(member, ast.FunctionDef) and made.upstream.endswith("Trainer"):
-                yield lookup.override(made.upstream, member.name, parameters(member), self.stack), member.lineno
+                has_room = len(member.args.posonlyargs + member.args.args) >= _BY_POSITION.get(member.name, math.inf)
+                takes = [*parameters(member), *["*"] * has_room]
+                yield lookup.override(made.upstream, member.name, takes, self.stack), member.lineno
             elif isinstance(member, ast.FunctionDef) and made.upstream.endswith("Callback"):
                 lookups = (one.slice for one in ast.walk(member) if isinstance(one, ast.Subscript))
                 asked = {*parameters(member), *(one.value for one in lookups if isinstance(one, ast.Constant))}

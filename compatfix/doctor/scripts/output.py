@@ -45,7 +45,7 @@ def as_text(code: Code, findings: Findings, remarks: list[str]) -> None:
             show(title, colour="bold")
         for one in members:
             row = one.row
-            show(f"{_place(one)}: {row.name}, from {row.package} {row.since}. Today: {row.instead}.", 2, colour, 2)
+            show(f"{_place(one)}: {row.name}, since {row.package} {row.since}. Today: {row.instead}.", 2, colour, 2)
     print()
     for remark in remarks:
         show(f"Note: {remark}.", colour="yellow")

@@ -16,8 +16,8 @@ from compatfix.doctor.sources import conda, requirements
 from compatfix.doctor.sources.claims import Claim, package_named, unread
 from compatfix.doctor.sources.files import BadInput, File, read
 
-_MAX_COMMAND = 100_000  # characters
-_INSTALLS = r"\b(?:pip[\d.]*|conda|mamba|micromamba)\b[^\n]{0,200}?\b(?:install|create|uninstall)\b"
+_MAX_COMMAND, _MAX_IN_ALL = 20_000, 200_000  # characters
+_INSTALLS = r"\b(?:pip[\d.]*|conda|mamba|micromamba)[\s\"'][^\n#]{0,200}?\b(?:install|create|uninstall)\b"
 _PROGRAM = re.compile(r"(?:.*[/!%\[])?(?:(pip[\d.]*)|conda|mamba|micromamba),?")
 _ASSIGNMENT = re.compile(r"\s*(?:(?:ARG|ENV|export)\s|[A-Za-z_]\w*=)", re.IGNORECASE)
 _WITH_DEFAULT = re.compile(r"\$\{(\w+):?-([^}$]*)\}")
@@ -59,12 +59,17 @@ def _installed(file: File, lines: Iterable[tuple[str, str]]) -> list[Claim]:
     state: dict[str, list[Claim]] = {}
     variables: dict[str, str] = {}
     copied: dict[str, str] = {}  # a file's name in the image, and beside the Dockerfile
+    in_all = 0
     for where, line in lines:
         copies = line.lstrip().upper().startswith(("COPY ", "ADD "))
-        if not (copies or _ASSIGNMENT.match(line) or re.search(_INSTALLS, line)):
+        installs = re.search(_INSTALLS, line[:_MAX_COMMAND])
+        if not installs and not (len(line) < 1000 and (copies or _ASSIGNMENT.match(line))):
             continue
-        if len(line) > _MAX_COMMAND:
-            raise BadInput(f"{where}: the command is longer than {_MAX_COMMAND} characters")
+        in_all += len(line)
+        if len(line) > _MAX_COMMAND or in_all > _MAX_IN_ALL:
+            raise BadInput(
+                f"{where}: past the limit of {_MAX_COMMAND:,} characters a command, or {_MAX_IN_ALL:,} in all"
+            )
         line = _WITH_DEFAULT.sub(lambda found: variables.get(found[1], found[2]), line)
         for words in _commands(string.Template(line).safe_substitute(variables), where):
             if copies:
@@ -85,7 +90,7 @@ def _apply(state: dict[str, list[Claim]], asked: list[Claim], upgrades: bool) ->
         now = [one for one in asked if one.package == package]
         before = [one for one in state.get(package, ()) if not one.absent and not one.guess]
         moves = any(one.version or one.absent or (not one.guess and (one.hidden or upgrades)) for one in now)
-        pins = [one.version for one in before if one.version]
+        pins = [one.version for one in before if one.version][:1]
         fits = all(SpecifierSet(one.specifier).contains(pin, prereleases=True) for one in now for pin in pins)
         if before and all(one.constraint for one in now):
             continue

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from compatfix.errors import CompatfixError
 
-MAX_BYTES = 16 * 2**20
+MAX_BYTES, MAX_LINES = 16 * 2**20, 250_000
 
 _INVISIBLE = {0xA0: " ", 0x200B: None, 0xFEFF: None}  # from a web page, and from files that were joined
 
@@ -47,6 +47,12 @@ class File(NamedTuple):
     def has(self, pattern: str) -> bool:
         """Whether a line starts with the pattern."""
         return bool(re.search(f"^(?:{pattern})", self.text, re.MULTILINE))
+
+    def within_line_limit(self) -> File:
+        """The file, unless it is too long to be read line by line."""
+        if self.text.count("\n") > MAX_LINES:
+            raise BadInput(f"{self.name} has more than the limit of {MAX_LINES:,} lines")
+        return self
 
     def beside(self, path: str) -> str:
         """A path that the file names."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from compatfix.doctor.sources import commands, conda, documents, locks, projects, reports, requirements, setuptools
@@ -27,12 +28,16 @@ _FOREIGN = {
     ".pdf": "a PDF file",
     ".rtf": "an RTF document",
 }
+_FROM_PASTING = re.compile(r"\x1b\[[\d;]{0,20}[mK]|^```\w*$", re.MULTILINE)  # colours, and Markdown's fences
 _TOML_TABLE = r"[ \t]*\[(\[ *packages? *\]|project\b|tool\.|build-system|dependency-groups|packages\]|dependencies\])"
 
 
 def claims(file: File) -> Iterable[Claim]:
     """What the file says about versions."""
     suffix = os.path.splitext(file.base)[1]
+    file = file.within_line_limit()._replace(text=_FROM_PASTING.sub("", file.text))
+    if suffix == ".md" and reports.recognises(file):  # it can quote a file of any other format
+        return reports.claims(file)
     if kind := _FOREIGN.get(file.base) or _FOREIGN.get(suffix):
         raise _another_kind(file, kind)
     if suffix in (".json", ".ipynb") or "".join(file.text[:200].split()).startswith(('{"', '[{"', "{}")):

@@ -25,7 +25,7 @@ _ROW = re.compile(_START + _NAME + _VALUE, re.IGNORECASE)
 _PROSE = re.compile(r"(?<![\w/.-])" + _NAME + _VALUE, re.IGNORECASE)
 _SHOWN = re.compile(rf"^{_START}Name: +{_NAME} *\n{_START}Version: +(?P<value>\S+)", re.IGNORECASE | re.MULTILINE)
 _SIGNS = (
-    rf"(?i:{_START}\w+[`*]* version( ?\([^)\n]{{0,40}}\))?[*]*:|#* *Framework versions)",
+    rf"(?i:{_START}\w+[`*]* version( ?\([^)\n]{{0,40}}\))?[*]*:|(##+ *)?Framework versions)",
     rf"{_START}(Package +Version\b|Name: +\S+ *\n{_START}Version:)|\[(pip3?|conda)\] |@EXPLICIT",
     r"# (packages in environment|Name +Version)|[\w.-]+=\d[\w.]*=\w",
     rf"(?i:{_START}{_NAME}:? +v?\d+\.\d)",  # a list that was filtered, or typed

@@ -12,7 +12,7 @@ from compatfix.core.versions import parse
 from compatfix.doctor.sources.claims import CHECKOUT, Claim, of_specifier, package_named
 from compatfix.doctor.sources.files import BadInput, File, read
 
-_MAX_DEPTH, _MAX_LINE = 50, 100_000
+_MAX_DEPTH, _MAX_LINE, _MAX_LISTED = 50, 100_000, 5_000
 _COMMENT = re.compile(r"(^|\s)#.*")
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-zA-Z])[\s=]*(.*)")
@@ -25,7 +25,7 @@ _LINE_OPTIONS = re.compile(r"\s(--[a-z]|-[Cfi]\s).*")
 _TOOL_REMARK = re.compile(r"(WARNING|DEPRECATION|warning): |\[notice\] |Using Python \d")
 _NAME = re.compile(r"[A-Za-z][\w.-]{0,40}(?=\s*[=<>~!\[@])")
 # Also what pip freeze prints for a system package with a version from before the standard.
-_PLAIN = re.compile(r"([\w.-]+)([=!<>~]=\d[\w.+~:*-]*)?")
+_PLAIN = re.compile(r"([\w.-]+)( ?([=!<>~]=|[<>]) ?\d[\w.+~:*-]*(, ?([=!<>~]=|[<>]) ?\d[\w.*]*){0,9})?")
 _EDITABLE_REMARK = re.compile(r"\s*#+ Editable [^(]{0,80}\(([\w.-]+)==([^)\s]+)\)")
 _REVISION = re.compile(r"(://[^/]*/[^@]*)@.*")
 _LOCATION = re.compile(r"[\w+.-]+://|git\+|file:|[./~\\$]|[A-Za-z]:[\\/]|[\w.-]+[/\\]|[^\s@]+\.(whl|zip|tar\.gz)\b")
@@ -38,7 +38,10 @@ def claims(file: File) -> Iterator[Claim]:
 
 def of_strings(file: File, lines: Iterable[str], optional: bool = False) -> Iterator[Claim]:
     """For requirements that a file of another format holds."""
-    for line in dict.fromkeys(lines):
+    distinct = dict.fromkeys(lines)
+    if len(distinct) > _MAX_LISTED:
+        raise BadInput(f"{file.name} lists more than the limit of {_MAX_LISTED:,} requirements")
+    for line in distinct:
         if not _is_foreign(line.strip()):
             where = file.place_of(line)
             for claim in _of_line(file, _COMMENT.sub("", line).strip(), where, (), False, set()):
@@ -57,7 +60,7 @@ def editables(file: File) -> dict[str, Claim]:
 
 def _logical_lines(file: File) -> Iterator[tuple[str, str]]:
     start, parts = 0, []
-    for number, line in enumerate([*file.lines, ""], 1):
+    for number, line in enumerate([*file.within_line_limit().lines, ""], 1):
         start = start or number
         line = "" if line.lstrip().startswith("#") else line.rstrip()
         parts.append(line.removesuffix("\\"))
