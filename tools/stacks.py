@@ -197,7 +197,6 @@ ENVIRONMENTS = [
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
     _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
     _env("py314-newest", _NEWEST, f"{PROBES} tests/stack/test_fail_safe.py tests/stack/test_lifecycle.py"),
-    _env("py314-newest", _NEWEST, f"{PROBES} tests/stack/test_fail_safe.py"),
     Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
     Environment("py314-core", (), CORE),
 ]
