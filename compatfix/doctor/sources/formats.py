@@ -28,7 +28,7 @@ _FOREIGN = {
     ".pdf": "a PDF file",
     ".rtf": "an RTF document",
 }
-_FROM_PASTING = re.compile(r"\x1b\[[\d;]{0,20}[mK]|^```\w*$", re.MULTILINE)  # colours, and Markdown's fences
+_FROM_PASTING = re.compile(r"\x1b\[[\d;]{0,20}[mK]|```\w*$", re.MULTILINE)  # colours, and Markdown's fences
 _TOML_TABLE = r"[ \t]*\[(\[ *packages? *\]|project\b|tool\.|build-system|dependency-groups|packages\]|dependencies\])"
 
 

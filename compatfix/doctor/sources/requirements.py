@@ -136,13 +136,13 @@ def of_requirement(line: str, where: str, editable: bool = False) -> Claim | Non
     if _LOCATION.match(line):
         return _located(line, where)
     name = _NAME.match(line)
+    if name and re.search(r"\$[{(\w]|\{\w", line.partition("@")[0]):
+        package = package_named(name[0])
+        return Claim(package, where, hidden="left to a variable that is not set") if package else None
     try:
         requirement = Requirement(line)
         applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
     except (InvalidRequirement, ValueError, RecursionError) as error:
-        if name and re.search(r"\$[{(\w]|\{\w", line):
-            package = package_named(name[0])
-            return Claim(package, where, hidden="left to a variable that is not set") if package else None
         # The line itself is not shown: a mistyped one can hold a password that no pattern would find.
         about = f" for {name[0]}" if name else ""
         raise BadInput(f"{where}: not a valid requirement{about}; expected a form like name==1.2.3") from error
