@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
-from compatfix.core import catalogue
 from compatfix.core.record import SERVICE, SEVERITIES, Fix
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span, Stack, Unpinned, caveats, parse, release
+from compatfix.doctor import records
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,21 @@ class Diagnosis:
 
 def diagnose(stack: Stack) -> list[Diagnosis]:
     """Every fix, worst first."""
-    excluded = catalogue.excluded_by_environment()
-    found = [_diagnose(fix, stack, excluded) for fix in catalogue.FIXES if fix.kind != SERVICE]
+    excluded = _turned_off(stack)
+    found = [_diagnose(fix, stack, excluded) for fix in records.FIXES if fix.kind != SERVICE]
     return sorted(found, key=lambda one: list(SEVERITIES).index(one.fix.severity))
+
+
+def _turned_off(stack: Stack) -> dict[str, str]:
+    """For each fix that a variable turns off, or that requires such a one, the reason."""
+    if not any(name.startswith("COMPATFIX_") for name in os.environ):
+        return {}
+    from compatfix.core import catalogue
+
+    excluded = catalogue.excluded_by_environment()
+    needed = {one for one in excluded if catalogue.BY_ID[one].affected(stack) is not False}
+    causes = {fix_id: sorted(needed & catalogue.with_requirements([fix_id])) for fix_id in catalogue.BY_ID}
+    return {fix_id: f"{off[0]} is excluded {excluded[off[0]]}." for fix_id, off in causes.items() if off}
 
 
 def unsupported(stack: Stack) -> list[str]:
@@ -57,15 +70,14 @@ def _diagnose(fix: Fix, stack: Stack, excluded: dict[str, str]) -> Diagnosis:
         elsewhere = "torch_xla" in fix.packages and fix.affected({**stack, "torch_xla": "2"})
         note = "It does not concern this machine: torch_xla is not installed." if elsewhere else ""
         return Diagnosis(fix, False, False, note, {}, {})
-    needed = [catalogue.BY_ID[one] for one in sorted(catalogue.with_requirements([fix.id]))]
-    off = [one.id for one in needed if one.id in excluded and one.affected(stack) is not False]
+    off = excluded.get(fix.id)
     notes = [f"Note: {remark}." for remark in caveats({name: stack.get(name) for name in fix.packages})]
     if present is None:
         notes.insert(0, _doubt(fix, stack))
     if not fix.mends(stack):
         notes.insert(0, fix.advice)
     elif off:
-        notes.insert(0, f"{off[0]} is excluded {excluded[off[0]]}.")
+        notes.insert(0, off)
     mends = fix.mends(stack) and fix.affected(stack) is not False  # apply() keeps to the range
     ways_out = {name: _without(fix, stack, name) for name in fix.packages}
     later, nearest = ({name: found[which] for name, found in ways_out.items() if found[which]} for which in (0, 1))

@@ -3,24 +3,31 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from compatfix.core import catalogue, versions
 from compatfix.core.record import SERVICE, SEVERITIES
-from compatfix.doctor import verification
+from compatfix.doctor import records, verification
+from compatfix.doctor.sources import environment
+from tools import record_file
 
 SEED = {"transformers": "4.46.0", "accelerate": "1.0.1", "torch": "2.5.0+cu121"}
 
 
 @pytest.fixture
 def installed(monkeypatch):
-    return lambda **stack: monkeypatch.setattr(versions, "from_metadata", stack.get)
+    def install(**stack):
+        found = {name: stack.get(name) for name in versions.PACKAGES}
+        monkeypatch.setattr(environment, "read_stack", lambda: (found, []))
+
+    return install
 
 
 def test_a_matter_of_choice_is_reported_but_never_fails(command, installed, monkeypatch):
     choice = catalogue.BY_ID["eval-loss-batches"]
-    monkeypatch.setattr(catalogue, "FIXES", (choice,))
+    monkeypatch.setattr(records, "FIXES", (choice,))
     installed(**SEED)
     status, out, _ = command("doctor", "--strict", "--all")
     words = " ".join(out.split())
@@ -142,7 +149,7 @@ def test_the_default_is_one_line_a_fault_and_one_recommendation(command, install
 
 
 def test_a_deliberate_removal_is_not_called_unfixed(command, installed, monkeypatch):
-    monkeypatch.setattr(catalogue, "FIXES", (catalogue.BY_ID["old-trainer-arguments"],))
+    monkeypatch.setattr(records, "FIXES", (catalogue.BY_ID["old-trainer-arguments"],))
     installed(transformers="5.3.0")
     out = command("doctor", "--all")[1]
     assert "on purpose" in out and "Not fixed upstream" not in out and "Nearest release" not in out
@@ -242,3 +249,15 @@ def test_explain_a_traceback_on_standard_input(command, monkeypatch):
 def test_explain_does_not_guess(command):
     status, out, errors = command("explain", "ValueError: could not convert string to float")
     assert (status, out) == (2, "") and "no known fault" in errors
+
+
+def test_doctors_records_are_the_catalogues():
+    assert record_file.FILE.read_text() == record_file.text(), "run: python -m tools.fix_table"
+    read, made = ([(replace(fix, hooks=()), bool(fix.hooks)) for fix in one.FIXES] for one in (records, catalogue))
+    assert read == made
+
+
+def test_doctor_loads_no_patch_and_no_parser():
+    script = "import sys; from compatfix import cli; cli.main(['doctor']); sys.exit(' '.join(sys.modules))"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
+    assert "compatfix.doctor.output" in loaded and not {"wrapt", "yaml", "torch", "compatfix.fixes"} & {*loaded}

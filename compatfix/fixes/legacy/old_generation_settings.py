@@ -89,6 +89,7 @@ FIX = Fix(
     remedy="They are passed on to the generation config where transformers 4 did so.",
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),
     affects=({"transformers": Span("5.0.0")},),
+    bites_if="old-code",
     hooks=(
         Hook("transformers.modeling_utils", _patch_saving),
         Hook("transformers.generation.utils", _patch_generating),
