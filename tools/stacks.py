@@ -28,6 +28,7 @@ class Environment(NamedTuple):
     name: str
     deps: tuple[str, ...]
     tests: str
+    alone: str = ""  # a package to install without its requirements, most of which its tests do not need
 
 
 class Pins(NamedTuple):
@@ -151,10 +152,14 @@ def _merged(stacks: list[Pins]) -> list[Pins]:
 
 BOUNDARIES = _merged(_BOUNDARIES)
 
-SUITE, PROBES, CORE = "tests/stack", "tests/stack/test_probes.py", "tests/core"
-_ADAPTERS, _OLD_TRL = "tests/stack/test_adapters.py", "tests/stack/test_old_trl.py"
-_WITH_TRL = f"{PROBES} tests/stack/test_trl.py {_ADAPTERS}"
-_WITH_XLA = f"{PROBES} tests/stack/test_xla.py"
+
+def _files(names: str) -> str:
+    return " ".join(f"tests/stack/test_{name}.py" for name in names.split())
+
+
+SUITE, PROBES, CORE = "tests/stack", _files("probes"), "tests/core"
+_OLD_TRL = _files("old_trl")
+_WITH_TRL, _WITH_XLA = _files("probes trl adapters"), _files("probes xla")
 
 
 def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[str, ...] = (TORCH,)) -> Environment:
@@ -166,26 +171,31 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
+_FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
-    _env("hf4460-suite", "4.46.0", SUITE, "torch==2.5.0 setuptools"),
     _env("newest-suite", _NEWEST, SUITE, "tensorboard"),
-    _env("hf4402-suite", "4.40.2", SUITE, "accelerate==0.30.1"),
-    _env("hf4513-suite", "4.51.3", SUITE),
-    _env("hf530-suite", "5.3.0", SUITE),
-    _env("hf4576-suite", "4.57.6", SUITE),
-    _env("hf4452-probes", "4.45.2", PROBES),
+    _env("hf4460-suite", "4.46.0", SUITE, "torch==2.5.0 setuptools"),
+    # Between those two, each release gets the tests of what it does in its own way.
+    _env(
+        "hf4402", "4.40.2", _files("probes accumulation ownership ranks watch old_code old_names"), "accelerate==0.30.1"
+    ),
+    _env("hf4513", "4.51.3", _files("probes accumulation ownership resume old_code")),
+    _env("hf4576", "4.57.6", _files("probes engines resume models data old_names"), "liger-kernel==0.6.4"),
+    _env("hf530", "5.3.0", _files("probes accumulation ownership users_losses models resume")),
+    _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
+    _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
     _env("hf4462-probes", "4.46.2", PROBES),
-    _env("hf4463-probes", "4.46.3", PROBES),
     _env("hf4470-probes", "4.47.0", PROBES),
-    _env("hf4482-probes", "4.48.2", f"{PROBES} tests/stack/test_models.py"),
+    _env("hf4482-probes", "4.48.2", _files("probes models")),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
-    _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 {_TRL_OF_2024}"),
+    _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}"),
     _env("trlnewest", _NEWEST, f"{_WITH_TRL} {_OLD_TRL}", _TRL_NEWEST),
-    _env("trl0191", "4.53.3", f"{_ADAPTERS} {_OLD_TRL}", "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env("trl0191", "4.53.3", _files("adapters old_trl doctor_runs"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),
+    _env("llamafactory", "5.3.0", _files("frameworks"), _FOR_LLAMA_FACTORY)._replace(alone="llamafactory==0.9.5"),
     _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),
     _env("xla4393", "4.39.3", _WITH_XLA, "accelerate==0.29.2", _XLA),
     _env("xlagood", "4.41.2", _WITH_XLA, "accelerate==0.30.1", _XLA),
@@ -197,7 +207,7 @@ ENVIRONMENTS = [
     _env("clashloader-probes", "4.39.3", PROBES, "accelerate==1.0.1"),
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
     _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
-    _env("py314-newest", _NEWEST, f"{PROBES} tests/stack/test_fail_safe.py tests/stack/test_lifecycle.py"),
+    _env("py314-newest", _NEWEST, _files("probes fail_safe")),
     Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
     Environment("py314-core", (), CORE),
 ]

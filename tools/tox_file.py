@@ -16,6 +16,7 @@ def _section(environment: Environment) -> list[str]:
         f"[testenv:{environment.name}]",
         "deps =",
         *(f"    {one}" for one in ("{[testenv]deps}", *environment.deps)),
+        *[f"commands_pre = python -m pip install --quiet --no-deps {environment.alone}"] * bool(environment.alone),
         f"commands = pytest -q {environment.tests} {{posargs}}",
     ]
 
