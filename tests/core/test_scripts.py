@@ -131,6 +131,20 @@ def test_what_is_the_users_own_or_guarded_is_no_blocker(check, code):
     assert check(code) == (0, [])
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        "try:\n  {}\nexcept ImportError:\n  print('pip install transformers')\n  sys.exit(1)",
+        "try:\n  {}\nexcept KeyError:\n  pass",
+        "if data_args.version_2_with_negative:\n  {}",
+        "if do_conversion:\n  {}",
+        "if hasattr(args, 'lm'):\n  {}",
+    ],
+)
+def test_what_only_looks_like_a_guard_hides_nothing(check, around):
+    assert check(around.format("from transformers import AutoModelWithLMHead"))[0] == 1
+
+
 def test_a_notebook(check):
     cells = ("!pip install \\\n  trl\n%time import os\nfrom transformers import AdamW", "%%bash\nls -l $(pwd)", "a b")
     _, (blocker,) = check({"train.ipynb": notebook("files = !ls", *cells)})

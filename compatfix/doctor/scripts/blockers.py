@@ -18,8 +18,10 @@ from compatfix.legacy import lookup, renames
 from compatfix.legacy.lookup import Vanished
 from compatfix.legacy.names import history
 
-_CAUGHT = re.compile(r"Error|Exception")
-_ASKS_THE_RELEASE = re.compile(r"(?i)version|hasattr|signature|find_spec|__dataclass_fields__|TYPE_CHECKING")
+_CAUGHT = re.compile(r"'((Import|ModuleNotFound|Attribute|Type|Value|Runtime)Error|(Base)?Exception)'")
+_EXITS = ("exit", "quit", "sys.exit", "os._exit")
+_OPTIONS = re.compile(r"(?i)(args|config|cfg|opts?|options|flags|hparams)$")
+_ASKS_THE_RELEASE = re.compile(r"(?i)(?<!con)(?<!in)version|signature|find_spec|__dataclass_fields__|TYPE_CHECKING")
 # How many arguments Trainer passes by position, `self` among them. An override may call those what it likes.
 _BY_POSITION = {"training_step": 4, "log": 3, "get_batch_samples": 4, "_get_train_sampler": 2, "create_optimizer": 2}
 _GENERATION = {"num_beams", "max_length", "min_length", "length_penalty", "early_stopping", "no_repeat_ngram_size"}
@@ -79,19 +81,33 @@ def find(code: Code, stack: Stack) -> Findings:
     return Findings(blockers, passed, imported, [name for name in assumed if name in imported])
 
 
-def _guarded_parts(node: ast.AST) -> list[ast.AST]:
+def _guarded_parts(node: ast.AST, names: Names) -> list[ast.AST]:
     if isinstance(node, ast.Try):
         # A handler that ends the program, as one around a whole script does, offers no other way.
         caught = [one for one in node.handlers if one.type is None or _CAUGHT.search(ast.dump(one.type))]
         imports = [one for one in node.body if isinstance(one, (ast.Import, ast.ImportFrom))]
         specific = any(re.search("TypeError|AttributeError", ast.dump(one.type)) for one in caught if one.type)
-        if any(not isinstance(one.body[-1], ast.Raise) for one in caught) and (imports or specific):
+        if any(not _ends_the_program(one.body[-1]) for one in caught) and (imports or specific):
             return [*(node.body if specific else imports), *node.handlers]
-    elif isinstance(node, (ast.If, ast.IfExp)):
-        words = (getattr(one, "id", None) or getattr(one, "attr", "") for one in ast.walk(node.test))
-        if any(_ASKS_THE_RELEASE.search(word) for word in words):
-            return list(ast.iter_child_nodes(node))
+    elif isinstance(node, (ast.If, ast.IfExp)) and any(_asks_the_release(one, names) for one in ast.walk(node.test)):
+        return list(ast.iter_child_nodes(node))
     return []
+
+
+def _ends_the_program(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(statement, ast.Raise) or (isinstance(call, ast.Call) and dotted(call.func) in _EXITS)
+
+
+def _asks_the_release(node: ast.AST, names: Names) -> bool:
+    """An option of the script's own, such as `args.model_version`, does not."""
+    if isinstance(node, ast.Call) and dotted(node.func) == "hasattr" and node.args:
+        asked = node.args[0]
+        upstream = names.upstream_path(asked) or names.instance_of(asked)
+        return bool(upstream) or not _OPTIONS.search(dotted(asked))
+    word = getattr(node, "id", None) or getattr(node, "attr", "")
+    of_options = isinstance(node, ast.Attribute) and _OPTIONS.search(dotted(node.value)) and not word.startswith("__")
+    return bool(_ASKS_THE_RELEASE.search(word)) and not of_options
 
 
 class _Reader:
@@ -108,7 +124,7 @@ class _Reader:
             if isinstance(node, ast.ClassDef):
                 within = self.names.derived(node)
             yield from ((row, line, guarded) for row, line in self._of(node, within) if row)
-            parts = _guarded_parts(node)
+            parts = _guarded_parts(node, self.names)
             waiting += [(child, within, guarded or child in parts) for child in ast.iter_child_nodes(node)][::-1]
 
     def _of(self, node: ast.AST, within: Class | None) -> _Found:
