@@ -151,6 +151,13 @@ def test_a_notebook(check):
     assert (blocker["name"], blocker["cell"], blocker["line"]) == ("AdamW", 2, 4)
 
 
+@pytest.mark.parametrize("cell", ["  {}\n  x = 1", "!ls\n{}\nprint('%d'\n  % 3)"])
+def test_a_cell_that_ipython_runs_is_read(check, cell):
+    assert (
+        check({"train.ipynb": notebook("x = 1", cell.format("from transformers import AutoModelWithLMHead"))})[0] == 1
+    )
+
+
 def test_a_folder_is_followed_across_files_but_not_into_an_environment(check):
     files = {
         "config.json": '{"model_type": "mine"}',

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,7 +19,7 @@ MAX_ENTRIES = 200_000
 _SUFFIXES = (".py", ".ipynb")
 _NOT_SOURCE = {"site-packages", "node_modules", "__pycache__", "wandb"}
 _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-_MAGIC = re.compile(r"(\s*)(?:(?:[\w, ]+=\s*)?[!%](?!=)|\?|[\w.]+\?+\s*$|(?:pip|cd|ls|conda) [\w./~-])")
+_MAGIC = re.compile(r"(\s*)(?:(?:[\w, ]+=\s*)?(?:!(?!=)|%(?=[%a-zA-Z]))|\?|[\w.]+\?+\s*$|(?:pip|cd|ls|conda) [\w./~-])")
 _AROUND_PYTHON = re.compile(r"^(\s*)%time ")
 _PYTHON_CELLS = ("%%time", "%%capture", "%%prun", "%%writefile", "%%file", "%%python")
 
@@ -88,7 +89,7 @@ def _pieces(path: str, unread: list[str]) -> Iterator[Piece]:
     for number, text in cells:
         if not text.lstrip().startswith("%%") or text.lstrip().startswith(_PYTHON_CELLS):
             try:
-                yield _parsed(File(f"{file.name}, cell {number}", text))._replace(cell=number)
+                yield _parsed(File(f"{file.name}, cell {number}", textwrap.dedent(text)))._replace(cell=number)
             except BadInput as error:
                 unread.append(str(error))
 
