@@ -45,6 +45,7 @@ def breach(steps: list[StepSample]) -> str | None:
         if graded.isdisjoint(call.tensors):
             starved.append(call)
             continue
+        starved = [one for one in starved if _may_feed(one, call)]
         if call.cut and len(starved) >= (_MORE_THAN_A_POOLER if anything_before else 1):
             names = [name for one in starved for name in one.tensors]
             return (
@@ -55,3 +56,9 @@ def breach(steps: list[StepSample]) -> str | None:
             )
         starved, anything_before = [], True
     return None
+
+
+def _may_feed(earlier: Call, later: Call) -> bool:
+    """Not a pooler, which runs whether or not it is read. Nor a module around the later one, which is still running."""
+    path, inner = (call.tensors[0].split(".")[:-1] for call in (earlier, later))
+    return "pooler" not in path and inner[: len(path)] != path

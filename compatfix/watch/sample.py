@@ -86,6 +86,12 @@ def after_step(sample: StepSample, weights: dict[str, Tensor]) -> None:
             del sample.values[name]
 
 
+def differ(readings: Iterable[Tensor | None]) -> bool:
+    """Whether these samples of one tensor show a change."""
+    taken = [one for one in readings if one is not None]
+    return any(not torch.equal(taken[0], one) for one in taken[1:])
+
+
 def _spread(names: Sequence[str], most: int) -> Sequence[str]:
     return names if len(names) <= most else [names[place * len(names) // most] for place in range(most)]
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import torch
-
-from compatfix.watch.sample import StepSample, listed
+from compatfix.watch.sample import StepSample, differ, listed
 
 
 def breach(steps: list[StepSample]) -> str | None:
     """The warning, unless something else moves those tensors, as a second optimizer would."""
     last = steps[-1]
     names = [name for name in last.unheld if all(name in step.unheld for step in steps)]
-    sampled = [step.values[name] for step in steps for name in names if name in step.values]
-    if not sampled or any(one.after is not None and not torch.equal(one.before, one.after) for one in sampled):
+    sampled = [[step.values[name] for step in steps if name in step.values] for name in names]
+    if not any(sampled) or any(differ(end for one in each for end in (one.before, one.after)) for each in sampled):
         return None
     cause = "They were added or unfrozen after the optimizer was made, or left out of it"
     if last.orphans:

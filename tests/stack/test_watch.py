@@ -117,6 +117,34 @@ def unused_pooler():
     return run(model)
 
 
+def frozen_encoder_with_an_unused_pooler():
+    model = models.bert("ForTokenClassification", num_labels=data.WORDS).requires_grad_(False)
+    model.classifier.requires_grad_()
+    model.bert.pooler = models.bert("Model").pooler
+    return run(model)
+
+
+def unused_tensor_around_frozen_layers():
+    """As Wav2Vec2's `masked_spec_embed` is, without SpecAugment."""
+    model = models.llama()
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.mask = torch.nn.Parameter(torch.zeros(16))
+    return run(model)
+
+
+def second_optimizer():
+    model = models.llama()
+    first, second = torch.optim.AdamW(model.model.parameters()), torch.optim.AdamW(model.lm_head.parameters())
+
+    class Steps(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            second.step()
+            return loss
+
+    return run(model, cls=Steps, parts={"optimizers": (first, None)})
+
+
 class Overflows(transformers.Trainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
@@ -136,6 +164,9 @@ HEALTHY = {
     "unused experts": lambda: run(models.mixtral(num_local_experts=32, num_experts_per_tok=1)),
     "an unused pooler": unused_pooler,
     "a frozen body": frozen_body,
+    "a frozen encoder with an unused pooler": frozen_encoder_with_an_unused_pooler,
+    "an unused tensor around frozen layers": unused_tensor_around_frozen_layers,
+    "a second optimizer": second_optimizer,
     "a zero matrix": zero_matrix,
     "tied weights": lambda: run(models.gpt2()),
     "skipped first steps": skipped_first_steps,
