@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from compatfix.runtime.protocols import Module
-from compatfix.watch.sample import Call, StepSample, listed
+from compatfix.watch.sample import Call, StepSample, differ, listed
 
 _MORE_THAN_A_POOLER = 3  # modules
 
@@ -30,7 +30,8 @@ def tracing(model: Module, calls: list[Call]) -> Iterator[None]:
     def entering(module: Module, args: tuple[Any, ...]) -> None:
         if tensors := waiting.pop(id(module), None):
             floating = [one for one in args if isinstance(one, torch.Tensor) and one.is_floating_point()]
-            calls.append(Call(tensors, bool(floating) and not any(one.requires_grad for one in floating)))
+            carries = any(one.requires_grad for one in floating)
+            calls.append(Call(tensors, bool(floating) and not carries, carries and not torch.is_grad_enabled()))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(entering):
         yield
@@ -39,9 +40,40 @@ def tracing(model: Module, calls: list[Call]) -> Iterator[None]:
 def breach(steps: list[StepSample]) -> str | None:
     """The warning, for layers that got no gradient in any step."""
     graded = set().union(*(step.with_gradient for step in steps))
+    if not graded:
+        return _none_at_all(steps)
+    return _behind_a_cut(steps[0].calls, graded) or _under_no_grad(steps[0].calls, graded)
+
+
+def _none_at_all(steps: list[StepSample]) -> str | None:
+    """Unless the weights move anyway, as with an optimizer that steps in the backward pass or needs no gradient."""
+    names, optimizer = list(steps[0].idle), steps[0].optimizer
+    if len(steps) < 2 or not names or not optimizer.startswith("torch.optim."):
+        return None
+    if any(differ(step.idle.get(name) for step in steps) for name in names):
+        return None
+    return (
+        f"the trainable tensors have no gradient when the optimizer steps, and do not change: {listed(names)}. The "
+        "loss is cut off from the model, or the gradient is cleared too early. Return the loss as it was computed, "
+        "without `detach()`, `item()`, `argmax` or a new `torch.tensor`, and take `zero_grad()` out of training_step."
+    )
+
+
+def _under_no_grad(calls: list[Call], graded: set[str]) -> str | None:
+    """A branch beside a residual connection. Checkpointing runs under `no_grad` too, but gets its gradient."""
+    names = [name for call in calls if call.under_no_grad and graded.isdisjoint(call.tensors) for name in call.tensors]
+    if not names:
+        return None
+    return (
+        f"{len(names)} trainable tensors run under `no_grad` in the middle of the model, and get no gradient: "
+        f"{listed(names)}. Remove the `no_grad` there. If it is meant, freeze them with `requires_grad_(False)`."
+    )
+
+
+def _behind_a_cut(calls: list[Call], graded: set[str]) -> str | None:
     starved: list[Call] = []
     anything_before = False
-    for call in steps[0].calls:
+    for call in calls:
         if graded.isdisjoint(call.tensors):
             starved.append(call)
             continue

@@ -18,6 +18,7 @@ class Call(NamedTuple):
 
     tensors: tuple[str, ...]
     cut: bool
+    under_no_grad: bool = False  # although an input carried one
 
 
 @dataclass
@@ -37,6 +38,7 @@ class StepSample:
     with_gradient: set[str] = field(default_factory=set)
     calls: list[Call] = field(default_factory=list)  # of one micro-batch, in order
     values: dict[str, Values] = field(default_factory=dict)
+    idle: dict[str, Tensor] = field(default_factory=dict)  # some trainable tensors' values, if none has a gradient
     unheld: list[str] = field(default_factory=list)  # have a gradient, and are not in the optimizer
     orphans: int = 0  # in the optimizer, and not in the model
     optimizer: str = ""  # the module and name of its class
@@ -66,6 +68,9 @@ def before_step(sample: StepSample, weights: dict[str, Tensor], optimizer: Any) 
         optimizer = optimizer.optimizer
     graded = [name for name, weight in weights.items() if weight.requires_grad and weight.grad is not None]
     sample.with_gradient = set(graded)
+    if not graded:
+        trainable = [name for name, weight in weights.items() if weight.requires_grad and _readable(weight)]
+        sample.idle = {name: on_host(weights[name]) for name in _spread(trainable, _TENSORS)}
     if groups := getattr(optimizer, "param_groups", None):
         held = {id(weight) for group in groups for weight in group["params"]}
         sample.unheld = [name for name in graded if id(weights[name]) not in held]

@@ -33,6 +33,18 @@ def cut_after_the_body():
     run(model)
 
 
+def branch_under_no_grad():
+    model = models.llama()
+    branch = model.model.layers[0].mlp
+    branch.forward = torch.no_grad()(branch.forward)
+    run(model)
+
+
+class CutsTheLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return torch.tensor(model(**inputs).loss.item(), requires_grad=True)
+
+
 class ClearsTheGradient(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, optimizer, **kwargs):
         optimizer.optimizer.register_step_pre_hook(lambda own, *_: own.zero_grad())
@@ -51,6 +63,8 @@ FAULTS = {
         "replaced or resized",
     ),
     "a detach": (cut_after_the_body, "no gradient", "embed_tokens"),
+    "a branch under no_grad": (branch_under_no_grad, "no gradient", "mlp.gate_proj"),
+    "a loss that is a new tensor": (partial(run, cls=CutsTheLoss), "no gradient", "embed_tokens"),
     "no label": (
         lambda: run(rows=data.tokens(16, prompt=data.WIDTH), gradient_accumulation_steps=2),
         "no label is scored",
@@ -145,6 +159,17 @@ def second_optimizer():
     return run(model, cls=Steps, parts={"optimizers": (first, None)})
 
 
+def steps_in_the_backward_pass():
+    def step(weight):
+        weight.data.add_(weight.grad, alpha=-0.1)
+        weight.grad = None
+
+    model = models.llama()
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(step)
+    return run(model)
+
+
 class Overflows(transformers.Trainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
@@ -167,6 +192,10 @@ HEALTHY = {
     "a frozen encoder with an unused pooler": frozen_encoder_with_an_unused_pooler,
     "an unused tensor around frozen layers": unused_tensor_around_frozen_layers,
     "a second optimizer": second_optimizer,
+    "steps in the backward pass": steps_in_the_backward_pass,
+    "reentrant checkpointing": partial(
+        run, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True}
+    ),
     "a zero matrix": zero_matrix,
     "tied weights": lambda: run(models.gpt2()),
     "skipped first steps": skipped_first_steps,
