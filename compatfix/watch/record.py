@@ -103,10 +103,18 @@ def _parts_in(checkpoint: Path) -> list[dict[str, Any]]:
 def saving(
     stock: Callable[..., Any], trainer: Trainer, /, output_dir: str | None = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Wraps `save_model`. The record comes first, since that may push the folder to the Hub."""
-    if run_record.is_wanted() and (folder := output_dir or trainer.args.output_dir):
+    """Wraps `save_model`. The record comes first if that may push the folder to the Hub.
+
+    Otherwise it comes last, and only into a folder: a `_save` of the user's own may make that itself, or write a file.
+    """
+    folder = output_dir or trainer.args.output_dir
+    wanted, first = run_record.is_wanted() and folder, trainer.args.push_to_hub
+    if wanted and first:
         write(trainer, Path(folder))
-    return stock(trainer, output_dir, *args, **kwargs)
+    result = stock(trainer, output_dir, *args, **kwargs)
+    if wanted and not first and os.path.isdir(folder):
+        write(trainer, Path(folder))
+    return result
 
 
 def write(trainer: Trainer, folder: Path) -> bool:

@@ -81,6 +81,15 @@ def test_a_failure_to_write_it_fails_no_save(tmp_path, said):
     assert len(said("could not be written")) == 1
 
 
+@pytest.mark.parametrize("save", [os.mkdir, lambda path: Path(path).write_bytes(b"weights")])
+def test_a_save_of_the_users_own_finds_its_path_free(save, tmp_path):
+    compatfix.apply(strict=True)
+    trainer = run(tmp_path, save_strategy="no", max_steps=1)
+    trainer._save = lambda output_dir, **options: save(output_dir)
+    trainer.save_model(str(tmp_path / "final"))
+    assert (tmp_path / "final" / "compatfix.json").exists() == (save is os.mkdir)
+
+
 def test_the_variable_turns_it_off(tmp_path):
     os.environ["COMPATFIX_RECORD"] = "0"
     compatfix.apply()
