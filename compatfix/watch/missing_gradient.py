@@ -22,6 +22,8 @@ _MORE_THAN_A_POOLER = 3  # modules
 def tracing(model: Module, calls: list[Call]) -> Iterator[None]:
     """Note the order in which the model's trainable modules first run. The hook is torch's, and not on the model."""
     waiting = {}
+    # Reentrant checkpointing runs every layer under no_grad, also one whose output nobody reads.
+    checkpoints = any(getattr(module, "gradient_checkpointing", None) is True for module in model.modules())
     for prefix, module in model.named_modules():
         own = [name for name, weight in module._parameters.items() if weight is not None and weight.requires_grad]
         if own:
@@ -31,7 +33,8 @@ def tracing(model: Module, calls: list[Call]) -> Iterator[None]:
         if tensors := waiting.pop(id(module), None):
             floating = [one for one in args if isinstance(one, torch.Tensor) and one.is_floating_point()]
             carries = any(one.requires_grad for one in floating)
-            calls.append(Call(tensors, bool(floating) and not carries, carries and not torch.is_grad_enabled()))
+            under_no_grad = carries and not checkpoints and not torch.is_grad_enabled()
+            calls.append(Call(tensors, bool(floating) and not carries, under_no_grad))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(entering):
         yield
@@ -60,7 +63,7 @@ def _none_at_all(steps: list[StepSample]) -> str | None:
 
 
 def _under_no_grad(calls: list[Call], graded: set[str]) -> str | None:
-    """A branch beside a residual connection. Checkpointing runs under `no_grad` too, but gets its gradient."""
+    """A branch beside a residual connection."""
     names = [name for call in calls if call.under_no_grad and graded.isdisjoint(call.tensors) for name in call.tensors]
     if not names:
         return None

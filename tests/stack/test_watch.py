@@ -170,6 +170,13 @@ def steps_in_the_backward_pass():
     return run(model)
 
 
+def unread_layer_under_checkpointing():
+    """As the last layer of Llava's vision tower is."""
+    model = models.llama(num_hidden_layers=2)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: inputs[0])
+    return run(model, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True})
+
+
 class Overflows(transformers.Trainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
@@ -193,9 +200,7 @@ HEALTHY = {
     "an unused tensor around frozen layers": unused_tensor_around_frozen_layers,
     "a second optimizer": second_optimizer,
     "steps in the backward pass": steps_in_the_backward_pass,
-    "reentrant checkpointing": partial(
-        run, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True}
-    ),
+    "an unread layer under reentrant checkpointing": unread_layer_under_checkpointing,
     "a zero matrix": zero_matrix,
     "tied weights": lambda: run(models.gpt2()),
     "skipped first steps": skipped_first_steps,
