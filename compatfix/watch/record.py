@@ -70,6 +70,8 @@ def start(run: runs.Run) -> None:
         earlier = _parts_in(Path(run.resumed_from))
     else:  # a second train() goes on from the first one's weights, unless the model is made anew
         earlier = before.record(trainer)["parts"] if before and not trainer.model_init else []
+        if earlier and earlier[-1]["first_step"] == earlier[-1]["last_step"] == 0:
+            earlier.pop()  # it took no step, as when auto_find_batch_size tries again
     history = process.histories[trainer] = History(earlier, process.latest, bool(run.resumed_from))
 
     def on_train_begin(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

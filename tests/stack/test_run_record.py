@@ -90,6 +90,18 @@ def test_a_save_of_the_users_own_finds_its_path_free(save, tmp_path):
     assert (tmp_path / "final" / "compatfix.json").exists() == (save is os.mkdir)
 
 
+def test_an_attempt_that_took_no_step_is_no_part(tmp_path):
+    def too_large(module, inputs):
+        if len(inputs[0]) > 2:
+            raise RuntimeError("CUDA out of memory.")
+
+    model = models.llama()
+    model.lm_head.register_forward_pre_hook(too_large)
+    compatfix.apply(strict=True)
+    run(tmp_path, model=model, per_device_train_batch_size=4, auto_find_batch_size=True, max_steps=2)
+    assert [part["last_step"] for part in record_in(tmp_path)["parts"]] == [2]
+
+
 def test_the_variable_turns_it_off(tmp_path):
     os.environ["COMPATFIX_RECORD"] = "0"
     compatfix.apply()
