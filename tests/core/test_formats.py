@@ -269,3 +269,15 @@ def test_a_file_of_another_kind_is_named(command, tmp_path, name, content, kind)
     (tmp_path / name).write_text(content)
     status, out, errors = command("doctor", "-r", tmp_path / name)
     assert (status, out) == (2, "") and f"this is {kind}" in errors
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        'os.system("pip install peft==0.13.2")',
+        'subprocess.check_call([sys.executable, "-m", "pip", "install", "peft[test]==0.13.2"])',
+        'subprocess.run(["pip", "install", "peft==0.13.2"], check=True)',
+    ],
+)
+def test_pip_called_from_python(audit, call):
+    assert audit(notebook("!pip install transformers", call), "a.ipynb")["packages"]["peft"] == "0.13.2"

@@ -18,7 +18,7 @@ from compatfix.doctor.sources.files import BadInput, File, read
 
 _MAX_COMMAND, _MAX_IN_ALL = 20_000, 200_000  # characters
 _INSTALLS = r"\b(?:pip[\d.]*|conda|mamba|micromamba)[\s\"'][^\n#]{0,200}?\b(?:install|create|uninstall)\b"
-_PROGRAM = re.compile(r"(?:.*[/!%\[])?(?:(pip[\d.]*)|conda|mamba|micromamba),?")
+_PROGRAM = re.compile(r"(?:.*[/!%\[(])?(?:(pip[\d.]*)|conda|mamba|micromamba),?")
 _ASSIGNMENT = re.compile(r"\s*(?:(?:ARG|ENV|export)\s|[A-Za-z_]\w*=)", re.IGNORECASE)
 _WITH_DEFAULT = re.compile(r"\$\{(\w+):?-([^}$]*)\}")
 _FILES = {"-r": False, "--requirement": False, "-c": True, "--constraint": True}  # whether it only constrains
@@ -117,8 +117,7 @@ def _commands(line: str, where: str) -> Iterator[list[str]]:
 
 
 def _of_command(file: File, words: list[str], where: str, copied: dict[str, str]) -> Iterator[Claim]:
-    if "[" in "".join(word[:1] for word in words[:2]):  # a Dockerfile's RUN ["pip", "install", ...]
-        words = [word.removesuffix("," if word is not words[-1] else "]") for word in words]
+    words = list(map(_bare, words))
     start = next((place for place, word in enumerate(words) if _PROGRAM.fullmatch(word)), len(words))
     verb = next((one for one in words[start:] if one in ("install", "create", "uninstall")), None)
     if verb is None or "echo" in words[:start]:
@@ -138,6 +137,15 @@ def _of_command(file: File, words: list[str], where: str, copied: dict[str, str]
             yield from [Claim(package, where, absent=True)] if (package := package_named(word, not is_pip)) else []
         elif not word.startswith("-") and (claim := _of_word(word, where, is_pip)):
             yield claim
+
+
+def _bare(word: str) -> str:
+    """Less what a list or a call puts after it: `RUN ["pip", "install", ...]`, `subprocess.run([...])`."""
+    word = word.rstrip(",")
+    for opening, closing in ("()", "[]"):
+        if word.count(closing) > word.count(opening):
+            word = word.removesuffix(closing)
+    return word
 
 
 def _of_word(word: str, where: str, is_pip: bool) -> Claim | None:
