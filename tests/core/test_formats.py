@@ -281,3 +281,20 @@ def test_a_file_of_another_kind_is_named(command, tmp_path, name, content, kind)
 )
 def test_pip_called_from_python(audit, call):
     assert audit(notebook("!pip install transformers", call), "a.ipynb")["packages"]["peft"] == "0.13.2"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.sh", "if [ $OLD ]; then\n  {}\nelse\n  {}\nfi\n{}"),
+        ("Dockerfile", "FROM x\nRUN if [ $OLD ]; then {}; else {}; fi\nRUN {}"),
+    ],
+)
+def test_either_branch_may_have_run(audit, name, text):
+    commands = (
+        "pip install transformers==4.47.0 trl==0.12.0",
+        "pip install transformers==5.27.1",
+        "pip install trl==1.20.0",
+    )
+    packages = audit(text.format(*commands), name)["packages"]
+    assert (packages["transformers"], packages["trl"]) == (None, "1.20.0")

@@ -13,13 +13,14 @@ from itertools import groupby
 from packaging.specifiers import SpecifierSet
 
 from compatfix.doctor.sources import conda, requirements
-from compatfix.doctor.sources.claims import Claim, package_named, unread
+from compatfix.doctor.sources.claims import Claim, as_alternatives, package_named, unread
 from compatfix.doctor.sources.files import BadInput, File, read
 
 _MAX_COMMAND, _MAX_IN_ALL = 20_000, 200_000  # characters
 _INSTALLS = r"\b(?:pip[\d.]*|conda|mamba|micromamba)[\s\"'][^\n#]{0,200}?\b(?:install|create|uninstall)\b"
 _PROGRAM = re.compile(r"(?:.*[/!%\[(])?(?:(pip[\d.]*)|conda|mamba|micromamba),?")
 _ASSIGNMENT = re.compile(r"\s*(?:(?:ARG|ENV|export)\s|[A-Za-z_]\w*=)", re.IGNORECASE)
+_ELSE = re.compile(r"\s*(else|elif)\b")
 _WITH_DEFAULT = re.compile(r"\$\{(\w+):?-([^}$]*)\}")
 _FILES = {"-r": False, "--requirement": False, "-c": True, "--constraint": True}  # whether it only constrains
 _VALUED = """
@@ -60,7 +61,13 @@ def _installed(file: File, lines: Iterable[tuple[str, str]]) -> list[Claim]:
     variables: dict[str, str] = {}
     copied: dict[str, str] = {}  # a file's name in the image, and beside the Dockerfile
     in_all = 0
+    other_branch: int | None = None  # the indent of an `else` that has not ended
     for where, line in lines:
+        indent = len(line) - len(line.lstrip())
+        if _ELSE.match(line):
+            other_branch = indent
+        elif other_branch is not None and line.strip() and indent <= other_branch:
+            other_branch = None
         copies = line.lstrip().upper().startswith(("COPY ", "ADD "))
         installs = re.search(_INSTALLS, line[:_MAX_COMMAND])
         if not installs and not (len(line) < 1000 and (copies or _ASSIGNMENT.match(line))):
@@ -80,7 +87,12 @@ def _installed(file: File, lines: Iterable[tuple[str, str]]) -> list[Claim]:
                 words = [f"{words[1]}={words[2]}"]
             pairs = (word.partition("=") for word in words)
             variables.update({name: value[:1000] for name, _, value in pairs if value and value[0] != "="})
-            _apply(state, list(_of_command(file, words, where, copied)), bool({"-U", "--upgrade"} & set(words)))
+            asked, before = list(_of_command(file, words, where, copied)), dict(state)
+            _apply(state, asked, bool({"-U", "--upgrade"} & set(words)))
+            if other_branch is not None or words[:1] == ["else"]:  # either version may be the one
+                for package in before.keys() & {one.package for one in asked if one.version}:
+                    if pins := [one for one in before[package] if one.version]:
+                        state[package] = as_alternatives([*pins, *state[package]])
     return [one for found in state.values() for one in found]
 
 
