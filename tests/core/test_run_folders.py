@@ -198,3 +198,10 @@ def test_values_of_any_type_give_an_answer(make, command, tmp_path, files):
     make(files=files, **options)
     status, out, _ = command("doctor", tmp_path)
     assert status in (0, 1) and out.replace("\n", "").isprintable()
+
+
+def test_a_last_checkpoint_whose_state_is_empty_is_passed_over(make, ask, tmp_path):
+    make(folder=tmp_path / "checkpoint-2")
+    (tmp_path / "checkpoint-4").mkdir()
+    (tmp_path / "checkpoint-4" / "trainer_state.json").touch()
+    assert ask()[1]["gradient-accumulation"]["verdict"] == "hit"

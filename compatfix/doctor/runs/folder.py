@@ -62,12 +62,12 @@ def is_run(path: str) -> bool:
 
 
 def _last_checkpoint(path: str, names: set[str]) -> str | None:
-    """One that a crash left without its state is passed over."""
+    """One that a crash or a full disk left without its state is passed over."""
     steps = sorted(((int(one[1]), one[0]) for one in map(_CHECKPOINT.fullmatch, names) if one), reverse=True)
     places = [os.path.join(path, name) for _, name in steps]
     for wanted in ((STATE,), (ARGUMENTS, CONFIG, ADAPTER)):
         for place in places:
-            if any(os.path.isfile(os.path.join(place, name)) for name in wanted):
+            if any((found := _find(name, [place])) and os.path.getsize(found) for name in wanted):
                 return place
     return None
 
