@@ -70,6 +70,8 @@ def start(run: runs.Run) -> None:
         earlier = _parts_in(Path(run.resumed_from))
     else:  # a second train() goes on from the first one's weights, unless the model is made anew
         earlier = before.record(trainer)["parts"] if before and not trainer.model_init else []
+        if earlier and earlier[-1]["first_step"] == earlier[-1]["last_step"] == 0:
+            earlier.pop()  # it took no step, as when auto_find_batch_size tries again
     history = process.histories[trainer] = History(earlier, process.latest, bool(run.resumed_from))
 
     def on_train_begin(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -103,10 +105,18 @@ def _parts_in(checkpoint: Path) -> list[dict[str, Any]]:
 def saving(
     stock: Callable[..., Any], trainer: Trainer, /, output_dir: str | None = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Wraps `save_model`. The record comes first, since that may push the folder to the Hub."""
-    if run_record.is_wanted() and (folder := output_dir or trainer.args.output_dir):
+    """Wraps `save_model`. The record comes first if that may push the folder to the Hub.
+
+    Otherwise it comes last, and only into a folder: a `_save` of the user's own may make that itself, or write a file.
+    """
+    folder = output_dir or trainer.args.output_dir
+    wanted, first = run_record.is_wanted() and folder, trainer.args.push_to_hub
+    if wanted and first:
         write(trainer, Path(folder))
-    return stock(trainer, output_dir, *args, **kwargs)
+    result = stock(trainer, output_dir, *args, **kwargs)
+    if wanted and not first and os.path.isdir(folder):
+        write(trainer, Path(folder))
+    return result
 
 
 def write(trainer: Trainer, folder: Path) -> bool:

@@ -131,10 +131,31 @@ def test_what_is_the_users_own_or_guarded_is_no_blocker(check, code):
     assert check(code) == (0, [])
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        "try:\n  {}\nexcept ImportError:\n  print('pip install transformers')\n  sys.exit(1)",
+        "try:\n  {}\nexcept KeyError:\n  pass",
+        "if data_args.version_2_with_negative:\n  {}",
+        "if do_conversion:\n  {}",
+        "if hasattr(args, 'lm'):\n  {}",
+    ],
+)
+def test_what_only_looks_like_a_guard_hides_nothing(check, around):
+    assert check(around.format("from transformers import AutoModelWithLMHead"))[0] == 1
+
+
 def test_a_notebook(check):
     cells = ("!pip install \\\n  trl\n%time import os\nfrom transformers import AdamW", "%%bash\nls -l $(pwd)", "a b")
     _, (blocker,) = check({"train.ipynb": notebook("files = !ls", *cells)})
     assert (blocker["name"], blocker["cell"], blocker["line"]) == ("AdamW", 2, 4)
+
+
+@pytest.mark.parametrize("cell", ["  {}\n  x = 1", "!ls\n{}\nprint('%d'\n  % 3)"])
+def test_a_cell_that_ipython_runs_is_read(check, cell):
+    assert (
+        check({"train.ipynb": notebook("x = 1", cell.format("from transformers import AutoModelWithLMHead"))})[0] == 1
+    )
 
 
 def test_a_folder_is_followed_across_files_but_not_into_an_environment(check):

@@ -33,6 +33,18 @@ def cut_after_the_body():
     run(model)
 
 
+def branch_under_no_grad():
+    model = models.llama()
+    branch = model.model.layers[0].mlp
+    branch.forward = torch.no_grad()(branch.forward)
+    run(model)
+
+
+class CutsTheLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return torch.tensor(model(**inputs).loss.item(), requires_grad=True)
+
+
 class ClearsTheGradient(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, optimizer, **kwargs):
         optimizer.optimizer.register_step_pre_hook(lambda own, *_: own.zero_grad())
@@ -51,6 +63,8 @@ FAULTS = {
         "replaced or resized",
     ),
     "a detach": (cut_after_the_body, "no gradient", "embed_tokens"),
+    "a branch under no_grad": (branch_under_no_grad, "no gradient", "mlp.gate_proj"),
+    "a loss that is a new tensor": (partial(run, cls=CutsTheLoss), "no gradient", "embed_tokens"),
     "no label": (
         lambda: run(rows=data.tokens(16, prompt=data.WIDTH), gradient_accumulation_steps=2),
         "no label is scored",
@@ -117,6 +131,52 @@ def unused_pooler():
     return run(model)
 
 
+def frozen_encoder_with_an_unused_pooler():
+    model = models.bert("ForTokenClassification", num_labels=data.WORDS).requires_grad_(False)
+    model.classifier.requires_grad_()
+    model.bert.pooler = models.bert("Model").pooler
+    return run(model)
+
+
+def unused_tensor_around_frozen_layers():
+    """As Wav2Vec2's `masked_spec_embed` is, without SpecAugment."""
+    model = models.llama()
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.mask = torch.nn.Parameter(torch.zeros(16))
+    return run(model)
+
+
+def second_optimizer():
+    model = models.llama()
+    first, second = torch.optim.AdamW(model.model.parameters()), torch.optim.AdamW(model.lm_head.parameters())
+
+    class Steps(transformers.Trainer):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            second.step()
+            return loss
+
+    return run(model, cls=Steps, parts={"optimizers": (first, None)})
+
+
+def steps_in_the_backward_pass():
+    def step(weight):
+        weight.data.add_(weight.grad, alpha=-0.1)
+        weight.grad = None
+
+    model = models.llama()
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(step)
+    return run(model)
+
+
+def unread_layer_under_checkpointing():
+    """As the last layer of Llava's vision tower is."""
+    model = models.llama(num_hidden_layers=2)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: inputs[0])
+    return run(model, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True})
+
+
 class Overflows(transformers.Trainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
@@ -136,6 +196,11 @@ HEALTHY = {
     "unused experts": lambda: run(models.mixtral(num_local_experts=32, num_experts_per_tok=1)),
     "an unused pooler": unused_pooler,
     "a frozen body": frozen_body,
+    "a frozen encoder with an unused pooler": frozen_encoder_with_an_unused_pooler,
+    "an unused tensor around frozen layers": unused_tensor_around_frozen_layers,
+    "a second optimizer": second_optimizer,
+    "steps in the backward pass": steps_in_the_backward_pass,
+    "an unread layer under reentrant checkpointing": unread_layer_under_checkpointing,
     "a zero matrix": zero_matrix,
     "tied weights": lambda: run(models.gpt2()),
     "skipped first steps": skipped_first_steps,
