@@ -150,9 +150,17 @@ class Shadow:
             _put(self.space, self.name, self.before)
 
 
+class _Interception(Shadow):
+    __slots__ = ()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self.value._self_call = self.value.__wrapped__  # other code may have wrapped or copied it meanwhile
+
+
 def intercept(instance: Any, name: str, wrapper: Wrapper) -> Shadow:
     """A context in which calls to one object's method pass through `wrapper`, outside any subclass's override."""
-    return Shadow(instance, name, Proxy(getattr(instance, name), wrapper))
+    return _Interception(instance, name, Proxy(getattr(instance, name), wrapper))
 
 
 def _own(owner: Any, name: str) -> Any:

@@ -7,7 +7,7 @@ import torch
 from compatfix.errors import PatchError
 from compatfix.runtime import functions, messages, runs
 from compatfix.runtime.protocols import Tensor
-from compatfix.scaling import summary
+from compatfix.scaling import COUNT, summary
 from compatfix.scaling.library_loss import COUNTED
 from compatfix.scaling.observer import version_of
 from compatfix.scaling.plan import LEFT, Evidence, Plan, agree, decide
@@ -21,7 +21,9 @@ class Deciding:
     def __init__(self, scaler: Scaler) -> None:
         self._scaler, self._setting = scaler, scaler.setting
         self.error: Exception | None = None
-        self.old_signature = False  # set by the fix that calls an override from before 4.46
+        # Set by the fix that calls an override from before 4.46. A release that drops the count needs no such fix.
+        takes_count = functions.takes(self._setting.owners.compute_loss, COUNT)
+        self.old_signature = self._setting.quirks.drops_count and not takes_count
         self._labels_version = 0
         self._evidence: Evidence | None = None
         self._proposal: tuple[Plan, Plan] | None = None

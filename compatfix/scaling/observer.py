@@ -80,6 +80,8 @@ class Observer:
         self._inner: list[Sighting] = []
         self._handed_back: Source | None = None
         self._calls: tuple[Call, ...] = ()
+        self._unhooked: list[Sighting] = []  # the model's loss, before the user's forward hooks
+        self._hooks_changed = self._owners.hooked  # until they are seen to hand that loss on
 
     def sighting_of(self, loss: Tensor) -> Sighting | None:
         """Where this loss came from, if `compute_loss` returned it as the model or upstream's method gave it."""
@@ -96,6 +98,9 @@ class Observer:
                         stack.enter_context(_hooked(part, self._left_part))
                 # First among the hooks, since an engine's may replace the outputs.
                 stack.enter_context(_hooked(models.without_torch_wrappers(model), self._left_own_model, prepend=True))
+            if self._owners.hooked and not self._is_compiled(model):
+                stack.enter_context(_hooked(self._owners.model, self._before_hooks, prepend=True))
+                stack.enter_context(_hooked(self._owners.model, self._after_hooks))
             # A hook on a module that is compiled in place would be traced, and recompiled at every step.
             if self._owners.overridden and getattr(model, "_compiled_call_impl", None) is None:
                 stack.enter_context(_hooked(model, self._left_model))
@@ -136,9 +141,18 @@ class Observer:
         return (loss, outputs) if with_outputs else loss
 
     def _source(self, labels: Tensor | None, calls: tuple[Call, ...], outputs: object) -> Source | None:
+        if self._hooks_changed:
+            return None
         if self._owners.library_model:
             return Source(self._owners.model, labels, calls, outputs)
         return self._handed_back
+
+    def _before_hooks(self, module: Module, args: object, kwargs: object, outputs: object) -> None:
+        loss = _loss_in(outputs)
+        self._unhooked = [Sighting(loss, version_of(loss), None)]
+
+    def _after_hooks(self, module: Module, args: object, kwargs: object, outputs: object) -> None:
+        self._hooks_changed = _matching(self._unhooked, _loss_in(outputs)) is None
 
     def _left_model(self, module: Module, args: object, kwargs: dict[str, Any], outputs: object) -> None:
         loss, self._calls = _loss_in(outputs), self._recorder.take()

@@ -13,6 +13,7 @@ from compatfix.runtime.protocols import Module, Trainer
 
 _FLAG = "model_accepts_loss_kwargs"
 _REASSIGNED = "_compatfix_loss_kwargs_declared"
+_HOOKING = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "compatfix")
 _IGNORES_FLAG = Span("4.46.0", "4.48.1")  # these releases do not divide for it
 
 
@@ -53,7 +54,8 @@ class Owners:
         self.library_model = all(map(models.computes_upstreams_loss, (model, *self.scoring)))
         self.compute_loss = trainer.compute_loss
         self.overridden = not functions.is_upstream(trainer.compute_loss)
-        self.users_code = self.overridden or not self.library_model
+        self.hooked = not all(map(_is_a_librarys_hook, model._forward_hooks.values()))
+        self.users_code = self.overridden or self.hooked or not self.library_model
         self.known = _known(trainer.compute_loss)
         self.library_trainer = _package(trainer.compute_loss) in ("trl", "llamafactory")
         self.loss_func = getattr(trainer, "compute_loss_func", None)
@@ -83,6 +85,11 @@ class Owners:
         assigned = (vars(self.model).get("_loss_function"), getattr(type(self.model), "loss_function", None))
         code = (self.model.forward, module.forward if module is not None else None, *assigned)
         return [one for one in code if callable(one) and not functions.is_upstream(one)]
+
+
+def _is_a_librarys_hook(hook: Callable[..., Any]) -> bool:
+    function = functions.innermost(hook)
+    return function is not None and functions.package_of(function) in _HOOKING
 
 
 def _opted_out(trainer: Trainer, model: Module) -> bool:

@@ -185,6 +185,20 @@ def test_nothing_is_left_on_a_trainer_or_its_parts_after_a_run():
     assert attributes() == stock
 
 
+@pytest.mark.parametrize("method", ["compute_loss", "training_step"])
+def test_a_method_that_a_callback_wraps_during_a_run_still_works_after_it(method):
+    class Wraps(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            inner = getattr(trainer, method)
+            setattr(trainer, method, lambda *args, **kwargs: inner(*args, **kwargs))
+
+    compatfix.apply(strict=True)
+    trainer = training.trainer_for(models.llama(), ROWS, parts={"callbacks": [Wraps]}, max_steps=2, learning_rate=0.0)
+    first = trainer.train().training_loss
+    assert trainer.evaluate(ROWS)["eval_loss"] > 0
+    assert trainer.train().training_loss == pytest.approx(first, rel=1e-3)
+
+
 @pytest.mark.parametrize("marks", [wraps, lambda stock: lambda function: function], ids=["wraps", "a bare closure"])
 def test_a_foreign_wrapper_that_calls_ours_displaces_nothing(marks):
     compatfix.apply()

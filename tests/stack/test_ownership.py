@@ -316,6 +316,24 @@ def test_a_wrapper_that_is_put_on_during_the_run_is_not_bypassed():
     assert training.against_one_batch(models.llama(), EVEN, doubled, cls=Doubles) is None
 
 
+def test_a_loss_that_a_forward_hook_changes_is_the_users_and_one_that_it_only_reads_is_not():
+    def hooked(hook):
+        model = models.bert("ForMaskedLM")
+        model.register_forward_hook(hook)
+        return model
+
+    def gradient():
+        model = hooked(lambda module, args, output: type(output)(loss=output.loss / 4, logits=output.logits))
+        return training.record(model, RAGGED, gradient_accumulation_steps=4, max_steps=1)[0].gradient
+
+    stock = gradient()
+    compatfix.apply()
+    patched = gradient()
+    assert torch.allclose(patched / patched.norm(), stock / stock.norm(), atol=1e-6)
+    assert torch.equal(patched, stock) or "left as released" not in compatfix.status().plan
+    assert accumulated(hooked(lambda *args: None), RAGGED, same_position) is None
+
+
 def test_batches_need_not_be_dicts():
     class OnTuples(Trainer):
         loss_is_scaled_for_ga = False

@@ -245,7 +245,11 @@ def test_a_callback_that_saves_each_best_and_early_stopping_work_as_before():
         trainer = scoring.with_scores(SCORES, save_steps=2)
         trainer.add_callback(SavingBest)
         trainer.add_callback(transformers.EarlyStoppingCallback(2))
-        return step_kept(trainer), trainer.state.global_step, sorted(os.listdir(trainer.args.output_dir))
+        return (
+            step_kept(trainer),
+            trainer.state.global_step,
+            set(os.listdir(trainer.args.output_dir)) - {"compatfix.json"},
+        )
 
     stock = outcome()
     compatfix.apply()
