@@ -94,7 +94,8 @@ _BOUNDARIES = [
     *_pairs("4.38.2", "0.28.0 0.29.0 0.29.1 0.29.2", "xla-state", "nvidia-smi-once", base=_XLA),
     *_pairs("4.35.2 4.36.0 4.37.2 4.38.2 4.39.3 4.40.2 4.41.0", "0.27.2", "xla-checkpoint-cache", base=_XLA),
     *_pairs("4.45.0", "0.29.3 0.30.0 0.33.0 0.34.0", "optimizer-train-mode"),
-    *_pairs("4.39.3", "0.34.2 1.0.0", "accelerator-loader-arguments", "old-accelerate-names"),
+    *_pairs("4.39.3", "0.34.2 1.0.0", "accelerator-loader-arguments"),
+    *_pairs("4.38.2", "0.27.2", "old-accelerate-names"),
     *_pairs("4.38.0 4.40.0", "1.0.0", "accelerator-loader-arguments"),
     *_pairs("4.51.3 4.52.0 5.27.1", "1.2.1 1.3.0", "unwrap-keep-compile"),
     *_pairs("4.57.6", "1.6.0 1.7.0 1.13.0 1.14.0 1.15.0", "resume-data-order", "evaluate-before-train"),
@@ -159,7 +160,11 @@ def _files(names: str) -> str:
 
 SUITE, PROBES, CORE = "tests/stack", _files("probes"), "tests/core"
 _OLD_TRL = _files("old_trl")
-_WITH_TRL, _WITH_XLA = _files("probes trl adapters"), _files("probes xla")
+_DOCTOR_ON_PEFT = f"{_files('doctor_runs')}::test_an_adapter_takes_its_model_from_the_base"
+# For a stack that is there for another package: the probes that depend on transformers alone run elsewhere.
+_NOT_ALONE = '-k "not transformers_alone"'
+_PAIRS = f"{PROBES} {_NOT_ALONE}"
+_WITH_TRL, _WITH_XLA = f"{_files('probes trl adapters')} {_NOT_ALONE}", f"{_files('probes xla')} {_NOT_ALONE}"
 
 
 def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[str, ...] = (TORCH,)) -> Environment:
@@ -171,29 +176,26 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
+_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle pretrained doctor_runs"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
     _env("newest-suite", _NEWEST, SUITE, "tensorboard"),
-    _env("hf4460-suite", "4.46.0", SUITE, "torch==2.5.0 setuptools"),
-    # Between those two, each release gets the tests of what it does in its own way.
-    _env(
-        "hf4402", "4.40.2", _files("probes accumulation ownership ranks watch old_code old_names"), "accelerate==0.30.1"
-    ),
-    _env("hf4513", "4.51.3", _files("probes accumulation ownership resume old_code")),
-    _env("hf4576", "4.57.6", _files("probes engines resume models data old_names"), "liger-kernel==0.6.4"),
-    _env("hf530", "5.3.0", _files("probes accumulation ownership users_losses models resume")),
+    # An earlier release gets the tests of what it does in its own way.
+    _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
+    _env("hf4402", "4.40.2", _files("probes accumulation ranks data old_code old_names"), "accelerate==0.30.1"),
+    _env("hf4513", "4.51.3", _files("probes ownership resume old_code")),
+    _env("hf4576", "4.57.6", _files("probes engines models"), "liger-kernel==0.6.4"),
+    _env("hf530", "5.3.0", _files("probes users_losses models resume")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
-    _env("hf4462-probes", "4.46.2", PROBES),
-    _env("hf4470-probes", "4.47.0", PROBES),
-    _env("hf4482-probes", "4.48.2", _files("probes models")),
+    _env("hf4470", "4.47.0", _files("probes models")),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
     _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}"),
-    _env("trlnewest", _NEWEST, f"{_WITH_TRL} {_OLD_TRL}", _TRL_NEWEST),
-    _env("trl0191", "4.53.3", _files("adapters old_trl doctor_runs"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env("trlnewest", _NEWEST, f"{_OLD_TRL} {_DOCTOR_ON_PEFT} {_WITH_TRL}", _TRL_NEWEST),
+    _env("trl0191", "4.53.3", _files("adapters old_trl"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),
     _env("llamafactory", "5.3.0", _files("frameworks"), _FOR_LLAMA_FACTORY)._replace(alone="llamafactory==0.9.5"),
     _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),
@@ -202,12 +204,12 @@ ENVIRONMENTS = [
     _env("fsdp0220-probes", "4.31.0", PROBES, "accelerate==0.22.0", _OLD),
     _env("fsdp0230-probes", "4.31.0", PROBES, "accelerate==0.23.0", _OLD),
     _env("fsdpgood-probes", "4.31.0", PROBES, "accelerate==0.24.0", _OLD),
-    _env("clashtrain-probes", "4.45.2", PROBES, "accelerate==0.33.0"),
-    _env("clashunwrap-probes", "4.52.4", PROBES, "accelerate==1.2.1"),
-    _env("clashloader-probes", "4.39.3", PROBES, "accelerate==1.0.1"),
+    _env("clashtrain-probes", "4.45.2", _PAIRS, "accelerate==0.33.0"),
+    _env("clashunwrap-probes", "4.52.4", _PAIRS, "accelerate==1.2.1"),
+    _env("clashloader-probes", "4.39.3", _PAIRS, "accelerate==1.0.1"),
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
     _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
-    _env("py314-newest", _NEWEST, _files("probes fail_safe")),
+    _env("py314-newest", _NEWEST, f"{_files('probes fail_safe')} {_NOT_ALONE}"),
     Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
     Environment("py314-core", (), CORE),
 ]

@@ -16,10 +16,12 @@ from tools import expectations
 from .conftest import STACK
 
 
-def test_every_expected_probe_runs_and_agrees_with_its_record():
-    expected = expectations.expected(expectations.runnable(STACK), STACK)
+@pytest.mark.parametrize("alone", [True, False], ids=["transformers_alone", "other_packages"])
+def test_every_expected_probe_runs_and_agrees_with_its_record(alone):
+    fixes = [fix for fix in expectations.runnable(STACK) if (fix.packages == ["transformers"]) == alone]
+    expected = expectations.expected(fixes, STACK)
     results = list(verification.run(expected))
-    assert {result.task for result in results} == set(expected)
+    assert {result.task for result in results} == set(expected) != set()
     wrong = [expectations.disagreement(task, expected[task], *outcome, STACK) for task, *outcome in results]
     assert not any(wrong), "\n".join(filter(None, wrong))
 

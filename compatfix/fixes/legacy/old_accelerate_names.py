@@ -13,7 +13,7 @@ FIX = Fix(
     remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
     "raise an error that says what to do.",
     upstream=source("accelerate", "1.0.0", "utils/dataclasses.py"),
-    affects=({"accelerate": Span("1.0.0")},),
+    affects=({"accelerate": Span("0.28.0")},),
     bites_if="old-code",
     hooks=(*hooks("accelerate", ("utils",), members=("utils.dataclasses", "accelerator")), *LOADER.hooks),
     kind=OLD_CODE,

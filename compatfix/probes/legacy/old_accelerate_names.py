@@ -13,7 +13,8 @@ def _option() -> str | None:
 
 def probe() -> Finding:
     faults = {
+        "is_tpu_available": crash(lambda: accelerate.utils.is_tpu_available, "is_tpu_available"),
         "DistributedType.TPU": crash(lambda: accelerate.DistributedType.TPU, "TPU"),
         "even_batches": crash(_option, "even_batches") or _option(),
     }
-    return any_of(faults, "both old names work")
+    return any_of(faults, "the old names work")
