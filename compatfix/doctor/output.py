@@ -75,22 +75,16 @@ def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs, remarks: list[
 
 
 def _show_briefly(found: list[Diagnosis]) -> None:
-    """A line for each fault of the releases. The other records are only named."""
+    """A line for each fault of the releases. The other records are only counted or named."""
     present = [one for one in found if one.affected and one.fix.kind in (FAULT, CLASH)]
     for one in present:
         unmended = "" if one.mended else " apply() does NOT mend it."
-        show_line(f"{one.fix.id} [{one.fix.severity}]{unmended} {one.fix.summary}", 2, "" if one.mended else "red")
-    named = {
-        "Removed on purpose, so only for code written for an earlier release": [
-            one.fix.id + ("" if one.mended else " (excluded)")
-            for one in found
-            if one.affected and one.fix.kind == OLD_CODE
-        ],
-        "May be affected": [one.fix.id for one in found if one.affected is None and one.fix.kind != CHOICE],
-    }
-    for title, ids in named.items():
-        if ids:
-            show(f"{title}: {', '.join(ids)}.", hanging=2)
+        words = f"Only if {one.fix.only_if}. {one.fix.summary}" if one.fix.only_if else one.fix.summary
+        show_line(f"{one.fix.id} [{one.fix.severity}]{unmended} {words}", 2, "" if one.mended else "red")
+    if removed := sum(bool(one.affected) for one in found if one.fix.kind == OLD_CODE):
+        show(f"Removed on purpose, so only for code written for an earlier release: {removed} more.")
+    if unsure := [one.fix.id for one in found if one.affected is None and one.fix.kind != CHOICE]:
+        show(f"May be affected: {', '.join(unsure)}.", hanging=2)
     _show_elsewhere(found)
 
 

@@ -87,7 +87,8 @@ def test_text_fits_and_is_coloured_only_on_a_terminal(command, installed, monkey
     for words in ([], ["--all"]):
         out = command("doctor", *words)[1]
         assert max(map(len, out.splitlines())) <= 60 and "\x1b" not in out
-        assert out.index("gradient-accumulation") < out.index("for code written") < out.index("old-loss-overrides")
+        assert out.index("gradient-accumulation") < out.index("for code written")
+        assert ("old-loss-overrides" in out) == bool(words)
 
     terminal = io.StringIO()
     terminal.isatty = lambda: True

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from compatfix.core.record import CLASH, Fix, Hook, issue
-from compatfix.core.versions import Span
+from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
@@ -27,7 +27,8 @@ def _patch(patcher: Patcher, module: Any) -> None:
             kwargs["dataloader_config"] = dataclasses.replace(config, **moved)
         stock(*args, **kwargs)
 
-    patcher.wrap(module.Accelerator, "__init__", init, takes=("dataloader_config",))
+    if loaded_in("accelerate", Span("1.0.0")):  # `old-accelerate-names` lists this hook, and begins earlier
+        patcher.wrap(module.Accelerator, "__init__", init, takes=("dataloader_config",))
 
 
 FIX = Fix(
