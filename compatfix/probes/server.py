@@ -60,8 +60,12 @@ def _prepare(task: Task) -> None:
 def _answer(task: Task, on_two_ranks: Callable[..., Any] | None = None) -> str:
     try:
         # A clash between packages would stop every other probe before it reached its own fault.
+        # One that brings other fixes with it could hide a fault of transformers, so it is only for another package's.
         clashes = [
-            fix.id for fix in catalogue.FIXES if fix.kind == CLASH and not fix.requires and fix.id != task.fix_id
+            fix.id
+            for fix in catalogue.FIXES
+            if fix.kind == CLASH and (task.needs or not fix.requires)
+            if task.fix_id not in catalogue.with_requirements([fix.id])
         ]
         compatfix.apply(only=None if task.mode == PATCHED else clashes)
         probe = importlib.import_module(task.probe)

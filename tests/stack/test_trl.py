@@ -12,6 +12,7 @@ import compatfix
 from compatfix.probes.kit import data, models, training
 
 pytestmark = pytest.mark.on(trl=())
+REWARD = pytest.param("Reward", marks=pytest.mark.on(trl=("0.12.0",)))  # from where it takes text
 BCO = pytest.param("BCO", marks=pytest.mark.on(trl=(None, "1.0.0"), scikit_learn=()))
 
 
@@ -51,7 +52,7 @@ def first_step(method, batch, model):
     return loss, before - torch.cat([one.detach().flatten() for one in model.parameters()])
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO", "CPO", "ORPO", "KTO", BCO, "Reward"])
+@pytest.mark.parametrize("method", ["SFT", "DPO", "CPO", "ORPO", "KTO", BCO, REWARD])
 def test_four_micro_batches_equal_one_batch(method, said):
     compatfix.apply()
     make = partial(models.llama, "ForSequenceClassification", num_labels=1) if method == "Reward" else models.llama
