@@ -64,7 +64,7 @@ def _answer(task: Task, on_two_ranks: Callable[..., Any] | None = None) -> str:
         clashes = [
             fix.id
             for fix in catalogue.FIXES
-            if fix.kind == CLASH and (task.needs or not fix.requires)
+            if fix.kind == CLASH and (not fix.requires or (task.needs and compatfix.status()[fix.id].affected))
             if task.fix_id not in catalogue.with_requirements([fix.id])
         ]
         compatfix.apply(only=None if task.mode == PATCHED else clashes)
