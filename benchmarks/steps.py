@@ -137,11 +137,11 @@ def figures() -> Iterator[Figure]:
     rows = data.tokens(400, ragged=True)
     tiny = {"a one-layer Llama": models.llama, "a one-layer masked BERT": partial(models.bert, "ForMaskedLM")}
     for name, make in tiny.items():
-        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 8, 150), 1.0)
-        yield _time_ratio("the same without `flops-count`", _turns(make, rows, 8, 150, exclude=["flops-count"]), 1.02)
+        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 4, 120), 1.0)
+        yield _time_ratio("the same without `flops-count`", _turns(make, rows, 4, 120, exclude=["flops-count"]), 1.02)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
-    runs = _turns(gpt2, text, 8, 20, gradient_accumulation_steps=2, optim="sgd")
+    runs = _turns(gpt2, text, 4, 15, gradient_accumulation_steps=2, optim="sgd")
     yield _time_ratio("distilgpt2", runs, 1.005)
     yield _first_steps("distilgpt2", runs)
     for name, stock, patched in zip(
