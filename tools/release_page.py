@@ -9,6 +9,8 @@ from typing import Any
 from compatfix.core import catalogue
 from compatfix.core.record import CHOICE, SERVICE, SEVERITIES
 
+from .stacks import BOUNDARIES, EVERY_RELEASE
+
 DOCS = Path(__file__).parents[1] / "docs"
 _COLOURS = dict(zip(SEVERITIES, ("#7a0177", "#d7301f", "#fc8d59", "#2b8cbe", "#969696")))
 _CELL, _ROW, _LEFT, _TOP = 6, 18, 216, 98
@@ -91,6 +93,7 @@ def _boundary_rows(boundaries: list[Measured]) -> list[str]:
 def write(releases: list[Measured], boundaries: list[Measured]) -> None:
     """Write both files."""
     runs = sum(len(kept["results"]) for kept in releases + boundaries)
+    torch, partial = releases[0]["stack"]["torch"], len(releases + boundaries) < len(EVERY_RELEASE + BOUNDARIES)
     page = [
         "# Faults by release",
         "",
@@ -99,8 +102,9 @@ def write(releases: list[Measured], boundaries: list[Measured]) -> None:
         "![The faults of each transformers release](releases.svg)",
         "",
         "A coloured cell is a probe that failed on the unpatched release and passed with `apply()`. The sweep ran",
-        f"{len(releases)} transformers releases on the CPU with torch {releases[0]['stack']['torch']}, each with an",
-        f"accelerate of its time, and {len(boundaries)} more stacks at the other packages' boundaries.",
+        f"{len(releases)} of the {len(EVERY_RELEASE)} supported transformers releases, on the CPU with torch {torch}",
+        f"and an accelerate of their time, and {len(boundaries)} of {len(BOUNDARIES)} stacks at other boundaries.",
+        *["Only those are drawn and listed. A range in the table gives the first and last that were run."] * partial,
         f"All {runs} probe runs agree with the ranges in [the table of fixes](fixes.md). For your own combination,",
         "run `compatfix doctor`. [Development](development.md#the-sweep) says how to repeat the sweep.",
         "",

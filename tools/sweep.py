@@ -1,6 +1,6 @@
 """Run every probe on every release, and again patched where it has the fault, and compare with the records.
 
-    python -m tools.sweep [--jobs N] [--fresh] [--again FIX_ID] [--only FIX_ID] [TEXT ...]
+    python -m tools.sweep [--jobs N] [--fresh] [--again FIX_ID] [--only FIX_ID] [--page] [TEXT ...]
 
 Needs uv. Results are kept in .sweep/, each with a hash of the code that it depends on, so a sweep repeats only what
 has changed. It exits 1 where a record's range and the observed behaviour differ. A full sweep that agrees
@@ -104,6 +104,20 @@ def _chosen(pins: Pins, options: argparse.Namespace) -> bool:
     return named and not (options.only and pins.only and set(pins.only).isdisjoint(options.only))
 
 
+def _finished(stacks: list[Pins]) -> list[dict[str, Any]]:
+    """The kept results of those stacks that have one for every probe, and agree."""
+    found = []
+    for pins in stacks:
+        path = HOME / "results" / f"{pins.name}.json"
+        if path.exists():
+            kept = json.loads(path.read_text())
+            wanted = list(map(_key, _expected(pins, kept["stack"], [])))
+            kept["results"] = {key: kept["results"][key][:2] for key in wanted if key in kept["results"]}
+            if len(kept["results"]) == len(wanted) and not _disagreements(pins, kept, []):
+                found.append(kept)
+    return found
+
+
 def main() -> int:
     """Sweep, and report."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -112,7 +126,13 @@ def main() -> int:
     parser.add_argument("--fresh", action="store_true", help="forget the kept results of these stacks")
     parser.add_argument("--again", action="append", default=[], metavar="FIX_ID", help="forget one fix's results")
     parser.add_argument("--only", action="append", default=[], metavar="FIX_ID", help="run only these fixes' probes")
+    parser.add_argument("--page", action="store_true", help="run nothing, and write the page from the kept results")
     options = parser.parse_args()
+    if options.page:
+        if not (releases := _finished(EVERY_RELEASE)):
+            parser.error("no release has been swept")
+        release_page.write(releases, _finished(BOUNDARIES))
+        return 0
     options.only, options.again = (catalogue.ids(" ".join(given)) for given in (options.only, options.again))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     (HOME / "results").mkdir(parents=True, exist_ok=True)
