@@ -79,17 +79,10 @@ class Watch:
         self._calls: list[sample.Call] = []
         self._seen = 0
         self._hooks = run.enter_context(ExitStack())
-        self._hooks.enter_context(intercept(trainer, "training_step", self._training_step))
+        self._hooks.enter_context(intercept(trainer, "training_step", self._sampler.training_step))
         self._hooks.enter_context(intercept(trainer.callback_handler, "on_step_end", self._on_step_end))
-        self._done = False
-
-    def _training_step(self, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        # Where other code has wrapped it since, the hook cannot be taken off.
-        return stock(*args, **kwargs) if self._done else self._sampler.training_step(stock, *args, **kwargs)
 
     def _on_step_end(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._done:
-            return stock(*args, **kwargs)
         fingerprint = self._finish_step()
         control = stock(*args, **kwargs)
         self._seen += 1
@@ -99,7 +92,6 @@ class Watch:
         answers = runs.from_all_ranks(self._trainer, (done, error and runs.describe(error), fingerprint))
         reason = next((reason for _, reason, _ in answers if reason), None)
         if reason or any(done for done, _, _ in answers):
-            self._done = True
             self._hooks.close()
             self._judge([one for _, _, one in answers], reason)
         return control
