@@ -176,7 +176,7 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
-_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle pretrained doctor_runs"
+_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
