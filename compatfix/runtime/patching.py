@@ -10,6 +10,7 @@ import copy
 import functools
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import MethodType
@@ -25,16 +26,14 @@ _ABSENT: Any = object()
 
 
 class Proxy(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-ignore]
-    """Looks like `stock`, and runs `wrapper(stock, ...)` until its patcher is undone. No pickle refers to it."""
+    """Looks like `stock`, and runs `wrapper(stock, ...)` until it is switched off. No pickle refers to it."""
 
-    def __init__(self, stock: Callable[..., Any], wrapper: Wrapper, patcher: Patcher | None = None) -> None:
+    def __init__(self, stock: Callable[..., Any], wrapper: Wrapper) -> None:
         super().__init__(stock)
-        self._self_call, self._self_patcher = functools.partial(wrapper, stock), patcher
+        self._self_call = functools.partial(wrapper, stock)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._self_patcher is None or self._self_patcher.on:
-            return self._self_call(*args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)
+    # A method here would add a Python call to every wrapper, some forty times in a training step.
+    __call__: Any = property(operator.attrgetter("_self_call"))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -57,12 +56,18 @@ class Proxy(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-i
         return pkgutil.resolve_name, (name,)
 
 
+def _switch_off(proxy: Proxy) -> None:
+    """Other code may have wrapped or copied the proxy, so it must go on working, as the stock function."""
+    proxy._self_call = proxy.__wrapped__
+
+
 class Patcher:
     """The replacements of one hook. They are undone together."""
 
     def __init__(self) -> None:
         self.on = True
         self._made: list[tuple[Any, str, Any, Any]] = []
+        self._proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()  # one may hold a trainer
 
     def set(self, owner: Any, name: Any, value: Any) -> None:
         """Set an attribute of a class or module, or an entry of a dict."""
@@ -72,7 +77,11 @@ class Patcher:
     def switched(self, stock: Callable[..., Any], wrapper: Wrapper, traced: bool = False) -> Callable[..., Any]:
         """A function that runs `wrapper` until the undo, and `stock` after it. torch.compile can run it if `traced`."""
         if not traced:
-            return Proxy(stock, wrapper, self)
+            proxy = Proxy(stock, wrapper)
+            self._proxies[id(proxy)] = proxy
+            if not self.on:
+                _switch_off(proxy)
+            return proxy
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -127,6 +136,8 @@ class Patcher:
     def undo(self) -> None:
         """Switch every wrapper off, and restore each attribute where ours is still outermost."""
         self.on = False
+        for proxy in self._proxies.values():
+            _switch_off(proxy)
         while self._made:
             owner, name, before, ours = self._made.pop()
             if _own(owner, name) is ours:
@@ -155,7 +166,7 @@ class _Interception(Shadow):
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
-        self.value._self_call = self.value.__wrapped__  # other code may have wrapped or copied it meanwhile
+        _switch_off(self.value)
 
 
 def intercept(instance: Any, name: str, wrapper: Wrapper) -> Shadow:
