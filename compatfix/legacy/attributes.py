@@ -87,8 +87,6 @@ class _Attributes:
         """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
 
         def read(arguments: Any, name: str) -> Any:
-            if name == "__name__":  # which upstream asks for at every use of `args.device`
-                return as_stock(holder, arguments, name)
             cls, rows = type(arguments), self.rows(type(arguments))
             if name in rows and not hasattr(super(holder, arguments), "__getattr__") and not self._is_own(cls, name):
                 from compatfix.runtime import introspection

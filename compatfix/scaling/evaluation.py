@@ -13,7 +13,7 @@ from compatfix.scaling import EVAL_RANKS, PARTS, SCALER, TOKEN_COUNT, counts, en
 from compatfix.scaling.library_loss import COUNTED
 from compatfix.scaling.observer import version_of
 from compatfix.scaling.scaler import Scaler
-from compatfix.scaling.window import Batch, Window, beside, field
+from compatfix.scaling.window import Batch, Window, field, on_device_of
 
 
 def prediction_step(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class Evaluation(Scaler):
         weight: Any = 1
         recounts = TOKEN_COUNT in setting.parts and self.count_is_stock and self.is_windows_count(sighting.count)
         if recounts and window and found.targets and window.has(found.targets):
-            weight = beside(loss, window.recount(found.targets, setting.ranks * loss.numel() / multiplier).value)
+            weight = on_device_of(loss, window.recount(found.targets, setting.ranks * loss.numel() / multiplier).value)
         if (found.added or setting.owners.adalora) and len(sighting.calls) == 1:
-            return loss * undo + beside(loss, sighting.calls[0].loss) * ((weight - undo) * multiplier)
+            return loss * undo + on_device_of(loss, sighting.calls[0].loss) * ((weight - undo) * multiplier)
         return loss * weight

@@ -13,6 +13,7 @@ from compatfix.errors import PatchError
 from compatfix.runtime import functions, runs
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module, Tensor, Trainer
+from compatfix.runtime.state import process
 from compatfix.scaling import SCALER, owners
 
 
@@ -33,15 +34,15 @@ def install(patcher: Patcher, trainer_module: ModuleType) -> None:
 
 
 def _training_step(stock: Callable[..., Tensor], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Tensor:
-    step = getattr(runs.kept_for(trainer, SCALER), "upstream_step", None)
+    step = getattr(process.kept.get((id(trainer), SCALER)), "upstream_step", None)
     return step(stock, args, kwargs) if step else stock(trainer, *args, **kwargs)
 
 
 def _compute_loss(
     stock: Callable[..., Any], trainer: Trainer, /, model: Module, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    scaler = runs.kept_for(trainer, SCALER)
-    if scaler is None:
+    scaler = process.kept.get((id(trainer), SCALER))
+    if scaler is None or not (scaler.observer.active or scaler.setting.engine.replicas > 1):
         return stock(trainer, model, inputs, *args, **kwargs)
     return scaler.upstream_loss(stock, model, inputs, *args, **kwargs)
 

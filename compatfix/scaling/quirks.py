@@ -8,13 +8,9 @@ from typing import NamedTuple
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime.protocols import Trainer
 
-
-class Facts(NamedTuple):
-    """What Trainer's own tests ask."""
-
-    accepts: bool  # the model takes num_items_in_batch
-    counted: bool  # there is a count
-    loss_func: bool
+# One of Trainer's own tests. It is given whether the model accepts num_items_in_batch, whether there is a count, and
+# whether there is a compute_loss_func.
+Rule = Callable[[bool, bool, bool], bool]
 
 
 class Quirks(NamedTuple):
@@ -24,13 +20,13 @@ class Quirks(NamedTuple):
     draws_windows: bool = False  # otherwise it draws one micro-batch at a time, and a window can span epochs
     rounds_steps_down: bool = True  # in planning an epoch that the accumulation steps do not divide
     # When training_step takes the loss for a micro-batch's mean, and whether it then divides more than the log.
-    takes_as_mean: Callable[[Facts], bool] = lambda facts: True
+    takes_as_mean: Rule = lambda *_: True
     divides_gradient: bool = False
     divides_by_window: bool = False  # by the micro-batches that it drew, not by gradient_accumulation_steps
     reads_declaration: bool = False  # loss_is_scaled_for_ga
     undoes_accelerate: bool = False  # it multiplies by the steps that accelerate will divide by
     # When compute_loss multiplies by the ranks, under average_tokens_across_devices, and by what instead.
-    multiplies: Callable[[Facts], bool] = lambda facts: False
+    multiplies: Rule = lambda *_: False
     multiplies_by_gpus: bool = False
     tensor_ranks: Callable[[Trainer], int] = lambda trainer: 1
     always_shifts_count: bool = False
@@ -38,15 +34,10 @@ class Quirks(NamedTuple):
     counts_only_for_model: bool = False  # and not for a compute_loss_func
     counts_in_evaluation: bool = False
 
-    def facts(self, trainer: Trainer, count: object) -> Facts:
-        """The facts of a call that was given this count."""
-        accepts, loss_func = getattr(trainer, "model_accepts_loss_kwargs", False), getattr(trainer, _FUNC, None)
-        return Facts(accepts, count is not None, loss_func is not None)
-
     def is_mean(self, trainer: Trainer, count: object) -> bool:
         """Whether `training_step` takes the loss for one micro-batch's mean."""
         declared = trainer.loss_is_scaled_for_ga if self.reads_declaration else None
-        return self.takes_as_mean(self.facts(trainer, count)) if declared is None else not declared
+        return _holds(self.takes_as_mean, trainer, count) if declared is None else not declared
 
     def scales(self, trainer: Trainer, count: object) -> tuple[float, float]:
         """What `training_step` multiplies the loss by: for `backward`, and for the log."""
@@ -60,7 +51,7 @@ class Quirks(NamedTuple):
 
     def multiplier(self, trainer: Trainer, count: object) -> int:
         """What `compute_loss` multiplies by, to undo the averaging of gradients over the ranks."""
-        if not averages_tokens(trainer) or not self.multiplies(self.facts(trainer, count)):
+        if not averages_tokens(trainer) or not _holds(self.multiplies, trainer, count):
             return 1
         if self.multiplies_by_gpus and trainer.args.n_gpu > 1:
             return trainer.args.n_gpu
@@ -76,21 +67,24 @@ def _configured_tensor_ranks(trainer: Trainer) -> int:
     return getattr(getattr(trainer.accelerator, "parallelism_config", None), "tp_size", 1)
 
 
-_FUNC = "compute_loss_func"
+def _holds(rule: Rule, trainer: Trainer, count: object) -> bool:
+    accepts, func = getattr(trainer, "model_accepts_loss_kwargs", False), getattr(trainer, "compute_loss_func", None)
+    return rule(accepts, count is not None, func is not None)
+
 
 # Each row holds what changed in that release. The first micro-batch of a run checks `scales` against the real step.
 _CHANGES: dict[str, dict[str, object]] = {
     "4.46.0": {
         "draws_windows": True,
-        "takes_as_mean": lambda facts: False,
+        "takes_as_mean": lambda *_: False,
         "undoes_accelerate": True,
         "always_shifts_count": True,
     },
     "4.46.2": {
-        "takes_as_mean": lambda facts: not facts.counted,
+        "takes_as_mean": lambda accepts, counted, func: not counted,
         "undoes_accelerate": False,
         "always_shifts_count": False,
-        "multiplies": lambda facts: facts.accepts,
+        "multiplies": lambda accepts, counted, func: accepts,
         "counts_only_for_model": True,
     },
     "4.46.3": {"counts_only_for_model": False},
@@ -100,11 +94,11 @@ _CHANGES: dict[str, dict[str, object]] = {
     "4.48.1": {
         "drops_count": False,
         "counts_only_for_model": False,
-        "takes_as_mean": lambda facts: not facts.accepts and not facts.loss_func,
+        "takes_as_mean": lambda accepts, counted, func: not accepts and not func,
     },
-    "4.49.0": {"multiplies": lambda facts: facts.counted and (facts.accepts or facts.loss_func)},
+    "4.49.0": {"multiplies": lambda accepts, counted, func: counted and (accepts or func)},
     "4.52.0": {"rounds_steps_down": False},
-    "4.53.0": {"takes_as_mean": lambda facts: not (facts.accepts and facts.counted) and not facts.loss_func},
+    "4.53.0": {"takes_as_mean": lambda accepts, counted, func: not (accepts and counted) and not func},
     "4.55.0": {"divides_by_window": True},
     "4.57.0": {"multiplies_by_gpus": True, "counts_in_evaluation": True},
     "5.10.0": {"tensor_ranks": _configured_tensor_ranks},

@@ -14,7 +14,7 @@ import torch
 from compatfix.runtime import functions
 from compatfix.runtime.protocols import Tensor, Trainer
 from compatfix.scaling.engines import Engine
-from compatfix.scaling.window import BATCHES, ROWS, Batch, Targets, Weight, beside
+from compatfix.scaling.window import BATCHES, ROWS, Batch, Targets, Weight, on_device_of
 
 # A provisional weight is at most about this many times the usual one, so that fp16 gradients do not overflow.
 _HEADROOM = 8
@@ -69,7 +69,7 @@ class RollingWindow:
             return logged
         if self._weighted:
             self._settle()
-            logged = logged + beside(logged, self._logged * beside(self._logged, self._factor - 1))
+            logged = logged + on_device_of(logged, self._logged * on_device_of(self._logged, self._factor - 1))
         self._start()
         return logged
 
@@ -89,7 +89,7 @@ class RollingWindow:
             self._settled, self._factor = True, self._trainer.args.gradient_accumulation_steps / (total + (total == 0))
             if len(self._weights) > 1 and (isinstance(total, torch.Tensor) or self._factor != 1):
                 for gradient in self._engine.gradients():
-                    gradient.mul_(beside(gradient, self._factor))
+                    gradient.mul_(on_device_of(gradient, self._factor))
 
     def _relative_size(self, targets: Targets) -> Any:
         """The micro-batch's size as a multiple of the first one's, which decides the kind of target for all."""

@@ -20,7 +20,7 @@ from compatfix.scaling.observer import version_of
 from compatfix.scaling.plan import LEFT, Plan
 from compatfix.scaling.rolling_window import RollingWindow
 from compatfix.scaling.scaler import Scaler
-from compatfix.scaling.window import BATCHES, ROWS, Batch, Weight, Window, beside, field
+from compatfix.scaling.window import BATCHES, ROWS, Batch, Weight, Window, field, on_device_of
 
 
 def start(run: runs.Run) -> None:
@@ -58,8 +58,8 @@ class Step:
     __slots__ = ("count", "labels", "logged", "main", "replicas", "stage")
     BEGUN, HAS_LOSS, DONE = range(3)
 
-    def __init__(self, inputs: object, count: Tensor | None) -> None:
-        self.labels, self.count, self.stage, self.replicas = field(inputs, "labels"), count, Step.BEGUN, 1
+    def __init__(self, labels: Tensor | None, count: Tensor | None) -> None:
+        self.labels, self.count, self.stage, self.replicas = labels, count, Step.BEGUN, 1
         self.main: Tensor | None = None  # the counted part of a loss that a mean was added to
         self.logged: Callable[[Tensor], Tensor] | None = None
 
@@ -84,7 +84,8 @@ class Training(Scaler):
         if not isinstance(batches, list) or not 0 < len(batches) <= self.trainer.args.gradient_accumulation_steps:
             return batches, count
         self.window, self.count_is_stock = Window(batches[:], count), count is self.stock_count
-        self._count(self.window, first_sight=True)
+        if self.replaces_count or self.setting.ranks > 1:
+            self._count(self.window, first_sight=True)
         return batches, self.window.count
 
     def _count(self, window: Window, first_sight: bool) -> None:
@@ -130,11 +131,8 @@ class Training(Scaler):
     def upstream_step(self, stock: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Call upstream's `training_step`."""
         trainer = self.trainer
-        inputs, count = (
-            args[1] if len(args) > 1 else kwargs.get("inputs"),
-            args[2] if len(args) > 2 else kwargs.get(COUNT),
-        )
-        step = self._step = Step(inputs, count)
+        labels = field(args[1] if len(args) > 1 else kwargs.get("inputs"), "labels") if self.deciding else None
+        step = self._step = Step(labels, args[2] if len(args) > 2 else kwargs.get(COUNT))
         try:
             if trainer.compute_loss is self.installed:
                 logged = stock(trainer, *args, **kwargs)
@@ -198,7 +196,7 @@ class Training(Scaler):
         sizes = window.batch.sizes_by_replica(plan.targets, replicas)
         if sizes is None or len(sizes) != loss.numel():
             return loss
-        sizes = beside(loss, sizes).view_as(loss)
+        sizes = on_device_of(loss, sizes).view_as(loss)
         return (loss * (sizes * len(sizes) / sizes.sum().clamp(min=1))).masked_fill(sizes == 0, 0)
 
     def backward(self, method: Callable[..., None], /, loss: Tensor, **options: Any) -> None:
@@ -226,15 +224,15 @@ class Training(Scaler):
         if ACCUMULATION not in self.setting.parts:  # only the count is mended, and the scale stays the release's
             if window is None or step.count is None or plan.targets is None or not window.has(plan.targets):
                 return handed, options
-            ratio = beside(handed, window.recount(plan.targets, 1).value)
-            step.logged = lambda logged: logged * beside(logged, ratio)
+            ratio = on_device_of(handed, window.recount(plan.targets, 1).value)
+            step.logged = lambda logged: logged * on_device_of(logged, ratio)
             return handed * ratio, options
         undo = 1 / self.setting.quirks.scales(self.trainer, step.count)[0]
-        share, empty = self._share(plan, step, handed, undo)
-        step.logged = partial(_logged, share, empty, share is not handed)
-        return engine.for_backward(share, options)
+        weighted, empty = self._weighted(plan, step, handed, undo)
+        step.logged = partial(_logged, weighted, empty, weighted is not handed)
+        return engine.for_backward(weighted, options)
 
-    def _share(self, plan: Plan, step: Step, handed: Tensor, undo: float) -> Weight:
+    def _weighted(self, plan: Plan, step: Step, handed: Tensor, undo: float) -> Weight:
         """The micro-batch's part of the window's loss. `handed` times `undo` is what `compute_loss` returned."""
         window: Any = self.rolling or self.window
         if plan.kind == MEAN:
@@ -248,10 +246,10 @@ class Training(Scaler):
             weight, empty = window.recount(targets, plan.factor * undo * (step.replicas if targets else 1))
             if plan.added_factor and step.main is not None:
                 rows = window.weight(ROWS, plan.added_factor * undo, plan.ranks).value
-                main = beside(handed, step.main) * (beside(handed, weight) - beside(handed, rows))
-                return Weight(handed * beside(handed, rows) + main / (plan.added_factor * undo), empty)
+                main = on_device_of(handed, step.main) * (on_device_of(handed, weight) - on_device_of(handed, rows))
+                return Weight(handed * on_device_of(handed, rows) + main / (plan.added_factor * undo), empty)
         unchanged = not isinstance(weight, torch.Tensor) and weight == 1
-        return Weight(handed if unchanged else handed * beside(handed, weight), empty)
+        return Weight(handed if unchanged else handed * on_device_of(handed, weight), empty)
 
     def _fix_plan(self, deciding: Deciding) -> None:
         self.deciding = None
@@ -265,11 +263,11 @@ class Training(Scaler):
         return deciding.tell(self.plan)
 
 
-def _logged(share: Tensor, empty: Tensor | bool, is_ours: bool, released: Tensor) -> Tensor:
-    loss = share.detach()
+def _logged(weighted: Tensor, empty: Tensor | bool, is_ours: bool, released: Tensor) -> Tensor:
+    loss = weighted.detach()
     if not isinstance(empty, torch.Tensor):
         return torch.zeros_like(loss) if empty else loss
-    return (loss.masked_fill_ if is_ours else loss.masked_fill)(beside(loss, empty), 0)
+    return (loss.masked_fill_ if is_ours else loss.masked_fill)(on_device_of(loss, empty), 0)
 
 
 def _warn_of_short_run(trainer: Trainer, draws_windows: bool, get_train_dataloader: Callable[[], Any]) -> Any:

@@ -166,7 +166,7 @@ class Window:
         if not isinstance(sizes, torch.Tensor):
             return [Weight(size * scale / total) for size in sizes]
         empty = sizes.logical_not()
-        weights = sizes.div(beside(sizes, total)).masked_fill_(empty, 0)
+        weights = sizes.div(on_device_of(sizes, total)).masked_fill_(empty, 0)
         return list(map(Weight, (weights if scale == 1 else weights.mul_(scale)).unbind(), empty.unbind()))
 
     def recount(self, targets: Targets | None, scale: float) -> Weight:
@@ -174,13 +174,13 @@ class Window:
         key = (targets or BATCHES, -scale)
         if key not in self._weights:
             count = self.count.reshape(-1)[0] if getattr(self.count, "ndim", 0) else self.count  # type: ignore[union-attr]
-            ratio = 1 if targets is None else count / beside(count, self.total(targets).clamp(min=1))  # type: ignore[union-attr]
+            ratio = 1 if targets is None else count / on_device_of(count, self.total(targets).clamp(min=1))  # type: ignore[union-attr]
             empty = count.logical_not() if isinstance(count, torch.Tensor) else count == 0
             self._weights[key] = [Weight(ratio if scale == 1 else ratio * scale, empty)]
         return self._weights[key][0]
 
 
-def beside(loss: Any, number: Any) -> Any:
+def on_device_of(loss: Any, number: Any) -> Any:
     """The number on the loss's device, if both are tensors."""
     try:
         return number if number.device == loss.device else number.to(loss.device)

@@ -9,7 +9,7 @@ from compatfix.core.versions import Span
 from compatfix.doctor.runs import releases
 from compatfix.doctor.runs.releases import COUNTED, MEAN, MEAN_WITH_KWARGS
 from compatfix.doctor.runs.run import Run
-from compatfix.scaling.quirks import _CHANGES, Facts, Quirks
+from compatfix.scaling.quirks import _CHANGES, Quirks
 
 _ACCELERATE_DIVIDES = (Span(fixed="4.46.2"), Span("5.2.0", "5.5.4"))
 _SMOOTHER_COUNTS = Span("5.15.0")
@@ -54,16 +54,16 @@ def possible(run: Run, version: str) -> set[Factors] | None:
 
 def _factors(run: Run, version: str, kind: str, steps: int) -> Factors:
     quirks, accepts = _quirks(version), kind != MEAN
-    facts = Facts(accepts, accepts or not quirks.counts_only_for_model, loss_func=False)
+    facts = accepts, accepts or not quirks.counts_only_for_model, False  # no compute_loss_func
     gradient = logged = 1.0
     if quirks.undoes_accelerate:
         gradient *= steps
-    elif quirks.takes_as_mean(facts):
+    elif quirks.takes_as_mean(*facts):
         gradient, logged = 1 / steps if quirks.divides_gradient else 1, 1 / steps
     if any(span.covers(version) for span in _ACCELERATE_DIVIDES):
         gradient /= steps
     means = 1  # how many of them add up to a step's loss
     if kind != COUNTED or quirks.drops_count:
         replicas = run.gpus if quirks.multiplies_by_gpus and run.gpus > 1 else run.ranks or 1
-        means = steps * (replicas if run.uses("average_tokens_across_devices") and quirks.multiplies(facts) else 1)
+        means = steps * (replicas if run.uses("average_tokens_across_devices") and quirks.multiplies(*facts) else 1)
     return Factors(float(f"{gradient * means:.9g}"), float(f"{logged * means:.9g}"))

@@ -21,6 +21,9 @@ def _patch(patcher: Patcher, module: Any) -> None:
 
     rows = _rows()
     attributes.take_old_names(patcher, module.TrainingArguments)
+    if requires := getattr(module, "requires_backends", None):
+        # At each use of `args.device` it looks for `args.__name__`, a miss that our `__getattr__` would make slow.
+        patcher.set(module, "requires_backends", lambda arguments, backends: requires(type(arguments), backends))
     if "warmup_ratio" in rows:
         renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
         patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)

@@ -28,7 +28,8 @@ class _Tree:
         import torch
 
         # Views, which follow any later change to a module's children or parameters.
-        self._views = [members.values() for one in model.modules() for members in (one._modules, one._parameters)]
+        views = [members.values() for one in model.modules() for members in (one._modules, one._parameters)]
+        self._views, self._empty = [view for view in views if view], [view for view in views if not view]
         self._members = list(chain.from_iterable(self._views))
         self._weights = [one for one in self._members if isinstance(one, torch.Tensor)]
         self._numel = torch.Tensor.numel
@@ -36,7 +37,7 @@ class _Tree:
 
     def is_unchanged(self) -> bool:
         members = list(chain.from_iterable(self._views))
-        same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        same = not any(self._empty) and len(members) == len(self._members) and all(map(is_, members, self._members))
         return same and list(map(self._numel, self._weights)) == self._sizes
 
 

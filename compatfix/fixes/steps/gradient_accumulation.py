@@ -1,6 +1,6 @@
 """An optimizer step does not have the gradient of the mean loss over its accumulation window.
 
-Upstream's scaling changed about a dozen times. The mechanism in `steps` does not depend on which one is installed.
+Upstream's scaling changed about a dozen times. The mechanism in `scaling` does not depend on which one is installed.
 """
 
 from compatfix import scaling

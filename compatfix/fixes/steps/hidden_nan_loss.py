@@ -30,12 +30,13 @@ def _start(run: runs.Run) -> None:
     losses: list[Tensor] = []
 
     def total() -> Tensor:
-        losses[:] = [torch.stack([one.detach().reshape(()).float() for one in losses]).sum()]
+        here = [one.sum() if one.ndim else one for one in losses if one.device == device]
+        losses[:] = [torch.stack(here or [torch.zeros((), device=device)]).sum(dtype=torch.float32)]
         return losses[0]
 
     def training_step(stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         loss = stock(*args, **kwargs)
-        if isinstance(loss, torch.Tensor) and loss.device == device and not loss.requires_grad:
+        if isinstance(loss, torch.Tensor) and not loss.requires_grad:
             losses.append(loss)
         if len(losses) > _KEPT:
             total()

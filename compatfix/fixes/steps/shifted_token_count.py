@@ -1,7 +1,7 @@
 """Trainer counts other labels than the loss scores.
 
 A causal loss scores `labels[..., 1:]`. 4.46.0 and 4.46.1 count those for every model, later releases count all of
-`labels`, and from 5.10 the choice goes by the class's name. The mechanism in `steps` sees what the loss was given.
+`labels`, and from 5.10 the choice goes by the class's name. The mechanism in `scaling` sees what the loss was given.
 """
 
 from compatfix import scaling
