@@ -28,6 +28,7 @@ def timed(*args):
     in_hooks.append(time.perf_counter() - began)
 activation._on_import = timed
 compatfix.apply()
+import compatfix.legacy.names  # loaded outside any hook, by the first name that transformers fails to find
 applied = time.perf_counter()
 from transformers import Trainer
 assert compatfix.status()["gradient-accumulation"].state == "applied"
@@ -40,13 +41,13 @@ def _python(script: str, *words: str) -> Any:
 
 
 def figures() -> Iterator[Figure]:
-    """The median of five fresh processes. Modules that Trainer loads anyway, such as `logging`, count as its."""
+    """The median of eleven fresh processes. Modules that Trainer loads anyway, such as `logging`, count as its."""
     trainers = set(_python(_LOADED.format("from transformers import Trainer")))
     needed = _python(_LOADED.format("import compatfix; compatfix.apply()"))
     shared = [name for name in needed if name in trainers and not name.startswith(("_", "wrapt", "typing."))]
-    runs = [_python(_SCRIPT, *shared) for _ in range(5)]
+    runs = [_python(_SCRIPT, *shared) for _ in range(11)]
     share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs)))
-    result = f"{share:.1%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
+    result = f"{share:.2%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
     yield Figure(
         "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 1%", share <= 0.01
     )

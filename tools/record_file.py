@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from compatfix.core.catalogue import FIXES
@@ -13,5 +12,5 @@ FILE = Path(__file__).parents[1] / "compatfix" / "doctor" / "records.json"
 
 def text() -> str:
     """A record a line. Of its hooks, doctor needs only that there is one."""
-    rows = ({**asdict(replace(fix, hooks=())), "hooks": [hook.module for hook in fix.hooks[:1]]} for fix in FIXES)
+    rows = ({**fix._asdict(), "hooks": [hook.module for hook in fix.hooks[:1]]} for fix in FIXES)
     return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compatfix.core.versions import Span, Stack
@@ -36,8 +35,7 @@ class Hook(NamedTuple):
     patch: Callable[[Patcher, Any], None]
 
 
-@dataclass(frozen=True)
-class Fix:
+class Fix(NamedTuple):
     """One fault. Doctor, `explain`, the docs and the test matrix all read this record.
 
     `affects` lists alternatives, each a span for every package that must match. The fix counts as applied once

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
-from typing import Optional, Union
+from typing import NamedTuple, Optional, Union
 
 from packaging.version import InvalidVersion, Version
 
@@ -19,8 +18,7 @@ UNREADABLE = "unreadable"  # it is there, but its version is not known
 _LONGEST_VERSION = 100  # characters; Python refuses to convert a number of some thousand digits
 
 
-@dataclass(frozen=True)
-class Unpinned:
+class Unpinned(NamedTuple):
     """A package whose version is not known. `candidates` sample what it may be; None means anything."""
 
     description: str
@@ -46,8 +44,7 @@ def release(version: str) -> tuple[int, ...]:
     return numbers + (0,) * (3 - len(numbers))
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """The releases from `first` up to, but without, `fixed`. An end that is left out is open."""
 
     first: str | None = None

@@ -20,7 +20,7 @@ def _left_out(patcher: object, module: object) -> None:
 
 
 def _spans(spans: dict[str, Any]) -> dict[str, Span]:
-    return {package: Span(**ends) for package, ends in spans.items()}
+    return {package: Span(*ends) for package, ends in spans.items()}
 
 
 def _record(row: dict[str, Any]) -> Fix:

@@ -19,17 +19,13 @@ def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wra
 
     With `keep`, old values stay on the object as plain attributes, where the code that gave them will read them.
     """
-    signature = functions.signature(function)
-    parameters = list(signature.parameters)
-    if any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values()):
-        rows = {}  # it takes them as they are, and its parent translates what it passes on
-    own = {name: row for name, row in rows.items() if name not in parameters and row.new in ("", *parameters)}
 
     def wrapper(stock: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-        old = {name: kwargs.pop(name) for name in own if name in kwargs}
-        if not old:
+        own = {name: row for name, row in rows.items() if name in kwargs and _needs_translation(function, row)}
+        if not own:
             return stock(instance, *args, **kwargs)
-        given = dict(zip(parameters[1:], args))
+        old = {name: kwargs.pop(name) for name in own}
+        given = dict(zip(list(functions.signature(function).parameters)[1:], args))
         caller = type(instance).__name__ + ("" if stock.__name__ == "__init__" else f".{stock.__name__}")
         for name, value in old.items():
             for new, translated in translate(own[name], value, {**given, **kwargs}, f"{caller}()").items():
@@ -43,6 +39,11 @@ def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wra
         return result
 
     return wrapper
+
+
+def _needs_translation(function: Any, row: Removed) -> bool:
+    """One with `**kwargs` takes the keyword as it is, and its parent translates what it passes on."""
+    return not functions.takes(function, row.old) and (not row.new or functions.takes(function, row.new))
 
 
 def _kept(old: dict[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def _on_import(name: str, module: object) -> None:
     with process.lock:
         process.imported.add(name)
         if process.wanted:
-            _settle(process.live if _stack() == process.settled_for else None)
+            _settle(process.live.get(name, []) if _stack() == process.settled_for else None)
 
 
 def _obstacle(fix: Fix, stack: versions.Stack) -> tuple[str, str] | None:
@@ -145,15 +145,16 @@ def _status(fix: Fix, stack: versions.Stack) -> FixStatus:
 def _settle(live: list[Fix] | None = None) -> None:
     """Make the installed patches match the wanted fixes, for the modules that are imported so far.
 
-    `live` are the fixes without an obstacle, where those are known: most imports change nothing about them.
+    An import that changes no version needs no new choice: `live` are then the chosen fixes that waited for it.
     """
     error = None
     while True:
-        live = _choose() if live is None else live
-        hooks = list(dict.fromkeys(hook for fix in live for hook in fix.hooks if hook.module in process.imported))
-        if not set(process.installed) <= set(hooks):
-            _undo()
-        failure = _install(hooks)
+        if live is None:
+            live = _choose()
+            process.applied.clear()
+            if not set(process.installed) <= set(_due(live)):
+                _undo()
+        failure = _install(_due(live))
         if failure is None:
             break
         hook, cause = failure
@@ -162,7 +163,6 @@ def _settle(live: list[Fix] | None = None) -> None:
             if fix.id in process.strict:
                 error = error or (f"{fix.id} could not be installed: {cause}", cause)
         live = None
-    process.applied.clear()
     for fix in live:
         if fix.hooks[0] in process.installed:
             process.applied[fix.id] = [process.installed[hook] for hook in fix.hooks if hook in process.installed]
@@ -170,16 +170,22 @@ def _settle(live: list[Fix] | None = None) -> None:
         raise PatchError(error[0]) from error[1]
 
 
+def _due(fixes: list[Fix]) -> list[Hook]:
+    return [hook for fix in fixes for hook in fix.hooks if hook.module in process.imported]
+
+
 def _choose() -> list[Fix]:
     """The fixes to install. Of one that is wanted and cannot be, the user is told."""
-    process.settled_for, process.live = _stack(), []
+    process.settled_for, process.live, chosen = _stack(), {}, []
     for fix in catalogue.FIXES:
         state, detail = _obstacle(fix, process.settled_for) or ("", "")
         if not state:
-            process.live.append(fix)
+            chosen.append(fix)
+            for module in {hook.module for hook in fix.hooks}:
+                process.live.setdefault(module, []).append(fix)
         elif detail and state != EXCLUDED:
             messages.say_once(f"{fix.id} is not applied: {detail}")
-    return process.live
+    return chosen
 
 
 def _install(hooks: list[Hook]) -> tuple[Hook, Exception] | None:

@@ -11,9 +11,9 @@ from typing import Any
 from compatfix.runtime import functions, stock_loss
 from compatfix.runtime.protocols import Module
 
-_SHIFT = re.compile(r"labels\[(\.\.\.|:), 1:\]")
-_OWN_CROSS_ENTROPY = re.compile(r"CrossEntropyLoss\((ignore_index=-100|reduction=\w+|, )*\)")
-_DELEGATION = re.compile(r"self\.(\w+)\([^\n]*\blabels=labels\b")
+_SHIFT = r"labels\[(\.\.\.|:), 1:\]"
+_OWN_CROSS_ENTROPY = r"CrossEntropyLoss\((ignore_index=-100|reduction=\w+|, )*\)"
+_DELEGATION = r"self\.(\w+)\([^\n]*\blabels=labels\b"
 
 
 def is_compiled(module: Module) -> bool:
@@ -61,7 +61,7 @@ def _text(tree: ast.AST | None) -> str:
 
 def shifts_labels(function: Any) -> bool:
     """Whether the function's source takes `labels[..., 1:]`."""
-    return bool(_SHIFT.search(_text(functions.syntax(function))))
+    return bool(re.search(_SHIFT, _text(functions.syntax(function))))
 
 
 def _has_causal_loss(model: Module) -> bool:
@@ -91,7 +91,7 @@ def token_loss(model: Module) -> str | None:
         ):
             return "shifted"
         return None
-    if _OWN_CROSS_ENTROPY.search(text):
+    if re.search(_OWN_CROSS_ENTROPY, text):
         return "in place"
-    inner = [model._modules.get(name) for name in _DELEGATION.findall(text)]
+    inner = [model._modules.get(name) for name in re.findall(_DELEGATION, text)]
     return token_loss(inner[0]) if inner and inner[0] is not None else None

@@ -103,7 +103,8 @@ class Patcher:
         """Wrap a function in its module, and wherever a loaded module of `packages` has imported it by name."""
         stock = _expect(module, name, ())
         patched = self.switched(stock, wrapper)
-        for module_name, holder in list(sys.modules.items()):
+        for module_name in [one for one in list(sys.modules) if one.startswith(packages)]:
+            holder = sys.modules.get(module_name)
             if module_name.partition(".")[0] in packages and getattr(holder, "__dict__", {}).get(name) is stock:
                 self.set(holder, name, patched)
 

@@ -45,7 +45,7 @@ class Process:
         """Forget all that `apply()` was told, and all that followed from it."""
         self.versions: dict[str, str | None] = {}
         self.wanted: set[str] = set()
-        self.live: list[Fix] = []  # the wanted fixes that can be installed on the stack `settled_for`
+        self.live: dict[str, list[Fix]] = {}  # by hooked module, the wanted fixes that suit the stack `settled_for`
         self.settled_for: dict[str, str | None] = {}
         self.strict: set[str] = set()
         self.excluded: dict[str, str] = {}  # these two hold the reason, by fix id

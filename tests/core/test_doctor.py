@@ -3,7 +3,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -254,7 +253,7 @@ def test_explain_does_not_guess(command):
 
 def test_doctors_records_are_the_catalogues():
     assert record_file.FILE.read_text() == record_file.text(), "run: python -m tools.fix_table"
-    read, made = ([(replace(fix, hooks=()), bool(fix.hooks)) for fix in one.FIXES] for one in (records, catalogue))
+    read, made = ([(fix._replace(hooks=()), bool(fix.hooks)) for fix in one.FIXES] for one in (records, catalogue))
     assert read == made
 
 
