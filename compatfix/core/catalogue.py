@@ -1,21 +1,54 @@
-"""Every fix. Patches are installed in this order, so a later one wraps an earlier one."""
+"""Every fix. Patches are installed in this order, so a later one wraps an earlier one.
+
+The records are read as data, so that doctor imports no patch, and `apply()` only those that the stack needs.
+`tools/record_file.py` writes the file from the fixes' modules, and a test keeps the two alike.
+"""
 
 from __future__ import annotations
 
 import importlib
+import json
 import os
 from collections.abc import Iterable
+from typing import Any
 
-from compatfix.core.record import Fix
+from compatfix.core.record import Fix, Hook
+from compatfix.core.versions import Span
 from compatfix.errors import UnknownFixError
 
-# Each folder of `fixes` lists its modules. A fix's probe has the same place under `probes`.
-SUBJECTS = ("loss", "steps", "distributed", "checkpoints", "models", "data", "legacy", "runs")
-_PLACES = [f"{one}.{name}" for one in SUBJECTS for name in importlib.import_module(f"compatfix.fixes.{one}").MODULES]
+FILE = os.path.join(os.path.dirname(__file__), "records.json")
 
-FIXES: tuple[Fix, ...] = tuple(importlib.import_module(f"compatfix.fixes.{place}").FIX for place in _PLACES)
-PROBES = {fix.id: f"compatfix.probes.{place}" for fix, place in zip(FIXES, _PLACES)}
+
+def _left_out(patcher: object, module: object) -> None:
+    raise NotImplementedError("a record has its patches only after `catalogue.with_patches`")
+
+
+def _spans(spans: dict[str, Any]) -> dict[str, Span]:
+    return {package: Span(*ends) for package, ends in spans.items()}
+
+
+def _record(row: dict[str, Any]) -> Fix:
+    row["affects"] = tuple(map(_spans, row["affects"]))
+    row["hooks"] = tuple(Hook(module, _left_out) for module in row["hooks"])
+    row["requires"] = tuple(row["requires"])
+    row["beyond_repair"] = row["beyond_repair"] and _spans(row["beyond_repair"])
+    return Fix(**row)
+
+
+with open(FILE, "rb") as _file:
+    _BY_PLACE = {place: _record(row) for place, row in json.load(_file).items()}
+
+FIXES = tuple(_BY_PLACE.values())
 BY_ID = {fix.id: fix for fix in FIXES}
+# A fix's probe has the same place under `probes` as its module under `fixes`.
+MODULES = {fix.id: f"compatfix.fixes.{place}" for place, fix in _BY_PLACE.items()}
+PROBES = {fix.id: f"compatfix.probes.{place}" for place, fix in _BY_PLACE.items()}
+
+
+def with_patches(fix: Fix) -> Fix:
+    """The record as its module has it, with hooks that can be installed."""
+    whole: Fix = importlib.import_module(MODULES[fix.id]).FIX
+    return whole
 
 
 def find(fix_id: str) -> Fix:

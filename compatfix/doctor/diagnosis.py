@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
+from compatfix.core import catalogue
 from compatfix.core.record import SERVICE, SEVERITIES, Fix
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span, Stack, Unpinned, caveats, parse, release
-from compatfix.doctor import records
 
 
 @dataclass(frozen=True)
@@ -26,16 +25,12 @@ class Diagnosis:
 def diagnose(stack: Stack) -> list[Diagnosis]:
     """Every fix, worst first."""
     excluded = _turned_off(stack)
-    found = [_diagnose(fix, stack, excluded) for fix in records.FIXES if fix.kind != SERVICE]
+    found = [_diagnose(fix, stack, excluded) for fix in catalogue.FIXES if fix.kind != SERVICE]
     return sorted(found, key=lambda one: list(SEVERITIES).index(one.fix.severity))
 
 
 def _turned_off(stack: Stack) -> dict[str, str]:
     """For each fix that a variable turns off, or that requires such a one, the reason."""
-    if not any(name.startswith("COMPATFIX_") for name in os.environ):
-        return {}
-    from compatfix.core import catalogue
-
     excluded = catalogue.excluded_by_environment()
     needed = {one for one in excluded if catalogue.BY_ID[one].affected(stack) is not False}
     causes = {fix_id: sorted(needed & catalogue.with_requirements([fix_id])) for fix_id in catalogue.BY_ID}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import combinations, product
 
+from compatfix.core import catalogue
 from compatfix.core.record import CHOICE, SERVICE
 from compatfix.core.releases import NEWEST_TESTED, OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import UNREADABLE, Stack, Unpinned, parse, release
-from compatfix.doctor import records
 from compatfix.doctor.diagnosis import Diagnosis, unsupported
 
 _APPLY = "call compatfix.apply(), or start your script with `compatfix run`"
@@ -41,7 +41,9 @@ def is_damaged(version: str | Unpinned | None) -> bool:
 
 
 def _upgrades(stack: Stack, packages: set[str]) -> dict[str, str]:
-    fixes = [fix for fix in records.FIXES if fix.kind not in (CHOICE, SERVICE) and (fix.beyond_repair or not fix.hooks)]
+    fixes = [
+        fix for fix in catalogue.FIXES if fix.kind not in (CHOICE, SERVICE) and (fix.beyond_repair or not fix.hooks)
+    ]
     later: dict[str, list[str]] = {}
     for name in (one for one in _CHEAPEST_FIRST if one in packages):
         spans = [spans.get(name) for fix in fixes for spans in (*fix.affects, fix.beyond_repair or {})]

@@ -180,9 +180,9 @@ def _choose() -> list[Fix]:
     for fix in catalogue.FIXES:
         state, detail = _obstacle(fix, process.settled_for) or ("", "")
         if not state:
-            chosen.append(fix)
+            chosen.append(catalogue.with_patches(fix))
             for module in {hook.module for hook in fix.hooks}:
-                process.live.setdefault(module, []).append(fix)
+                process.live.setdefault(module, []).append(chosen[-1])
         elif detail and state != EXCLUDED:
             messages.say_once(f"{fix.id} is not applied: {detail}")
     return chosen

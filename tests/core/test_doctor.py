@@ -8,9 +8,8 @@ import pytest
 
 from compatfix.core import catalogue, versions
 from compatfix.core.record import SERVICE, SEVERITIES
-from compatfix.doctor import records, verification
+from compatfix.doctor import verification
 from compatfix.doctor.sources import environment
-from tools import record_file
 
 SEED = {"transformers": "4.46.0", "accelerate": "1.0.1", "torch": "2.5.0+cu121"}
 
@@ -26,7 +25,7 @@ def installed(monkeypatch):
 
 def test_a_matter_of_choice_is_reported_but_never_fails(command, installed, monkeypatch):
     choice = catalogue.BY_ID["eval-loss-batches"]
-    monkeypatch.setattr(records, "FIXES", (choice,))
+    monkeypatch.setattr(catalogue, "FIXES", (choice,))
     installed(**SEED)
     status, out, _ = command("doctor", "--strict", "--all")
     words = " ".join(out.split())
@@ -149,7 +148,7 @@ def test_the_default_is_one_line_a_fault_and_one_recommendation(command, install
 
 
 def test_a_deliberate_removal_is_not_called_unfixed(command, installed, monkeypatch):
-    monkeypatch.setattr(records, "FIXES", (catalogue.BY_ID["old-trainer-arguments"],))
+    monkeypatch.setattr(catalogue, "FIXES", (catalogue.BY_ID["old-trainer-arguments"],))
     installed(transformers="5.3.0")
     out = command("doctor", "--all")[1]
     assert "on purpose" in out and "Not fixed upstream" not in out and "Nearest release" not in out
@@ -249,12 +248,6 @@ def test_explain_a_traceback_on_standard_input(command, monkeypatch):
 def test_explain_does_not_guess(command):
     status, out, errors = command("explain", "ValueError: could not convert string to float")
     assert (status, out) == (2, "") and "no known fault" in errors
-
-
-def test_doctors_records_are_the_catalogues():
-    assert record_file.FILE.read_text() == record_file.text(), "run: python -m tools.fix_table"
-    read, made = ([(fix._replace(hooks=()), bool(fix.hooks)) for fix in one.FIXES] for one in (records, catalogue))
-    assert read == made
 
 
 def test_doctor_loads_no_patch_and_no_parser():

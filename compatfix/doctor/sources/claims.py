@@ -8,9 +8,9 @@ from typing import NamedTuple
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
+from compatfix.core import catalogue
 from compatfix.core.releases import RELEASES
 from compatfix.core.versions import CORE, PACKAGES, Stack, Unpinned, parse, release
-from compatfix.doctor import records
 from compatfix.doctor.sources.files import BadInput, name_of
 
 MAX_CLAUSES = 500
@@ -136,7 +136,7 @@ def _resolve(package: str, claims: list[Claim]) -> str | Unpinned | None:
 
 def _sample(package: str, allowed: SpecifierSet) -> tuple[str, ...] | None:
     """Versions in the range, oldest first: at least one from each stretch between the boundaries of the records."""
-    spans = [spans[package] for fix in records.FIXES for spans in fix.affects if package in spans]
+    spans = [spans[package] for fix in catalogue.FIXES for spans in fix.affects if package in spans]
     points = {
         "0",
         "999",
