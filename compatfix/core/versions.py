@@ -83,10 +83,10 @@ class Span(NamedTuple):
 
 def recorded(package: str) -> list[str]:
     """The version in each of the installer's records, in the order of the path. Imports nothing of the package."""
-    from importlib import metadata
+    from compatfix.core import dist_info  # doctor can mostly do without importlib.metadata
 
     found = []
-    for distribution in metadata.distributions(name=package):
+    for distribution in dist_info.records(package):
         try:
             found.append(next(iter(distribution.metadata.get_all("Version") or ()), UNREADABLE))
         except (OSError, ValueError, TypeError, AttributeError):  # not UTF-8, or empty; the error depends on Python

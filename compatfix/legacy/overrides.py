@@ -56,7 +56,7 @@ def install(patcher: Patcher, trainer_class: Any, table: tuple[Added, ...]) -> N
     for row in table:
         if loaded_in("transformers", Span(row.since)):
             rows.setdefault(row.method, []).append(row)
-    orders = {method: list(functions.signature(getattr(trainer_class, method)).parameters) for method in rows}
+    orders = {method: functions.parameters(getattr(trainer_class, method)) for method in rows}
     seen: set[tuple[type, str]] = set()
 
     def shim(name: str, function: Any, method: str, trainer: Any = None) -> Wrapper | None:

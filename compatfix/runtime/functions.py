@@ -68,6 +68,12 @@ def signature(function: Any, follow_wrapped: bool = True) -> inspect.Signature:
     return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
+def parameters(function: Any) -> list[str]:
+    """The names of a callable's parameters. A function's code has them more cheaply than its signature."""
+    inner = innermost(function)
+    return inspect.getargs(inner.__code__).args if inner else list(signature(function).parameters)
+
+
 def takes_any_keyword(function: Any) -> bool:
     """Whether the function has a `**kwargs` parameter."""
     inner = innermost(function)
@@ -76,8 +82,8 @@ def takes_any_keyword(function: Any) -> bool:
 
 def takes(function: Any, name: str) -> bool:
     """Whether the callable can be given this keyword."""
-    parameters = signature(function).parameters
-    return name in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    declared = signature(function).parameters
+    return name in declared or any(one.kind is one.VAR_KEYWORD for one in declared.values())
 
 
 def names(function: Any) -> tuple[str, ...]:

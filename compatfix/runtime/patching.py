@@ -199,7 +199,7 @@ def _expect(owner: Any, name: str, takes: tuple[str, ...]) -> Any:
     target = getattr(owner, name, None)
     if not callable(target):
         raise PatchError(f"{_name(owner)} has no function {name}")
-    missing = takes and [one for one in takes if one not in functions.signature(target).parameters]
+    missing = takes and [one for one in takes if one not in functions.parameters(target)]
     if missing:
         raise PatchError(f"{_name(owner)}.{name} has no parameter {missing[0]}")
     return target

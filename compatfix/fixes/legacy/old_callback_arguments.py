@@ -7,6 +7,7 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
 from compatfix.core.versions import Span
+from compatfix.legacy.overrides import when_used
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
 
@@ -46,8 +47,6 @@ def _call_event(stock: Any, handler: Any, /, event: str, *args: Any, **kwargs: A
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.legacy.overrides import when_used
-
     handler_class = trainer_module.CallbackHandler
     events = [name for name in vars(trainer_module.TrainerCallback) if name.startswith("on_")]
     wrapped = False

@@ -12,6 +12,7 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
 from compatfix.core.versions import Span, loaded_in
+from compatfix.legacy.overrides import Added, install
 from compatfix.runtime import runs
 from compatfix.runtime.patching import Patcher
 from compatfix.scaling import ACCUMULATION, COUNT, SCALER
@@ -41,8 +42,6 @@ def _dividing(accelerator: Any, steps: int) -> Iterator[None]:
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.legacy.overrides import Added, install
-
     table = (
         Added("compute_loss", COUNT, "4.46.0", _as_a_mean),
         Added("training_step", COUNT, "4.46.0", _with_dividing_backward),

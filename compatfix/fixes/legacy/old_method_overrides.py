@@ -6,6 +6,8 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
 from compatfix.core.versions import Span
+from compatfix.legacy.overrides import Added, install
+from compatfix.legacy.signatures import OTHERS
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
 
@@ -18,9 +20,6 @@ def _save_checkpoint(stock: Any, trainer: Any, /, model: Any, trial: Any, *args:
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.legacy.overrides import Added, install
-    from compatfix.legacy.signatures import OTHERS
-
     table = tuple(Added(*row) for row in OTHERS)
     trainer_class = trainer_module.Trainer
     install(patcher, trainer_class, table)

@@ -6,12 +6,11 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, issue
 from compatfix.core.versions import Span
+from compatfix.legacy import tying
 from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, module: Any) -> None:
-    from compatfix.legacy import tying
-
     tying.install(patcher, module)
 
 

@@ -7,13 +7,12 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
+from compatfix.legacy import arguments, attributes, renames
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.legacy import arguments, attributes, renames
-
     def read(trainer: Any, name: str) -> Any:
         """A descriptor would show in `dir(Trainer)`. What is assigned to the name is a plain attribute, and wins."""
         if name == "tokenizer" and "processing_class" in vars(trainer) and not hasattr(type(trainer), name):

@@ -7,18 +7,15 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
 from compatfix.core.versions import Span
+from compatfix.legacy import arguments, attributes, renames
 from compatfix.runtime.patching import Patcher
 
 
 def _rows() -> Any:
-    from compatfix.legacy import renames
-
     return renames.in_this_release(renames.ARGUMENTS)
 
 
 def _patch(patcher: Patcher, module: Any) -> None:
-    from compatfix.legacy import arguments, attributes
-
     rows = _rows()
     attributes.take_old_names(patcher, module.TrainingArguments)
     if requires := getattr(module, "requires_backends", None):
@@ -30,8 +27,6 @@ def _patch(patcher: Patcher, module: Any) -> None:
 
 
 def _patch_seq2seq(patcher: Patcher, module: Any) -> None:
-    from compatfix.legacy import arguments
-
     cls = module.Seq2SeqTrainingArguments
     patcher.wrap(cls, "__init__", arguments.renaming(_rows(), cls.__init__, keep=True))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
 from compatfix.core.versions import Span
+from compatfix.legacy import attributes
 from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
 
@@ -29,8 +30,6 @@ def _patch(patcher: Patcher, module: Any) -> None:
 
 
 def _patch_model_config(patcher: Patcher, module: Any) -> None:
-    from compatfix.legacy import attributes
-
     attributes.take_old_names(patcher, module.ModelConfig)
 
 

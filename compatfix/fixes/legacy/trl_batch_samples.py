@@ -8,13 +8,12 @@ from typing import Any
 
 from compatfix.core.record import CLASH, Fix, Hook
 from compatfix.core.versions import Span
+from compatfix.legacy.overrides import overrides_of, when_used
 from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.legacy.overrides import overrides_of, when_used
-
     adapted: weakref.WeakSet[type] = weakref.WeakSet()
 
     def either(generate: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.errors import NotRestoredError
+from compatfix.fixes.checkpoints.resume_weights.conversion import check_upstream
 from compatfix.runtime import functions, messages, runs
 from compatfix.runtime.patching import Patcher, intercept
 
@@ -57,8 +58,6 @@ def _start(run: runs.Run) -> None:
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.fixes.checkpoints.resume_weights.conversion import check_upstream
-
     check_upstream(trainer_module.Trainer)
     patcher.wrap(trainer_module.Trainer, "_load_from_checkpoint", _loading)
     patcher.wrap(trainer_module.Trainer, "_load_best_model", _loading)
