@@ -14,8 +14,9 @@ from . import Figure
 _LOADED = "import json, sys; {}; print(json.dumps(list(sys.modules)))"
 _SCRIPT = """
 import importlib, json, sys, time
+ballast = [[] for _ in range(int(sys.argv[1]))]  # moves the garbage collector's passes, or one would always hit a hook
 start = time.perf_counter()
-for name in sys.argv[1:]:
+for name in sys.argv[2:]:
     importlib.import_module(name)
 shared = time.perf_counter() - start
 start = time.perf_counter()
@@ -41,11 +42,11 @@ def _python(script: str, *words: str) -> Any:
 
 
 def figures() -> Iterator[Figure]:
-    """The median of eleven fresh processes. Modules that Trainer loads anyway, such as `logging`, count as its."""
+    """The median of 21 fresh processes. Modules that Trainer loads anyway, such as `logging`, count as its."""
     trainers = set(_python(_LOADED.format("from transformers import Trainer")))
     needed = _python(_LOADED.format("import compatfix; compatfix.apply()"))
     shared = [name for name in needed if name in trainers and not name.startswith(("_", "wrapt", "typing."))]
-    runs = [_python(_SCRIPT, *shared) for _ in range(11)]
+    runs = [_python(_SCRIPT, str(objects), *shared) for objects in range(0, 7700, 370)]
     share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs)))
     result = f"{share:.2%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
     yield Figure(

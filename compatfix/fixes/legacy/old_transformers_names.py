@@ -10,7 +10,7 @@ from compatfix.runtime.patching import Patcher
 
 def _patch_padding(patcher: Patcher, module: Any) -> None:
     if loaded_in("transformers", Span("4.52.0", "5.0.0")):
-        from compatfix.legacy.restored.tokenizer import with_old_padding
+        from compatfix.legacy.restored.members import with_old_padding
 
         for method in ("encode_plus", "batch_encode_plus"):
             patcher.wrap(module.PreTrainedTokenizerBase, method, with_old_padding)

@@ -1,4 +1,4 @@
-"""Small helpers. This module is loaded with Trainer, so each imports what it needs when it is called."""
+"""Small helpers. Each imports what it needs when it is called."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from compatfix.runtime.protocols import Accelerator, Module, Tensor
-
-NOT_SHARDED = None  # Trainer.sharded_ddp without fairscale
+from compatfix.runtime.protocols import Module, Tensor
 
 
 class ShardedDDPOption(str, enum.Enum):
@@ -41,13 +39,6 @@ def is_torch_tpu_available(check_device: bool = True) -> bool:
     from accelerate.utils import is_torch_xla_available
 
     return bool(is_torch_xla_available())
-
-
-def _use_fp16(accelerator: Accelerator) -> bool:
-    return bool(accelerator.mixed_precision != "no")  # it was true for bf16 too
-
-
-use_fp16 = property(_use_fp16)
 
 
 def top_k_top_p_filtering(

@@ -1,4 +1,4 @@
-"""A tokenizer's methods from before 5.0."""
+"""Members that tokenizers, Trainer and Accelerator have lost. Unlike the rest, they are loaded with their classes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import Any
 
 from compatfix.errors import OldArgumentError
 from compatfix.runtime import messages
+from compatfix.runtime.protocols import Accelerator
+
+NOT_SHARDED = None  # Trainer.sharded_ddp without fairscale
 
 _BY_POSITION = ("add_special_tokens", "padding", "truncation", "max_length", "stride", "is_split_into_words")
 
@@ -70,3 +73,10 @@ def as_target_tokenizer(self: Any) -> Iterator[None]:
     finally:
         self._in_target_context_manager = before
         getattr(self, "_switch_to_input_mode", lambda: None)()
+
+
+def _use_fp16(accelerator: Accelerator) -> bool:
+    return bool(accelerator.mixed_precision != "no")  # it was true for bf16 too
+
+
+use_fp16 = property(_use_fp16)
