@@ -59,6 +59,11 @@ def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, op
     _train(make(), rows, patched, report_and_wait, max_steps=10**6, learning_rate=0.0, **options)
 
 
+# CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call crosses a chunk's end. Where that
+# falls in a step is chance, and moves a tiny step by up to a tenth. One huge frame leaves all later ones in one chunk.
+_take_turns.__code__ = _take_turns.__code__.replace(co_stacksize=2**16)
+
+
 def _turns(make: Any, rows: Any, pairs: int, steps: int, **options: Any) -> list[list[dict[bool, float]]]:
     """A stock and a patched process take steps in turns on one core, so a drift in its speed falls on both."""
     context, times = multiprocessing.get_context("fork"), []
@@ -90,11 +95,10 @@ def _first_steps(name: str, runs: list[list[dict[bool, float]]]) -> Figure:
 
 
 def _time_ratio(name: str, runs: list[list[dict[bool, float]]], target: float) -> Figure:
-    times = [turn for run in runs for turn in run[_WATCHED:]]
-    ratios = sorted(turn[True] / turn[False] for turn in times)
-    ratio, middle, reach = statistics.median(ratios), len(ratios) // 2, round(len(ratios) ** 0.5)
-    spread = (ratios[middle + reach] - ratios[middle - reach]) / 2  # the median's 95% interval, by the sign test
-    stock = statistics.median(turn[False] for turn in times)
+    """Two stock processes differ by a lasting percent or two, so the interval is over the pairs, not the turns."""
+    ratios = [statistics.median(turn[True] / turn[False] for turn in run[_WATCHED:]) for run in runs]
+    ratio, spread = statistics.fmean(ratios), 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
+    stock = statistics.median(turn[False] for run in runs for turn in run[_WATCHED:])
     result = f"{ratio:.3f}× ± {spread:.3f} ({stock * 1000:.1f} ms)"
     return Figure(f"a step of {name}", result, f"at most {target}×", ratio <= target)
 
@@ -137,8 +141,9 @@ def figures() -> Iterator[Figure]:
     rows = data.tokens(400, ragged=True)
     tiny = {"a one-layer Llama": models.llama, "a one-layer masked BERT": partial(models.bert, "ForMaskedLM")}
     for name, make in tiny.items():
-        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 4, 120), 1.0)
-        yield _time_ratio("the same without `flops-count`", _turns(make, rows, 4, 120, exclude=["flops-count"]), 1.02)
+        _train(make(), rows, False, max_steps=1)  # what a first run imports, the forks then share
+        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 40, 30), 1.0)
+        yield _time_ratio("the same without `flops-count`", _turns(make, rows, 40, 30, exclude=["flops-count"]), 1.02)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
     runs = _turns(gpt2, text, 4, 15, gradient_accumulation_steps=2, optim="sgd")
