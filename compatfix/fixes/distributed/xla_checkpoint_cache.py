@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from compatfix.core.record import Fix, source
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
 from compatfix.runtime import messages, models, runs
 from compatfix.runtime.patching import Shadow
@@ -38,7 +38,7 @@ FIX = Fix(
     symptom="On 4.38 training goes on with zero gradients for k_proj and v_proj, LoRA adapters included. On "
     '4.39-4.40 Gemma crashes at `attn_weights + causal_mask` with "Check failed: dim1 == dim2".',
     remedy="use_cache is off during each training step. The saved config keeps your value.",
-    upstream=source("transformers", "4.38.2", "trainer.py"),
+    upstream=issue(30155),
     affects=({"transformers": Span("4.36.0", "4.41.0"), "torch_xla": Span()},),
     bites_if="xla and xla-checkpointing",
     hooks=runs.subscribe(_ID, _start),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.errors import PatchError
 from compatfix.runtime.patching import Patcher
@@ -56,7 +56,7 @@ FIX = Fix(
     symptom='PartialState has distributed type NO and one process. Under SPMD, Trainer fails with "The dataloader '
     'must be a `torch_xla.distributed.parallel_loader.MpDeviceLoader`"; without it nothing is printed.',
     remedy="The state gets XLA's type, world size and indices. apply() must come before any Accelerator or Trainer.",
-    upstream=source("accelerate", "0.29.1", "state.py"),
+    upstream="https://github.com/huggingface/accelerate/issues/2629",
     affects=({"accelerate": Span("0.29.0", "0.29.2"), "torch_xla": Span()},),
     bites_if="xla",
     hooks=(Hook("accelerate.state", _patch),),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.legacy.overrides import when_used
 from compatfix.runtime import functions, messages
@@ -76,7 +76,7 @@ FIX = Fix(
     symptom="\"KeyError: 'tokenizer'\" or \"missing 1 required positional argument: 'tokenizer'\" in a callback, or "
     "a tokenizer that is None there.",
     remedy="For the events where a callback asks for tokenizer, it is passed beside processing_class.",
-    upstream=source("transformers", "4.46.0", "trainer_callback.py"),
+    upstream="https://github.com/huggingface/trl/issues/2264",
     affects=({"transformers": Span("4.46.0")},),
     bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher, Shadow
@@ -87,7 +87,7 @@ FIX = Fix(
     symptom='"Some generation parameters are set in the model config" at the first checkpoint, or "You have modified '
     'the pretrained model configuration to control generation".',
     remedy="They are passed on to the generation config where transformers 4 did so.",
-    upstream=source("transformers", "5.0.0", "configuration_utils.py"),
+    upstream="https://github.com/huggingface/transformers/pull/41695",
     affects=({"transformers": Span("5.0.0")},),
     bites_if="old-code",
     hooks=(

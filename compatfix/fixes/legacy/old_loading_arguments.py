@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime.patching import Patcher
 
@@ -58,7 +58,7 @@ FIX = Fix(
     symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'load_in_8bit'\".",
     remedy="They are passed on as quantization_config, token and attn_implementation. Such a call also gets the dtype "
     "that it got then, unless it gives one.",
-    upstream=source("transformers", "5.0.0", "modeling_utils.py"),
+    upstream="https://github.com/huggingface/transformers/pull/41287",
     affects=({"transformers": Span("4.53.0")},),
     bites_if="old-code",
     hooks=(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook, issue
 from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy.overrides import Added, install
 from compatfix.runtime import runs
@@ -58,7 +58,7 @@ FIX = Fix(
     symptom='"compute_loss() got an unexpected keyword argument \'num_items_in_batch\'", or "training_step() takes 3 '
     'positional arguments but 4 were given". On 4.47.0 and 4.48.0 it can run, with the loss multiplied instead.',
     remedy="The override is called as before, and its loss is taken as one micro-batch's mean, as it was then.",
-    upstream=source("transformers", "4.46.0", "trainer.py"),
+    upstream=issue(36331),
     affects=({"transformers": Span("4.46.0")},),
     bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.legacy.overrides import Added, install
 from compatfix.legacy.signatures import OTHERS
@@ -35,7 +35,7 @@ FIX = Fix(
     'positional argument but 2 were given" (from 4.52), and the like for _maybe_log_save_evaluate, _save_checkpoint, '
     "get_batch_samples and create_optimizer.",
     remedy="The override is called as before. Upstream's method still gets the new argument through super().",
-    upstream=source("transformers", "4.47.0", "trainer.py"),
+    upstream="https://github.com/huggingface/trl/issues/2445",
     affects=({"transformers": Span("4.47.0")},),
     bites_if="old-code",
     hooks=(Hook("transformers.trainer", _patch),),

@@ -1,6 +1,6 @@
 """Modules, names and members that PEFT has moved or removed. The table is in `legacy/names.py`."""
 
-from compatfix.core.record import OLD_CODE, Fix, source
+from compatfix.core.record import OLD_CODE, Fix
 from compatfix.core.versions import Span
 from compatfix.fixes.legacy.name_hooks import hooks
 
@@ -11,7 +11,7 @@ FIX = Fix(
     symptom="\"cannot import name 'prepare_model_for_int8_training' from 'peft'\".",
     remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
     "raise an error that says what to do.",
-    upstream=source("peft", "0.10.0", "__init__.py"),
+    upstream="https://github.com/huggingface/peft/issues/1583",
     affects=({"peft": Span("0.10.0")},),
     bites_if="old-code",
     hooks=hooks("peft", ("utils", "utils.other", "mapping")),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span, loaded_in
 from compatfix.fixes.legacy.name_hooks import hooks
 from compatfix.runtime.patching import Patcher
@@ -23,7 +23,7 @@ FIX = Fix(
     symptom="\"cannot import name 'AdamW' from 'transformers'\", or \"No module named 'transformers.deepspeed'\".",
     remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
     "raise an error that says what to do.",
-    upstream=source("transformers", "4.39.0", "__init__.py"),
+    upstream="https://github.com/huggingface/transformers/pull/36177",
     affects=({"transformers": Span("4.39.0")},),
     bites_if="old-code",
     hooks=(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.legacy import attributes
 from compatfix.runtime import functions
@@ -40,7 +40,7 @@ FIX = Fix(
     symptom="\"SFTTrainer.__init__() got an unexpected keyword argument 'dataset_text_field'\", or "
     "\"'TrainingArguments' object has no attribute 'model_init_kwargs'\".",
     remedy="The options are passed on in the trainer's config, and the data of such a call is prepared as it was then.",
-    upstream=source("trl", "0.13.0", "trainer/sft_trainer.py"),
+    upstream="https://github.com/huggingface/trl/pull/2306",
     affects=({"trl": Span("0.13.0")},),
     bites_if="old-code",
     hooks=(

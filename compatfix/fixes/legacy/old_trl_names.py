@@ -1,6 +1,6 @@
 """Modules, names and members that TRL has moved or removed. The table is in `legacy/names.py`."""
 
-from compatfix.core.record import OLD_CODE, Fix, source
+from compatfix.core.record import OLD_CODE, Fix
 from compatfix.core.versions import Span
 from compatfix.fixes.legacy.name_hooks import hooks
 
@@ -12,7 +12,7 @@ FIX = Fix(
     "\"No module named 'trl.commands'\".",
     remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
     "raise an error that says what to do.",
-    upstream=source("trl", "0.9.2", "__init__.py"),
+    upstream="https://github.com/huggingface/trl/issues/3827",
     affects=({"trl": Span("0.9.2")},),
     bites_if="old-code",
     hooks=hooks("trl", ("trainer.utils", "models.utils", "import_utils", "core", "commands.cli_utils")),

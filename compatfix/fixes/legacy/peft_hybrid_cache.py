@@ -1,6 +1,6 @@
 """PEFT imports `HybridCache`, which transformers 5.0 removed. A stand-in class would only move the crash."""
 
-from compatfix.core.record import CLASH, Fix, source
+from compatfix.core.record import CLASH, Fix
 from compatfix.core.versions import Span
 
 FIX = Fix(
@@ -10,7 +10,7 @@ FIX = Fix(
     symptom="\"ImportError: cannot import name 'HybridCache' from 'transformers'\".",
     remedy="None: the class is gone, and PEFT relies on what it did.",
     advice='Install "peft>=0.18" or "transformers<5".',
-    upstream=source("peft", "0.17.1", "peft_model.py"),
+    upstream="https://github.com/huggingface/peft/issues/3333",
     affects=({"peft": Span("0.16.0", "0.18.0"), "transformers": Span("5.0.0")},),
     bites_if="always",
     hooks=(),

@@ -1,6 +1,6 @@
 """TRL imports names that transformers has removed. The table of vanished names has them, so this only tells doctor."""
 
-from compatfix.core.record import CLASH, Fix, source
+from compatfix.core.record import CLASH, Fix
 from compatfix.core.versions import Span
 from compatfix.fixes.legacy.old_transformers_names import FIX as NAMES
 
@@ -11,7 +11,7 @@ FIX = Fix(
     symptom="\"cannot import name 'top_k_top_p_filtering' from 'transformers'\", or the same for "
     "'MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES'.",
     remedy="The names are supplied, if apply() is called before TRL is imported.",
-    upstream=source("trl", "0.7.11", "core.py"),
+    upstream="https://github.com/huggingface/trl/issues/1409",
     affects=(
         {"trl": Span(fixed="0.8.0"), "transformers": Span("4.39.0")},
         {"trl": Span("0.9.6", "0.23.0"), "transformers": Span("5.0.0")},
