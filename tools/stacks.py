@@ -93,7 +93,7 @@ _BOUNDARIES = [
     *_pairs("4.31.0", "0.20.3 0.21.0 0.22.0 0.23.0 0.24.0", "fsdp-bf16-autocast", "hidden-nan-loss", base=_OLD),
     *_pairs("4.38.2", "0.28.0 0.29.0 0.29.1 0.29.2", "xla-state", "nvidia-smi-once", base=_XLA),
     *_pairs("4.35.2 4.36.0 4.37.2 4.38.2 4.39.3 4.40.2 4.41.0", "0.27.2", "xla-checkpoint-cache", base=_XLA),
-    *_pairs("4.45.0", "0.29.3 0.30.0 0.33.0 0.34.0", "optimizer-train-mode"),
+    *_pairs("4.45.0", "0.29.3 0.30.0 0.33.0 0.34.0", "optimizer-train-mode", "lomo-search"),
     *_pairs("4.39.3", "0.34.2 1.0.0", "accelerator-loader-arguments"),
     *_pairs("4.38.2", "0.27.2", "old-accelerate-names"),
     *_pairs("4.38.0 4.40.0", "1.0.0", "accelerator-loader-arguments"),
@@ -182,10 +182,10 @@ _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
-    _env("newest-suite", _NEWEST, SUITE, "tensorboard"),
+    _env("newest-suite", _NEWEST, SUITE, "tensorboard", "lomo-optim"),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
-    _env("hf4402", "4.40.2", _files("probes accumulation data old_code old_names"), "accelerate==0.30.1"),
+    _env("hf4402", "4.40.2", _files("probes accumulation waste data old_code old_names"), "accelerate==0.30.1"),
     _env("hf4513", "4.51.3", _files("ownership resume")),
     _env("hf4576", "4.57.6", _files("engines models"), "liger-kernel==0.6.4"),
     _env("hf530", "5.3.0", _files("probes users_losses models resume")),

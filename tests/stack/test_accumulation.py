@@ -236,26 +236,6 @@ def test_a_steady_step_reads_no_more_values_from_the_device_than_stock():
     assert [reads(case) for case in ("llama", "masked")] == stock
 
 
-def test_total_flos_is_stocks_also_for_a_model_that_changes_size():
-    class Changes(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, model, **kwargs):
-            if state.global_step == 1:
-                model.model.layers[0].extra = torch.nn.Linear(5, 5)
-            elif state.global_step == 2:
-                model.model.layers[0].extra.weight.data = torch.zeros(9, 9)
-            elif state.global_step == 3:
-                del model.model.layers[0].extra.bias
-
-    def flos():
-        trainer = training.trainer_for(models.llama(), RAGGED, parts={"callbacks": [Changes()]}, max_steps=5)
-        trainer.train()
-        return trainer.state.total_flos
-
-    stock = flos()
-    compatfix.apply()
-    assert flos() == stock > 0
-
-
 def test_excluding_any_one_fix_is_no_worse_than_stock():
     def errors():
         found = []

@@ -3,6 +3,8 @@
 MODULES = (
     "hidden_nan_loss",
     "flops_count",
+    "train_mode_walk",
+    "lomo_search",
     "rounded_token_count",
     "shifted_token_count",
     "accumulation_window",
