@@ -146,7 +146,7 @@ def figures() -> Iterator[Figure]:
         yield _time_ratio("the same without `flops-count`", _turns(make, rows, 40, 30, exclude=["flops-count"]), 1.02)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
-    runs = _turns(gpt2, text, 4, 15, gradient_accumulation_steps=2, optim="sgd")
+    runs = _turns(gpt2, text, 20, 12, gradient_accumulation_steps=2, optim="sgd")
     yield _time_ratio("distilgpt2", runs, 1.005)
     yield _first_steps("distilgpt2", runs)
     for name, stock, patched in zip(

@@ -9,7 +9,7 @@ from compatfix.errors import CompatfixError, NotRestoredError, OldArgumentError,
 from compatfix.report import FixStatus, Report
 from compatfix.verdict import Verdict
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = [
     "CompatfixError",
     "FixStatus",
