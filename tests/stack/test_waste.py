@@ -1,11 +1,13 @@
 """Work is left out only where it could change nothing."""
 
+import pickle
 import sys
 import types
 
 import pytest
 import torch
 import transformers
+import wrapt
 from accelerate import Accelerator
 
 import compatfix
@@ -83,6 +85,64 @@ def test_a_users_own_switch_of_mode_is_called_as_often_as_before(where):
     compatfix.apply()
     train(_with_own_train(where, patched), max_steps=2)
     assert patched == stock and stock.count(True) >= 4
+
+
+@pytest.mark.parametrize("first", ["the proxy", "compatfix"])
+@pytest.mark.parametrize("owner", [torch.nn.Module, torch.nn.Linear, transformers.PreTrainedModel])
+def test_a_proxy_around_train_is_called_as_often_as_before(owner, first, monkeypatch):
+    def calls_with(apply):
+        calls = []
+
+        def counting(method, module, args, kwargs):
+            calls.append(args)
+            return method(*args, **kwargs)
+
+        with monkeypatch.context() as patch:
+            if first == "compatfix":
+                apply()
+            patch.setattr(owner, "train", wrapt.FunctionWrapper(owner.train, counting))
+            apply()
+            train(models.llama(), max_steps=2)
+            if first == "the proxy":
+                compatfix.revert()
+        return len(calls)
+
+    assert calls_with(compatfix.revert) == calls_with(compatfix.apply) >= 4
+
+
+def test_a_module_that_holds_its_parent_does_not_hang_the_run():
+    class Holder(torch.nn.Module):
+        def train(self, mode=True):
+            return self
+
+    class Attaches(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            model.holder = Holder()
+            model.holder.parent = model
+
+    compatfix.apply()
+    assert train(models.llama(), Attaches(), max_steps=2).state.global_step == 2
+
+
+def test_train_takes_what_it_took_and_can_be_borrowed_and_pickled():
+    class Mixin(torch.nn.Module):
+        def train(self, mode=None, freeze=False):
+            self.given = mode, freeze
+            return self
+
+    def outcomes():
+        model = type("Model", (transformers.LlamaForCausalLM, Mixin), {})(models.llama().config)
+        borrower = type("Borrower", (torch.nn.Module,), {"train": transformers.PreTrainedModel.train})()
+        for call in (model.train, lambda: model.train(freeze=True), borrower.train):
+            try:
+                yield vars(call()).get("given")
+            except (TypeError, AttributeError) as error:  # where upstream has a `train` of its own
+                yield type(error)
+
+    stock = list(outcomes())
+    compatfix.apply()
+    assert list(outcomes()) == stock
+    assert pickle.loads(pickle.dumps(transformers.LlamaForCausalLM.train)) is transformers.LlamaForCausalLM.train
 
 
 @pytest.mark.on(transformers=("5.0.0",))

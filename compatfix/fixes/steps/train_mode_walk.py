@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from operator import attrgetter
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from compatfix.core.record import Fix, Hook, source
@@ -19,19 +18,19 @@ from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
 from compatfix.runtime.state import process
 
-_METHODS = attrgetter("train", "children", "named_children", "__setattr__")  # all that torch's `train` calls
 
-
-def _classes_in_training_mode(model: Module) -> set[type] | None:
+def _classes_in_training_mode(model: Module) -> set[Any] | None:
     """The classes of the model's modules; or None, if one needs the call: for its flag, or to choose its kernels."""
-    modules = [model]
+    modules, seen = [model], {id(None)}
     for module in modules:
-        if module is not None:
-            space = module.__dict__
-            if space.get("training") is not True or "train" in space or space.get("_use_kernels"):
-                return None
-            modules += space["_modules"].values()
-    return set(map(type, modules)) - {type(None)}
+        space = module.__dict__
+        if space.get("training") is not True or "train" in space or space.get("_use_kernels"):
+            return None
+        for child in space["_modules"].values():
+            if id(child) not in seen:  # a module may hold its parent
+                seen.add(id(child))
+                modules.append(child)
+    return set(map(type, modules))
 
 
 def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
@@ -39,25 +38,35 @@ def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
 
     base, plain = modeling_utils.PreTrainedModel, torch.nn.Module
     is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
-    torchs = _METHODS(plain)
+    torchs = plain.train, plain.children, plain.named_children, plain.__setattr__  # `train`, and all that it calls
 
     @functools.wraps(plain.train)
     def inherited(model: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return super(base, model).train(*args, **kwargs)  # a mixin may come before torch's
+        if isinstance(model, base):
+            return super(base, model).train(*args, **kwargs)  # a mixin may come before torch's
+        return plain.train(model, *args, **kwargs)
 
-    def only_set_flags(classes: set[Any]) -> bool:
-        pretrained = {super(base, cls).train for cls in classes if cls.train is ours}
-        return pretrained <= {torchs[0]} and set(map(_METHODS, classes)) <= {torchs, (ours, *torchs[1:])}
+    inherited.__module__, inherited.__qualname__ = base.__module__, f"{base.__name__}.train"  # where pickle looks
 
-    def train(stock: Callable[..., Any], model: Module, /, mode: bool = True) -> Any:
-        if mode is True and not is_compiling() and process.runs and untouched:
+    def only_sets_flag(cls: Any) -> bool:
+        """By identity, since a proxy around a method equals it."""
+        train = super(base, cls).train if cls.train is ours and issubclass(cls, base) else cls.train
+        walks = cls.children is torchs[1] and cls.named_children is torchs[2]
+        return train is torchs[0] and walks and cls.__setattr__ is torchs[3]
+
+    def train(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
+        to_training = not kwargs and (not args or (len(args) == 1 and args[0] is True))
+        if to_training and not is_compiling() and process.runs and untouched:
             classes = _classes_in_training_mode(model)
-            if classes and only_set_flags(classes):
+            if classes and all(map(only_sets_flag, classes)):
                 return model
-        return stock(model, mode)
+        return stock(model, *args, **kwargs)
 
     upstreams = vars(base).get("train", inherited)
-    untouched = all(functions.is_upstream(one, ("torch", "transformers")) for one in (upstreams, *torchs))
+    untouched = all(
+        type(one) is FunctionType and functions.is_upstream(one, ("torch", "transformers"))
+        for one in (upstreams, *torchs)
+    )
     ours = patcher.switched(upstreams, train, traced=True)
     patcher.set(base, "train", ours)
 
