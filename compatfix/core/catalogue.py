@@ -9,14 +9,13 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.errors import UnknownFixError
-
-FILE = os.path.join(os.path.dirname(__file__), "records.json")
 
 
 def _left_out(patcher: object, module: object) -> None:
@@ -35,8 +34,8 @@ def _record(row: dict[str, Any]) -> Fix:
     return Fix(**row)
 
 
-with open(FILE, "rb") as _file:
-    _BY_PLACE = {place: _record(row) for place, row in json.load(_file).items()}
+_ROWS = json.loads(pkgutil.get_data("compatfix.core", "records.json") or b"")
+_BY_PLACE = {place: _record(row) for place, row in _ROWS.items()}
 
 FIXES = tuple(_BY_PLACE.values())
 BY_ID = {fix.id: fix for fix in FIXES}

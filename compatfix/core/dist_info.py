@@ -13,7 +13,9 @@ class _Abridged(metadata.Distribution):
         self._whole = whole
 
     def read_text(self, filename: str) -> str:
-        return (self._whole.read_text(filename) or "").partition("\nRequires-Dist:")[0]
+        text = self._whole.read_text(filename) or ""
+        head = text.partition("\nRequires-Dist:")[0]
+        return head if "\nVersion:" in head else text  # the fields may come in any order
 
     def locate_file(self, path: Any) -> Any:
         return self._whole.locate_file(path)

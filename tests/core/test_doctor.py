@@ -1,11 +1,13 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+import compatfix
 from compatfix.core import catalogue, versions
 from compatfix.core.record import SERVICE, SEVERITIES
 from compatfix.doctor import verification
@@ -189,6 +191,19 @@ def test_a_stale_or_empty_dist_info_folder_gives_no_clean_bill(command, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     found, out, _ = command("doctor", "--json")
     assert (json.loads(out)["packages"]["transformers"], found) == (version, status)
+
+
+def test_a_version_that_follows_the_requirements_is_read(command, tmp_path, monkeypatch):
+    (tmp_path / "trl-0.9.6.dist-info").mkdir()
+    (tmp_path / "trl-0.9.6.dist-info/METADATA").write_text("Name: trl\nRequires-Dist: numpy\nVersion: 0.9.6\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert json.loads(command("doctor", "--json")[1])["packages"]["trl"] == "0.9.6"
+
+
+def test_the_package_works_from_a_zip_file(tmp_path):
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", os.path.dirname(compatfix.__path__[0]), "compatfix")
+    script = f"import sys; sys.path.insert(0, {archive!r}); import compatfix as c; c.apply(); print(c.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).startswith(archive)
 
 
 @pytest.mark.parametrize("redirection", [">&-", *[">/dev/full"] * os.path.exists("/dev/full")])
