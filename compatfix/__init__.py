@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compatfix.errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
 from compatfix.report import FixStatus, Report
-from compatfix.verdict import Verdict
+
+if TYPE_CHECKING:
+    from compatfix.verdict import Verdict
 
 __version__ = "1.2.0"
 __all__ = [
@@ -63,3 +66,15 @@ def check(trainer: Any) -> Verdict:
     from compatfix import checking
 
     return checking.check(trainer)
+
+
+def __getattr__(name: str) -> Any:
+    """Only `check()` needs `Verdict`, so the start-up does not pay for it."""
+    if name not in ("Verdict", "verdict"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module("compatfix.verdict")
+    return module.Verdict if name == "Verdict" else module
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,20 +7,19 @@ from typing import Any
 
 
 class _Abridged(metadata.Distribution):
-    """A record up to its requirements. Parsing hundreds of those and a README would be a tenth of our start-up."""
+    """A record up to its version. Parsing hundreds of requirements and a README would be a tenth of our start-up."""
 
     def __init__(self, whole: metadata.Distribution) -> None:
         self._whole = whole
 
     def read_text(self, filename: str) -> str:
-        text = self._whole.read_text(filename) or ""
-        head = text.partition("\nRequires-Dist:")[0]
-        return head if "\nVersion:" in head else text  # the fields may come in any order
+        before, field, rest = (self._whole.read_text(filename) or "").partition("\nVersion:")
+        return before + field + rest.partition("\n")[0]
 
     def locate_file(self, path: Any) -> Any:
         return self._whole.locate_file(path)
 
 
 def records(package: str) -> list[metadata.Distribution]:
-    """In the order of the path, and only with their first fields, such as the version."""
+    """In the order of the path, and only with their fields up to the version."""
     return [_Abridged(whole) for whole in metadata.distributions(name=package)]

@@ -11,8 +11,8 @@ import torch
 from compatfix.runtime import functions, models
 from compatfix.runtime.protocols import Module, Tensor
 from compatfix.scaling import COUNT, graph
-from compatfix.scaling.observer import ADDED_LOSSES, Source
-from compatfix.scaling.recorder import LIGER_LOSS, Call
+from compatfix.scaling.observer import ADDED_LOSSES, Call, Source
+from compatfix.scaling.recorder import LIGER_LOSS
 from compatfix.scaling.window import LABELS, PRESHIFTED, SHIFTED, Batch, Targets, field
 
 COUNTED, MEAN, SUM = "counted", "mean", "sum"

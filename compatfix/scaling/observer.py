@@ -15,10 +15,23 @@ from compatfix.runtime.patching import Proxy, Shadow
 from compatfix.runtime.protocols import Module, Tensor, Trainer
 from compatfix.scaling import COUNT
 from compatfix.scaling.owners import Owners
-from compatfix.scaling.recorder import Call, Recorder
+from compatfix.scaling.recorder import Recorder
 from compatfix.scaling.window import field
 
 ADDED_LOSSES = ("aux_loss", "z_loss")  # micro-batch means that upstream's models add to a counted loss
+
+
+class Call(NamedTuple):
+    """A recorded call that gave `loss`. The model got `handed` and may change it in place: a copy, if that matters."""
+
+    function: Callable[..., Any]
+    model: Module | None
+    labels: Tensor | None
+    shift_labels: Tensor | None
+    count: Tensor | int | None  # type: ignore[assignment]
+    loss: Tensor
+    handed: Tensor
+    compiled: bool
 
 
 class Source(NamedTuple):
@@ -129,7 +142,7 @@ class Observer:
             if smoother is not None:
                 stack.enter_context(Shadow(trainer, "label_smoother", Proxy(smoother, smoothing)))
             loss, outputs = stock(trainer, model, inputs, return_outputs=True, **kwargs)
-        calls = self._recorder.take() or self._calls
+        calls = tuple(Call(*call) for call in self._recorder.take()) or self._calls
         if self._owners.loss_func is not None:
             source = None
         elif smoothed:
@@ -155,7 +168,7 @@ class Observer:
         self._hooks_changed = _matching(self._unhooked, _loss_in(outputs)) is None
 
     def _left_model(self, module: Module, args: object, kwargs: dict[str, Any], outputs: object) -> None:
-        loss, self._calls = _loss_in(outputs), self._recorder.take()
+        loss, self._calls = _loss_in(outputs), tuple(Call(*call) for call in self._recorder.take())
         source = self._source(field(kwargs, "labels"), self._calls, outputs)
         self.sightings.append(Sighting(loss, version_of(loss), source, kwargs.get(COUNT), calls=self._calls))
 

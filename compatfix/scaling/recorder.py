@@ -6,12 +6,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module, Tensor
+from compatfix.runtime.protocols import Module
 from compatfix.runtime.state import process
 from compatfix.scaling import COUNT
 
@@ -20,25 +20,13 @@ _ATTRIBUTE = "_compatfix_recorder"
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or (lambda: True)
 
 
-class Call(NamedTuple):
-    """One call, whose result is `loss`. The model got `handed` and may change it in place: a copy, if that matters."""
-
-    function: Callable[..., Any]
-    model: Module | None
-    labels: Tensor | None
-    shift_labels: Tensor | None
-    count: Tensor | int | None  # type: ignore[assignment]
-    loss: Tensor
-    handed: Tensor
-    compiled: bool
-
-
 class Recorder:
     """A context in which these models' calls are recorded. It is on a model for the length of one loss only."""
 
     def __init__(self, models: list[Module], copies: bool) -> None:
         self.copies = copies
-        self.calls: tuple[Any, ...] = ()  # plain tuples, which every torch.compile can build
+        # The fields of `observer.Call` as plain tuples, which every torch.compile can build.
+        self.calls: tuple[Any, ...] = ()
         self._spaces = [vars(model) for model in models]
 
     def __enter__(self) -> None:
@@ -54,10 +42,10 @@ class Recorder:
     def __reduce__(self) -> Any:
         return type(None), ()  # a model that is copied or pickled meanwhile gets None
 
-    def take(self) -> tuple[Call, ...]:
+    def take(self) -> tuple[Any, ...]:
         """The calls since the last time."""
         calls, self.calls = self.calls, ()
-        return tuple(Call(*call) for call in calls)
+        return calls
 
 
 def _record(recorder: Recorder, model: Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -200,6 +200,11 @@ def test_a_version_that_follows_the_requirements_is_read(command, tmp_path, monk
     assert json.loads(command("doctor", "--json")[1])["packages"]["trl"] == "0.9.6"
 
 
+def test_every_public_name_is_there_after_a_bare_import():
+    script = "import compatfix as c; print(c.verdict.Verdict is c.Verdict, {*c.__all__} - {*dir(c)}, hasattr(c, 'x'))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "set()", "False"]
+
+
 def test_the_package_works_from_a_zip_file(tmp_path):
     archive = shutil.make_archive(tmp_path / "zipped", "zip", os.path.dirname(compatfix.__path__[0]), "compatfix")
     script = f"import sys; sys.path.insert(0, {archive!r}); import compatfix as c; c.apply(); print(c.__file__)"

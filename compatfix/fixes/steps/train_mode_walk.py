@@ -21,16 +21,17 @@ from compatfix.runtime.state import process
 
 def _classes_in_training_mode(model: Module) -> set[Any] | None:
     """The classes of the model's modules; or None, if one needs the call: for its flag, or to choose its kernels."""
-    modules, seen = [model], {id(None)}
+    modules, seen = [model], set()
     for module in modules:
+        if module is None:
+            continue
         space = module.__dict__
         if space.get("training") is not True or "train" in space or space.get("_use_kernels"):
             return None
-        for child in space["_modules"].values():
-            if id(child) not in seen:  # a module may hold its parent
-                seen.add(id(child))
-                modules.append(child)
-    return set(map(type, modules))
+        if (children := space["_modules"]) and id(module) not in seen:  # a module may hold its parent
+            seen.add(id(module))
+            modules += children.values()
+    return set(map(type, modules)) - {type(None)}
 
 
 def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
@@ -48,17 +49,22 @@ def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
 
     inherited.__module__, inherited.__qualname__ = base.__module__, f"{base.__name__}.train"  # where pickle looks
 
-    def only_sets_flag(cls: Any) -> bool:
+    def only_set_flags(classes: set[Any]) -> bool:
         """By identity, since a proxy around a method equals it."""
-        train = super(base, cls).train if cls.train is ours and issubclass(cls, base) else cls.train
-        walks = cls.children is torchs[1] and cls.named_children is torchs[2]
-        return train is torchs[0] and walks and cls.__setattr__ is torchs[3]
+        sets_mode, children, named_children, assigns = torchs
+        for cls in classes:
+            if cls.children is not children or cls.named_children is not named_children:
+                return False
+            own = super(base, cls).train if cls.train is ours and issubclass(cls, base) else cls.train
+            if own is not sets_mode or cls.__setattr__ is not assigns:
+                return False
+        return True
 
     def train(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
         to_training = not kwargs and (not args or (len(args) == 1 and args[0] is True))
         if to_training and not is_compiling() and process.runs and untouched:
             classes = _classes_in_training_mode(model)
-            if classes and all(map(only_sets_flag, classes)):
+            if classes and only_set_flags(classes):
                 return model
         return stock(model, *args, **kwargs)
 
