@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import compatfix
 from compatfix.errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
 from compatfix.report import FixStatus, Report
 
@@ -57,7 +58,7 @@ def status() -> Report:
     return activation.status()
 
 
-def check(trainer: Any) -> Verdict:
+def check(trainer: Any) -> compatfix.Verdict:  # through the package, so that `get_type_hints` finds the lazy name
     """Take a few of the trainer's rows as accumulated micro-batches and as one batch, and compare the two steps.
 
     Works with or without `apply()`. Weights, buffers, optimizer, random state, callbacks, logs and files are left

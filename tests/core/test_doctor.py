@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import typing
 
 import pytest
 
@@ -203,6 +204,10 @@ def test_a_version_that_follows_the_requirements_is_read(command, tmp_path, monk
 def test_every_public_name_is_there_after_a_bare_import():
     script = "import compatfix as c; print(c.verdict.Verdict is c.Verdict, {*c.__all__} - {*dir(c)}, hasattr(c, 'x'))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "set()", "False"]
+
+
+def test_the_annotations_of_check_can_be_resolved():
+    assert typing.get_type_hints(compatfix.check)["return"] is compatfix.Verdict
 
 
 def test_the_package_works_from_a_zip_file(tmp_path):
