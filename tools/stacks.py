@@ -182,7 +182,7 @@ _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
-    _env("newest-suite", _NEWEST, SUITE, "tensorboard", "lomo-optim"),
+    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim"),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
     _env("hf4402", "4.40.2", _files("probes accumulation waste data old_code old_names"), "accelerate==0.30.1"),
