@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 
@@ -33,7 +33,8 @@ class Proxy(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-i
         self._self_call = functools.partial(wrapper, stock)
 
     # A method here would add a Python call to every wrapper, some forty times in a training step.
-    __call__: Any = property(operator.attrgetter("_self_call"))
+    # An annotation in this class would hide the stock function's `__annotations__`.
+    __call__ = cast("Any", property(operator.attrgetter("_self_call")))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
