@@ -32,6 +32,7 @@ FIX = Fix(
     remedy="The search is left out until something has imported lomo_optim.",
     upstream="https://github.com/huggingface/accelerate/pull/2695",
     affects=({"accelerate": Span("0.30.0")},),
+    only_if="lomo-optim is not installed",
     bites_if="always",
     hooks=(Hook("accelerate.optimizer", _patch),),
 )

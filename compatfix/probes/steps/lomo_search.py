@@ -13,6 +13,7 @@ from compatfix.probes import Finding
 
 def probe() -> Finding:
     optimizer = Accelerator(cpu=True).prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1))
+    sys.modules.pop("lomo_optim", None)  # where it is installed, `prepare` has imported it
     asked = []
 
     class Listener:
