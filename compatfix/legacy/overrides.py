@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher, Proxy, Wrapper
-
-# While an old override runs: what it was not given, by the trainer's id and the method. A trainer may be pickled then.
-_WITHHELD: dict[tuple[int, str], dict[str, Any]] = {}
+from compatfix.runtime.state import process
 
 
 class Added(NamedTuple):
@@ -124,20 +122,20 @@ def _call_old(
 
 @contextmanager
 def _withholding(key: tuple[int, str], values: dict[str, Any]) -> Iterator[None]:
-    outer = _WITHHELD.get(key, {})
-    _WITHHELD[key] = {**outer, **values}
+    outer = process.withheld.get(key, {})
+    process.withheld[key] = {**outer, **values}
     try:
         yield
     finally:
         if outer:
-            _WITHHELD[key] = outer
+            process.withheld[key] = outer
         else:
-            _WITHHELD.pop(key, None)
+            process.withheld.pop(key, None)
 
 
 def _hand_on(order: list[str], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps upstream's method: gives it what was kept from the old override that is calling it."""
-    withheld = _WITHHELD and _WITHHELD.get((id(args[0]), stock.__name__))
+    withheld = process.withheld and process.withheld.get((id(args[0]), stock.__name__))
     if not withheld:
         return stock(*args, **kwargs)
     given = dict(zip([name for name in order[1:] if name not in withheld], args[1:]))

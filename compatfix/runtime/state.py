@@ -37,6 +37,8 @@ class Process:
         self.subscribers: dict[tuple[str, ...], Callable[[Run], None]] = {}  # by the fix ids that each serves
         self.runs: list[Run] = []  # those in progress, innermost last
         self.kept: dict[tuple[int, str], Any] = {}  # by those runs, under the trainer's id and a name
+        # While an old override runs: the arguments that it was not given, under the trainer's id and the method.
+        self.withheld: dict[tuple[int, str], dict[str, Any]] = {}
         self.recorder: Any = None  # while Trainer computes a loss that is observed
         self.on_trial = False  # check() is taking steps, of which nothing is said or kept
         self.reset()
