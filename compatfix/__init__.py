@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import compatfix
 from compatfix.errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
 from compatfix.report import FixStatus, Report
-
-if TYPE_CHECKING:
-    from compatfix.verdict import Verdict
+from compatfix.verdict import Verdict
 
 __version__ = "1.2.0"
 __all__ = [
@@ -58,7 +54,7 @@ def status() -> Report:
     return activation.status()
 
 
-def check(trainer: Any) -> compatfix.Verdict:  # through the package, so that `get_type_hints` finds the lazy name
+def check(trainer: Any) -> Verdict:
     """Take a few of the trainer's rows as accumulated micro-batches and as one batch, and compare the two steps.
 
     Works with or without `apply()`. Weights, buffers, optimizer, random state, callbacks, logs and files are left
@@ -67,15 +63,3 @@ def check(trainer: Any) -> compatfix.Verdict:  # through the package, so that `g
     from compatfix import checking
 
     return checking.check(trainer)
-
-
-def __getattr__(name: str) -> Any:
-    """Only `check()` needs `Verdict`, so the start-up does not pay for it."""
-    if name not in ("Verdict", "verdict"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module("compatfix.verdict")
-    return module.Verdict if name == "Verdict" else module
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 # These list every fix or release, so following them would tie each result to all the code.
 _LISTS = ("compatfix.core.catalogue", "compatfix.core.releases")
 # What a record says in words changes no result.
-_WORDS = ("severity", "summary", "symptom", "remedy", "upstream", "advice", "stand_in", "only_if", "bites_if")
+_WORDS = ("severity", "summary", "symptom", "errors", "remedy", "upstream", "advice", "stand_in", "only_if", "bites_if")
 
 
 def _file(root: Path, module: str) -> Path | None:

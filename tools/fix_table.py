@@ -1,12 +1,11 @@
-"""Writes docs/fixes.md and the catalogue's data from the fixes' modules: python -m tools.fix_table"""
+"""Writes docs/fixes.md from the records: python -m tools.fix_table"""
 
 from __future__ import annotations
 
 from pathlib import Path
 
+from compatfix.core import catalogue
 from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE, SERVICE, SEVERITIES, Fix
-
-from . import record_file
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 _SECTIONS = {
@@ -27,7 +26,7 @@ def _row(fix: Fix) -> str:
 
 def text() -> str:
     """The page."""
-    fixes = sorted(record_file.in_modules().values(), key=lambda fix: list(SEVERITIES).index(fix.severity))
+    fixes = sorted(catalogue.FIXES, key=lambda fix: list(SEVERITIES).index(fix.severity))
     lines = ["# The fixes", "", "<!-- Written by `python -m tools.fix_table`. -->", ""]
     lines += ["`compatfix explain FIX_ID` prints a fix in full, with the error text. Each id links to upstream."]
     for kind, title in _SECTIONS.items():
@@ -43,4 +42,3 @@ def text() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(text())
-    record_file.FILE.write_text(record_file.text())

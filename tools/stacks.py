@@ -4,11 +4,13 @@ every other boundary. After a change to `ENVIRONMENTS`, run `python -m tools.tox
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import NamedTuple
 
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span
 
+_ROOT = Path(__file__).parents[1]
 TORCH = "torch==2.13.0"
 _ACCELERATE_OF_ITS_TIME = {
     "4.40.0": "0.28.0",  # for transformers before 4.40.0
@@ -155,7 +157,8 @@ BOUNDARIES = _merged(_BOUNDARIES)
 
 
 def _files(names: str) -> str:
-    return " ".join(f"tests/stack/test_{name}.py" for name in names.split())
+    found = (next(_ROOT.glob(f"tests/stack/**/test_{name}.py")) for name in names.split())
+    return " ".join(path.relative_to(_ROOT).as_posix() for path in found)
 
 
 SUITE, PROBES, CORE = "tests/stack", _files("probes"), "tests/core"

@@ -15,11 +15,12 @@ from compatfix.checking.trial import Difference, Reference
 from compatfix.core import catalogue
 from compatfix.core.record import CLASH, FAULT
 from compatfix.report import APPLIED, PENDING
+from compatfix.runs import engines
 from compatfix.runtime import activation, functions
 from compatfix.runtime.patching import Shadow
 from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import process
-from compatfix.scaling import ACCUMULATION, engines
+from compatfix.scaling import ACCUMULATION
 from compatfix.scaling.owners import Owners
 from compatfix.scaling.window import field
 from compatfix.verdict import BROKEN_INVARIANT, CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, INHERENT, Verdict

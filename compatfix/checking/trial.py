@@ -13,9 +13,10 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from compatfix import runs
 from compatfix.checking.preserving import preserved, reseed
 from compatfix.checking.sample import CannotTell
-from compatfix.runtime import models, runs
+from compatfix.runtime import models
 from compatfix.runtime.patching import Shadow, Wrapper, intercept
 from compatfix.scaling import graph
 from compatfix.watch import watching

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compatfix.core.versions import Span, Stack
@@ -41,7 +41,8 @@ class Fix(NamedTuple):
     `affects` lists alternatives, each a span for every package that must match. The fix counts as applied once
     its first hook is installed. Where no patch is sound (there are no hooks, or the stack matches `beyond_repair`),
     `advice` says what to do instead. `only_if` names the model or option that the fault needs, to follow "only if".
-    `bites_if` is what a run must be like to be hurt: names from `doctor.circumstances`, joined by "and" and "or".
+    `bites_if` lists the ways in which a run is hurt, each the names from `doctor.circumstances` that must all hold.
+    `errors` are parts of the fault's messages, without quotation marks, by which `explain` knows a pasted error.
     """
 
     id: str
@@ -59,7 +60,8 @@ class Fix(NamedTuple):
     stand_in: str = ""
     changes_numbers: bool = False
     only_if: str = ""
-    bites_if: str = ""
+    bites_if: Sequence[list[str]] = ()
+    errors: Sequence[str] = ()
 
     def affected(self, stack: Stack) -> bool | None:
         """Whether the stack has the fault, or None if its versions do not tell."""

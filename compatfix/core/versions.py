@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from functools import cache
+from importlib import metadata
 from typing import NamedTuple, Optional, Union
 
 from packaging.version import InvalidVersion, Version
@@ -83,10 +84,8 @@ class Span(NamedTuple):
 
 def recorded(package: str) -> list[str]:
     """The version in each of the installer's records, in the order of the path. Imports nothing of the package."""
-    from compatfix.core import dist_info  # doctor can mostly do without importlib.metadata
-
     found = []
-    for distribution in dist_info.records(package):
+    for distribution in metadata.distributions(name=package):
         try:
             found.append(next(iter(distribution.metadata.get_all("Version") or ()), UNREADABLE))
         except (OSError, ValueError, TypeError, AttributeError):  # not UTF-8, or empty; the error depends on Python

@@ -37,7 +37,7 @@ def _narrowed(rows: list[Vanished], *owners: str) -> list[Vanished]:
 
 def by_name(text: str) -> tuple[list[Vanished], list[Fix]]:
     """For `AdamW`, `--evaluation_strategy` or `group_by_length=True`: its fate, and the faults that need it."""
-    from compatfix.doctor.circumstances import CIRCUMSTANCES, alternatives
+    from compatfix.doctor.circumstances import CIRCUMSTANCES
 
     found = _NAME.fullmatch(_bare(text))
     if not found:
@@ -47,7 +47,7 @@ def by_name(text: str) -> tuple[list[Vanished], list[Fix]]:
     word = re.compile(rf"(?<![\w-]){re.escape(name)}\b" if "_" in name else rf"^{re.escape(name)} is on", re.IGNORECASE)
 
     def texts(fix: Fix) -> list[str]:
-        conditions = (CIRCUMSTANCES[one].words for way in alternatives(fix) for one in way)
+        conditions = (CIRCUMSTANCES[one].words for way in fix.bites_if for one in way)
         return [fix.summary, fix.symptom, fix.only_if, *conditions]
 
     rows = _rows_named(name)
@@ -75,19 +75,12 @@ def by_error(text: str) -> tuple[list[Vanished], list[Fix]]:
     rows += [row for module in _MODULE.findall(text) for row in lookup.everything() if row.name == module]
     rows += [row for method in _POSITIONAL.findall(text) for row in _rows_named(f"Trainer.{method}")]
     rows += [row for flags in _FLAGS.findall(text) for flag in re.findall(r"\w+_\w+", flags) for row in _keywords(flag)]
-    fixes = [fix for fix in catalogue.FIXES if any(_is_quoted(one, text) for one in re.findall('"(.+?)"', fix.symptom))]
+    fixes = [fix for fix in catalogue.FIXES if any(one.lower() in text.lower() for one in fix.errors)]
     return list(dict.fromkeys(rows)), _worst_first(fixes)
 
 
 def _keywords(name: str) -> list[Vanished]:
     return [row for row in _rows_named(name) if row.name.endswith("=)")]
-
-
-def _is_quoted(quotation: str, text: str) -> bool:
-    """Whether the text has a record's message. The class in it is only an example, and `...` stands for anything."""
-    message = re.sub(r"^[\w.]*(Error|Exception): (?=.{20})", "", _bare(quotation))
-    message = re.sub(r"^\w+(?= object has no attribute \w{8}|\.\w+\(\) got)", "", message)
-    return len(message) > 12 and all(part.strip().lower() in text.lower() for part in message.split("..."))
 
 
 def _worst_first(fixes: list[Fix]) -> list[Fix]:

@@ -180,7 +180,7 @@ def _choose() -> list[Fix]:
     for fix in catalogue.FIXES:
         state, detail = _obstacle(fix, process.settled_for) or ("", "")
         if not state:
-            chosen.append(catalogue.with_patches(fix))
+            chosen.append(fix)
             for module in {hook.module for hook in fix.hooks}:
                 process.live.setdefault(module, []).append(chosen[-1])
         elif detail and state != EXCLUDED:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from compatfix.core.record import Fix, Hook
+    from compatfix.runs import Run
     from compatfix.runtime.patching import Patcher
-    from compatfix.runtime.runs import Run
 
 
 class Facts:

@@ -14,8 +14,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Hook
-from compatfix.runtime import runs
 
 TOKEN_COUNT = "shifted-token-count"
 ACCUMULATION = "gradient-accumulation"

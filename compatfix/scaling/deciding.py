@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from compatfix import runs
 from compatfix.errors import PatchError
-from compatfix.runtime import functions, messages, runs
+from compatfix.runtime import functions, messages
 from compatfix.runtime.protocols import Tensor
 from compatfix.scaling import COUNT, summary
 from compatfix.scaling.library_loss import COUNTED

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from compatfix.runtime import messages, runs
+from compatfix import runs
+from compatfix.runs import engines
+from compatfix.runtime import messages
 from compatfix.runtime.protocols import Tensor, Trainer
-from compatfix.scaling import EVAL_RANKS, PARTS, SCALER, TOKEN_COUNT, counts, engines, quirks
+from compatfix.scaling import EVAL_RANKS, PARTS, SCALER, TOKEN_COUNT, counts, quirks
 from compatfix.scaling.library_loss import COUNTED
 from compatfix.scaling.observer import version_of
 from compatfix.scaling.scaler import Scaler

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from compatfix import runs
 from compatfix.errors import PatchError
-from compatfix.runtime import functions, runs
+from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module, Tensor, Trainer
 from compatfix.runtime.state import process

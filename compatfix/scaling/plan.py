@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from compatfix.runs.engines import Engine
 from compatfix.runtime import functions
 from compatfix.runtime.protocols import Tensor, Trainer
 from compatfix.scaling import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT, library_loss
-from compatfix.scaling.engines import Engine
 from compatfix.scaling.library_loss import COUNTED, MEAN, SUM, LibraryLoss
 from compatfix.scaling.observer import Sighting
 from compatfix.scaling.owners import Owners

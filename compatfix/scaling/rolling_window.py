@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from compatfix.runs.engines import Engine
 from compatfix.runtime import functions
 from compatfix.runtime.protocols import Tensor, Trainer
-from compatfix.scaling.engines import Engine
 from compatfix.scaling.window import BATCHES, ROWS, Batch, Targets, Weight, on_device_of
 
 # A provisional weight is at most about this many times the usual one, so that fp16 gradients do not overflow.

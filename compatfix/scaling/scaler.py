@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.runtime import runs
+from compatfix import runs
+from compatfix.runs.engines import Engine
 from compatfix.runtime.protocols import Module, Tensor
 from compatfix.scaling import COUNT, PARTS, counts, library_loss, quirks
-from compatfix.scaling.engines import Engine
 from compatfix.scaling.library_loss import LibraryLoss
 from compatfix.scaling.observer import Observer, Sighting
 from compatfix.scaling.owners import Owners

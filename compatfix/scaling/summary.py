@@ -6,7 +6,8 @@ import logging
 
 import torch
 
-from compatfix.runtime import messages, runs
+from compatfix import runs
+from compatfix.runtime import messages
 from compatfix.runtime.state import process
 from compatfix.scaling import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT
 from compatfix.scaling.library_loss import COUNTED, MEAN

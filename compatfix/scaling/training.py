@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from transformers.trainer_utils import has_length
 
-from compatfix.runtime import functions, messages, runs
+from compatfix import runs
+from compatfix.runs import engines
+from compatfix.runs.engines import Engine
+from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import intercept
 from compatfix.runtime.protocols import Module, Tensor, Trainer
-from compatfix.scaling import ACCUMULATION, COUNT, PARTS, SCALER, counts, engines, rolling_window
+from compatfix.scaling import ACCUMULATION, COUNT, PARTS, SCALER, counts, rolling_window
 from compatfix.scaling.deciding import Deciding
-from compatfix.scaling.engines import Engine
 from compatfix.scaling.library_loss import COUNTED, MEAN
 from compatfix.scaling.observer import version_of
 from compatfix.scaling.plan import LEFT, Plan

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from compatfix.runtime import messages, runs
+from compatfix import runs
+from compatfix.runtime import messages
 from compatfix.runtime.protocols import Module, Tensor
 from compatfix.runtime.state import process
 from compatfix.watch import WATCH

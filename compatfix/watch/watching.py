@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from compatfix.runtime import messages, models, runs
+from compatfix import runs
+from compatfix.runs import engines
+from compatfix.runtime import messages, models
 from compatfix.runtime.patching import intercept
 from compatfix.runtime.protocols import Module, Tensor, Trainer
-from compatfix.scaling import engines
 from compatfix.scaling.window import IGNORED, field
 from compatfix.watch import WATCH, missing_gradient, no_labels, rank_drift, sample, stale_optimizer, unchanged_weights
 from compatfix.watch.sample import StepSample

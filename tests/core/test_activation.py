@@ -46,7 +46,6 @@ def library(tmp_path, monkeypatch):
         }
         monkeypatch.setattr(catalogue, "FIXES", tuple(fixes.values()))
         monkeypatch.setattr(catalogue, "BY_ID", fixes)
-        monkeypatch.setattr(catalogue, "with_patches", lambda fix: fix)
         monkeypatch.setattr(versions, "installed", lambda: {name: recorded})
         return lambda: importlib.import_module(name)
 

@@ -275,7 +275,7 @@ def test_explain_does_not_guess(command):
     assert (status, out) == (2, "") and "no known fault" in errors
 
 
-def test_doctor_loads_no_patch_and_no_parser():
+def test_doctor_loads_no_torch_and_no_parser():
     script = "import sys; from compatfix import cli; cli.main(['doctor']); sys.exit(' '.join(sys.modules))"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
-    assert "compatfix.doctor.output" in loaded and not {"wrapt", "yaml", "torch", "compatfix.fixes"} & {*loaded}
+    assert "compatfix.doctor.output" in loaded and not {"yaml", "torch", "transformers"} & {*loaded}

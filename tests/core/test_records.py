@@ -8,7 +8,7 @@ import pytest
 from compatfix.core import catalogue
 from compatfix.core.record import SEVERITIES
 from compatfix.core.releases import RELEASES
-from tools import fix_table, record_file, tox_file
+from tools import fix_table, tox_file
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,14 +25,6 @@ def test_record(fix):
 def test_every_fix_module_is_in_the_catalogue():
     files = [path for path in (ROOT / "compatfix" / "fixes").rglob("*.py") if "\nFIX = " in path.read_text()]
     assert len(files) == len(catalogue.BY_ID)
-
-
-def test_the_catalogues_data_is_what_the_modules_say():
-    def plain(fix):
-        return fix._replace(hooks=list(dict.fromkeys(hook.module for hook in fix.hooks)))
-
-    assert record_file.FILE.read_text() == record_file.text(), "run: python -m tools.fix_table"
-    assert [plain(fix) for fix in catalogue.FIXES] == [plain(catalogue.with_patches(fix)) for fix in catalogue.FIXES]
 
 
 def test_the_tox_file_is_current():

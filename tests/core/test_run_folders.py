@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from compatfix.core import catalogue
 from compatfix.core.releases import RELEASES
-from compatfix.doctor.circumstances import CIRCUMSTANCES, alternatives
+from compatfix.doctor.circumstances import CIRCUMSTANCES
 from compatfix.doctor.runs import pickled, releases
 from compatfix.doctor.sources.files import BadInput
 
@@ -56,7 +56,7 @@ def ask(command, tmp_path):
 
 def test_every_condition_is_made_of_known_circumstances_and_all_are_used():
     assert all(fix.bites_if for fix in catalogue.FIXES)
-    used = {name for fix in catalogue.FIXES for way in alternatives(fix) for name in way}
+    used = {name for fix in catalogue.FIXES for way in fix.bites_if for name in way}
     assert used == CIRCUMSTANCES.keys() - {"unknown"}
 
 

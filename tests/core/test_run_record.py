@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from compatfix import CompatfixError
-from compatfix.core import run_record
+from compatfix.record import reading
 
 RECORDS = Path(__file__).with_name("records")
 
 
 def test_schema_1_is_read_whole():
-    record = run_record.read(RECORDS / "schema-1.json")
+    record = reading.read(RECORDS / "schema-1.json")
     assert record == json.loads((RECORDS / "schema-1.json").read_bytes())
     assert [(part["first_step"], part["last_step"]) for part in record["parts"]] == [(0, 4), (4, 6)]
     assert "gradient-accumulation" in record["mended"] and "not change" in record["warnings"][0]
@@ -22,7 +22,7 @@ def test_schema_1_is_read_whole():
 def test_the_required_keys_are_enough_however_an_editor_saved_them(encoding, tmp_path):
     facts = {"compatfix": "1.1.0", "packages": {"transformers": "4.46.0"}, "mended": ["labels-device"], "warnings": []}
     (tmp_path / "record").write_text(json.dumps({"schema": 1, **facts}), encoding=encoding)
-    assert run_record.read(tmp_path / "record")["parts"] == [facts]
+    assert reading.read(tmp_path / "record")["parts"] == [facts]
 
 
 @pytest.mark.parametrize(
@@ -41,4 +41,4 @@ def test_the_required_keys_are_enough_however_an_editor_saved_them(encoding, tmp
 def test_a_damaged_record_is_refused_with_the_cause(text, cause, tmp_path):
     (tmp_path / "record").write_text(text)
     with pytest.raises(CompatfixError, match=cause):
-        run_record.read(tmp_path / "record")
+        reading.read(tmp_path / "record")

@@ -14,7 +14,7 @@ import transformers
 import compatfix
 from compatfix.probes.kit import data, models, ranks, training
 
-from .test_ranks import averaging
+from .distributed.test_ranks import averaging
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 ROWS = data.tokens(16, ragged=True)

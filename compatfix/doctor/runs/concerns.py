@@ -9,7 +9,8 @@ from compatfix.core import catalogue
 from compatfix.core.record import FAULT, SEVERITIES, Fix
 from compatfix.core.versions import Unpinned
 from compatfix.doctor import diagnosis
-from compatfix.doctor.circumstances import CIRCUMSTANCES, Answer, agreed, alternatives, every
+from compatfix.doctor.circumstances import CIRCUMSTANCES
+from compatfix.doctor.circumstances.answers import Answer, agreed, every
 from compatfix.doctor.runs import harm
 from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings
@@ -55,7 +56,7 @@ def _matters(fix: Fix, run: Run) -> bool:
     """The only crash that can concern a run which got under way is one that awaits its resume."""
     if fix.severity not in ("crash", "waste"):
         return True
-    return run.history.finished is False and not run.folder.is_checkpoint and "resumed" in alternatives(fix)[0]
+    return run.history.finished is False and not run.folder.is_checkpoint and "resumed" in fix.bites_if[0]
 
 
 def is_cleared(fix: Fix, run: Run) -> bool:
@@ -80,7 +81,7 @@ class _Judge:
         open_questions: dict[str, None] = {}
         for version in run.releases:
             affected = diagnosis.affected(fix, {**run.stack, "transformers": version})
-            ways = [] if affected is False else alternatives(fix)
+            ways = [] if affected is False else fix.bites_if
             results = [{name: None if name == awaited else self.holds(name, version) for name in way} for way in ways]
             bites = [every(result.values()) for result in results]
             answers.append(every([affected, True if True in bites else None if None in bites else False]))
@@ -90,7 +91,7 @@ class _Judge:
         if answer is False:
             return None
         # Where compatfix stood aside, the loss is not the one that the tables describe.
-        if answer and certain and not (fix.id in strings(run.part.get("aside")) and "misscaled" in fix.bites_if):
+        if answer and certain and not (fix.id in strings(run.part.get("aside")) and ["misscaled"] in fix.bites_if):
             amount, action, advice = harm.of(fix, run)
             return Concern(fix, HIT, amount, advice, action)
         return self._doubt(fix, list(open_questions), len(set(answers)) > 1)

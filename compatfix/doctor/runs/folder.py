@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compatfix.core import run_record
+from compatfix import record
 from compatfix.doctor.runs import pickled
 from compatfix.doctor.sources import documents, files
 from compatfix.doctor.sources.files import BadInput, File
 from compatfix.errors import CompatfixError
+from compatfix.record import reading
 
 ARGUMENTS, STATE, CONFIG, ADAPTER = "training_args.bin", "trainer_state.json", "config.json", "adapter_config.json"
 MAX_JSON = 128 * 2**20  # a log of a million steps
@@ -50,7 +51,7 @@ def _names(path: str) -> set[str]:
 def is_run(path: str) -> bool:
     """Whether Trainer wrote this folder. A config or a model card beside code belongs to a project."""
     names = _names(path)
-    if names & {ARGUMENTS, STATE, ADAPTER, run_record.NAME} or _last_checkpoint(path, names):
+    if names & {ARGUMENTS, STATE, ADAPTER, record.NAME} or _last_checkpoint(path, names):
         return True
     if any(name.lower().endswith((".py", ".ipynb")) for name in names):
         return False
@@ -93,9 +94,9 @@ def read(path: str) -> Folder:
             folder.remarks.append(f"{ARGUMENTS} is only a pointer of Git LFS; `git lfs pull` fetches the file")
         else:
             folder.arguments = pickled.arguments(data, place)
-    if place := _find(run_record.NAME, places):
+    if place := _find(record.NAME, places):
         try:
-            folder.record = run_record.read(Path(place))
+            folder.record = reading.read(Path(place))
         except (OSError, CompatfixError) as error:
             raise BadInput(f"{os.path.dirname(place)}: {error}") from error
     # Trainer writes its card only to the output folder. The one in a checkpoint is PEFT's.

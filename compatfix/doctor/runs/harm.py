@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from compatfix.core.record import Fix
-from compatfix.doctor import circumstances
+from compatfix.doctor.circumstances.resuming import best_saved_step
 from compatfix.doctor.runs import scale
 from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings
@@ -64,7 +64,7 @@ def _window(run: Run) -> Harm:
 
 
 def _best_checkpoint(run: Run) -> Harm:
-    name = f"checkpoint-{circumstances.best_saved_step(run)}"
+    name = f"checkpoint-{best_saved_step(run)}"
     amount = f"The best checkpoint that was saved is {name}, and the run ended with other weights."
     return Harm(amount, RELOAD, f"Load {name}." if name in run.folder.names else f"Retrain, unless you kept {name}.")
 

@@ -10,10 +10,11 @@ import math
 import os
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.guard import deciding
-from compatfix.runtime import functions, messages, runs
+from compatfix.runtime import functions, messages
 from compatfix.runtime.protocols import Trainer
 
 _ID = "best-checkpoint"
@@ -71,10 +72,11 @@ FIX = Fix(
     severity="lost-work",
     summary="load_best_model_at_end ends with other weights than those of the best checkpoint.",
     symptom='No message is printed, or "Could not locate the best model". The model has the last weights.',
+    errors=["Could not locate the best model"],
     remedy="The best of the checkpoints that were saved is kept and loaded. No further checkpoint is written.",
     upstream=issue(44583),
     affects=({"transformers": Span("4.47.0")},),
-    bites_if="best-model-loaded and best-step-unsaved",
+    bites_if=[["best-model-loaded", "best-step-unsaved"]],
     hooks=runs.subscribe(_ID, _start),
     only_if='you evaluate more often than you save, or use save_strategy="best" from 4.50 to 5.3',
 )

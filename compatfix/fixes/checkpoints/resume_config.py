@@ -50,10 +50,11 @@ FIX = Fix(
     severity="crash",
     summary="A checkpoint cannot be resumed, because Trainer rejects the model's own config.",
     symptom='"StrictDataclassClassValidationError", with "The `layer_types` entries must be in".',
+    errors=["StrictDataclassClassValidationError", "The layer_types entries must be in"],
     remedy="Where the base class rejects the config, Trainer gets only the version, which is all that it reads.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("5.4.0")},),
-    bites_if="resumed and own-layer-types",
+    bites_if=[["resumed", "own-layer-types"]],
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="the model has layer types of its own, as DeepseekV4 and Dory have",
 )

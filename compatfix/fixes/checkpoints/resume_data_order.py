@@ -35,7 +35,7 @@ FIX = Fix(
     remedy="The data loader that skips the finished batches keeps the epoch's shuffle.",
     upstream=issue(40690),
     affects=({"transformers": Span(fixed="5.0.0"), "accelerate": Span("1.7.0", "1.15.0")},),
-    bites_if="resumed-within-later-epoch",
+    bites_if=[["resumed-within-later-epoch"]],
     hooks=(Hook("accelerate.data_loader", _patch),),
     changes_numbers=True,
     only_if="you resume in the middle of an epoch after the first",

@@ -10,9 +10,10 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import messages, runs
+from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 _ID = "resume-position"
@@ -95,7 +96,7 @@ FIX = Fix(
     remedy="The run goes on from the batch that the checkpoint recorded, or warns if the data no longer fits it.",
     upstream=issue(37923),
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
-    bites_if="resumed and uneven-epochs",
+    bites_if=[["resumed", "uneven-epochs"]],
     hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(_ID, _start)),
     changes_numbers=True,
     only_if="you resume a run whose epochs are not a whole number of accumulation windows",

@@ -34,10 +34,11 @@ FIX = Fix(
     severity="waste",
     summary="Every evaluation starts data workers that never end.",
     symptom='Processes and memory grow with each evaluation, until "OSError: [Errno 24] Too many open files".',
+    errors=["Too many open files"],
     remedy="The workers of an evaluation end when the next one begins.",
     upstream=issue(28469),
     affects=({"transformers": Span("4.38.0", "4.55.0")},),
-    bites_if="evaluated and persistent-workers",
+    bites_if=[["evaluated", "persistent-workers"]],
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="dataloader_persistent_workers is on",
 )

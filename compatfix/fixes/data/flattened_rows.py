@@ -15,7 +15,7 @@ FIX = Fix(
     remedy="Nothing: that collator is made for flash attention, and packing across rows is also a recipe.",
     upstream="https://github.com/axolotl-ai-cloud/axolotl/pull/3796",
     affects=({"transformers": Span("4.44.0", "5.0.0")},),
-    bites_if="causal-model and flattened-rows",
+    bites_if=[["causal-model", "flattened-rows"]],
     hooks=(),
     kind=CHOICE,
     advice='Use attn_implementation="flash_attention_2", or from 4.53.1 set model.config.use_cache = False.',

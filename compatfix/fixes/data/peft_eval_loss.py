@@ -36,10 +36,11 @@ FIX = Fix(
     severity="crash",
     summary="A PEFT model has no eval_loss, and compute_metrics is never called.",
     symptom='The validation loss is "No log", or "KeyError: \'eval_loss\'" when the best model is to be kept.',
+    errors=["KeyError: eval_loss"],
     remedy="The labels' names are read from the model under the adapter, unless you give label_names.",
     upstream=issue(33420),
     affects=({"transformers": Span("4.38.0", "4.55.0"), "peft": Span()},),
-    bites_if="evaluated and adapter-without-task",
+    bites_if=[["evaluated", "adapter-without-task"]],
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="the adapter's config has no task_type",
 )

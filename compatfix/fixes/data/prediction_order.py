@@ -51,7 +51,7 @@ FIX = Fix(
     remedy="predict() and compute_metrics get the dataset's order. An evaluation of the loss alone stays grouped.",
     upstream=issue(33514),
     affects=({"transformers": Span("4.46.0")},),
-    bites_if="length-grouping and predicted",
+    bites_if=[["length-grouping", "predicted"]],
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="you group by length",
 )

@@ -68,7 +68,7 @@ FIX = Fix(
     remedy="The kept loader is used only for the dataset that it was made for.",
     upstream=issue(30527),
     affects=({"transformers": Span("4.39.0")},),
-    bites_if="persistent-workers and second-eval-set",
+    bites_if=[["persistent-workers", "second-eval-set"]],
     hooks=(Hook("transformers.trainer", _patch),),
     only_if="dataloader_persistent_workers is on",
 )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from compatfix import runs
 from compatfix.core.record import Fix, source
 from compatfix.core.versions import Span
 from compatfix.fixes.distributed.preparation import lacks_its_wrapper, unprepared
-from compatfix.runtime import messages, runs
+from compatfix.runtime import messages
 
 _ID = "evaluate-before-compiled-train"
 
@@ -31,7 +32,7 @@ FIX = Fix(
     remedy="The model that was compiled for evaluation is set aside, and training prepares it afresh.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="several-ranks and ddp and compiled and evaluated-first",
+    bites_if=[["several-ranks", "ddp", "compiled", "evaluated-first"]],
     hooks=runs.subscribe(_ID, _start),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,

@@ -28,7 +28,7 @@ FIX = Fix(
     remedy="nvidia-smi is asked once.",
     upstream=source("accelerate", "0.29.1", "state.py"),
     affects=({"accelerate": Span("0.29.0", "0.29.2")},),
-    bites_if="cuda",
+    bites_if=[["cuda"]],
     hooks=(Hook("accelerate.state", _patch),),
     stand_in="a script in nvidia-smi's place and a state labelled as CUDA",
 )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import messages, models, runs
+from compatfix.runtime import messages, models
 from compatfix.runtime.patching import Shadow
 
 _ID = "xla-checkpoint-cache"
@@ -37,10 +38,11 @@ FIX = Fix(
     summary="With xla_fsdp_grad_ckpt, the attention gradients are wrong, or the backward pass crashes.",
     symptom="On 4.38 training goes on with zero gradients for k_proj and v_proj, LoRA adapters included. On "
     '4.39-4.40 Gemma crashes at `attn_weights + causal_mask` with "Check failed: dim1 == dim2".',
+    errors=["Check failed: dim1 == dim2"],
     remedy="use_cache is off during each training step. The saved config keeps your value.",
     upstream=issue(30155),
     affects=({"transformers": Span("4.36.0", "4.41.0"), "torch_xla": Span()},),
-    bites_if="xla and xla-checkpointing",
+    bites_if=[["xla", "xla-checkpointing"]],
     hooks=runs.subscribe(_ID, _start),
     stand_in="XLA's CPU device",
     changes_numbers=True,

@@ -55,10 +55,11 @@ FIX = Fix(
     summary="accelerate forgets that it is on XLA, so every replica reads all the data, or Trainer crashes.",
     symptom='PartialState has distributed type NO and one process. Under SPMD, Trainer fails with "The dataloader '
     'must be a `torch_xla.distributed.parallel_loader.MpDeviceLoader`"; without it nothing is printed.',
+    errors=["The dataloader must be a torch_xla"],
     remedy="The state gets XLA's type, world size and indices. apply() must come before any Accelerator or Trainer.",
     upstream="https://github.com/huggingface/accelerate/issues/2629",
     affects=({"accelerate": Span("0.29.0", "0.29.2"), "torch_xla": Span()},),
-    bites_if="xla",
+    bites_if=[["xla"]],
     hooks=(Hook("accelerate.state", _patch),),
     stand_in="XLA's CPU device",
     changes_numbers=True,

@@ -36,10 +36,11 @@ FIX = Fix(
     severity="crash",
     summary="Making a Trainer crashes in Accelerator().",
     symptom="\"Accelerator.__init__() got an unexpected keyword argument 'dispatch_batches'\".",
+    errors=["got an unexpected keyword argument dispatch_batches"],
     remedy="The options are passed on in a DataLoaderConfiguration.",
     upstream=issue(34699),
     affects=({"transformers": Span(fixed="4.40.0"), "accelerate": Span("1.0.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("accelerate.accelerator", _patch),),
     kind=CLASH,
 )

@@ -75,10 +75,11 @@ FIX = Fix(
     summary="A TrainerCallback that asks for the tokenizer no longer gets it.",
     symptom="\"KeyError: 'tokenizer'\" or \"missing 1 required positional argument: 'tokenizer'\" in a callback, or "
     "a tokenizer that is None there.",
+    errors=["KeyError: tokenizer", "missing 1 required positional argument: tokenizer"],
     remedy="For the events where a callback asks for tokenizer, it is passed beside processing_class.",
     upstream="https://github.com/huggingface/trl/issues/2264",
     affects=({"transformers": Span("4.46.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(Hook("transformers.trainer", _patch),),
     kind=OLD_CODE,
 )

@@ -86,10 +86,14 @@ FIX = Fix(
     summary="A model with num_beams, max_length or the like set on its config cannot be saved and cannot generate.",
     symptom='"Some generation parameters are set in the model config" at the first checkpoint, or "You have modified '
     'the pretrained model configuration to control generation".',
+    errors=[
+        "Some generation parameters are set in the model config",
+        "You have modified the pretrained model configuration",
+    ],
     remedy="They are passed on to the generation config where transformers 4 did so.",
     upstream="https://github.com/huggingface/transformers/pull/41695",
     affects=({"transformers": Span("5.0.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(
         Hook("transformers.modeling_utils", _patch_saving),
         Hook("transformers.generation.utils", _patch_generating),

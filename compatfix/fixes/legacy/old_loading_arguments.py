@@ -56,11 +56,12 @@ FIX = Fix(
     severity="crash",
     summary="from_pretrained refuses load_in_8bit, load_in_4bit, use_auth_token and use_flash_attention_2.",
     symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'load_in_8bit'\".",
+    errors=["got an unexpected keyword argument load_in_8bit"],
     remedy="They are passed on as quantization_config, token and attn_implementation. Such a call also gets the dtype "
     "that it got then, unless it gives one.",
     upstream="https://github.com/huggingface/transformers/pull/41287",
     affects=({"transformers": Span("4.53.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(
         Hook("transformers.modeling_utils", _patch_models),
         Hook("transformers.models.auto.modeling_auto", _patch_auto_models),

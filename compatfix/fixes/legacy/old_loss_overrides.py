@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import OLD_CODE, Fix, Hook, issue
 from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy.overrides import Added, install
-from compatfix.runtime import runs
 from compatfix.runtime.patching import Patcher
 from compatfix.scaling import ACCUMULATION, COUNT, SCALER
 
@@ -57,10 +57,14 @@ FIX = Fix(
     summary="A compute_loss or training_step override written before 4.46 raises a TypeError.",
     symptom='"compute_loss() got an unexpected keyword argument \'num_items_in_batch\'", or "training_step() takes 3 '
     'positional arguments but 4 were given". On 4.47.0 and 4.48.0 it can run, with the loss multiplied instead.',
+    errors=[
+        "compute_loss() got an unexpected keyword argument num_items_in_batch",
+        "training_step() takes 3 positional arguments",
+    ],
     remedy="The override is called as before, and its loss is taken as one micro-batch's mean, as it was then.",
     upstream=issue(36331),
     affects=({"transformers": Span("4.46.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(Hook("transformers.trainer", _patch),),
     requires=(ACCUMULATION,),
     kind=OLD_CODE,

@@ -34,10 +34,11 @@ FIX = Fix(
     symptom='"log() takes 2 positional arguments but 3 were given" (from 4.47), "_get_train_sampler() takes 1 '
     'positional argument but 2 were given" (from 4.52), and the like for _maybe_log_save_evaluate, _save_checkpoint, '
     "get_batch_samples and create_optimizer.",
+    errors=["log() takes 2 positional arguments", "_get_train_sampler() takes 1 positional argument"],
     remedy="The override is called as before. Upstream's method still gets the new argument through super().",
     upstream="https://github.com/huggingface/trl/issues/2445",
     affects=({"transformers": Span("4.47.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(Hook("transformers.trainer", _patch),),
     kind=OLD_CODE,
 )

@@ -37,10 +37,11 @@ FIX = Fix(
     summary="Trainer(tokenizer=...) and trainer.tokenizer are gone.",
     symptom="\"Trainer.__init__() got an unexpected keyword argument 'tokenizer'\", or \"'Trainer' object has no "
     "attribute 'tokenizer'\".",
+    errors=[".__init__() got an unexpected keyword argument tokenizer", "object has no attribute tokenizer"],
     remedy="Both stand for processing_class, in Seq2SeqTrainer and other subclasses too.",
     upstream="https://github.com/huggingface/trl/issues/6168",
     affects=({"transformers": Span("5.0.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(Hook("transformers.trainer", _patch),),
     kind=OLD_CODE,
 )

@@ -59,11 +59,12 @@ FIX = Fix(
     summary="TrainingArguments refuses evaluation_strategy, warmup_ratio, no_cuda and other earlier arguments.",
     symptom='"TrainingArguments.__init__() got an unexpected keyword argument \'evaluation_strategy\'", or "Some '
     'specified arguments are not used by the HfArgumentParser".',
+    errors=["got an unexpected keyword argument evaluation_strategy", "are not used by the HfArgumentParser"],
     remedy="An argument with a successor is passed on as that, also in subclasses, flags and config files. One "
     "without is ignored if that is harmless, and otherwise refused with what to do.",
     upstream=source("transformers", "5.0.0", "training_args.py"),
     affects=({"transformers": Span("4.51.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(
         Hook("transformers.training_args", _patch),
         Hook("transformers.training_args_seq2seq", _patch_seq2seq),

@@ -39,10 +39,11 @@ FIX = Fix(
     summary="TRL's trainers refuse tokenizer, max_seq_length, beta and other keywords, and plain TrainingArguments.",
     symptom="\"SFTTrainer.__init__() got an unexpected keyword argument 'dataset_text_field'\", or "
     "\"'TrainingArguments' object has no attribute 'model_init_kwargs'\".",
+    errors=["got an unexpected keyword argument dataset_text_field", "object has no attribute model_init_kwargs"],
     remedy="The options are passed on in the trainer's config, and the data of such a call is prepared as it was then.",
     upstream="https://github.com/huggingface/trl/pull/2306",
     affects=({"trl": Span("0.13.0")},),
-    bites_if="old-code",
+    bites_if=[["old-code"]],
     hooks=(
         *(Hook(f"trl.trainer.{method}_trainer", _patch) for method in _STAYED + _MOVED),
         *(Hook(f"trl.experimental.{method}.{method}_trainer", _patch) for method in _MOVED),

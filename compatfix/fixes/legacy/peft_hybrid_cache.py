@@ -8,11 +8,12 @@ FIX = Fix(
     severity="crash",
     summary="PEFT cannot be imported, and with it installed neither can Trainer.",
     symptom="\"ImportError: cannot import name 'HybridCache' from 'transformers'\".",
+    errors=["cannot import name HybridCache from transformers"],
     remedy="None: the class is gone, and PEFT relies on what it did.",
     advice='Install "peft>=0.18" or "transformers<5".',
     upstream="https://github.com/huggingface/peft/issues/3333",
     affects=({"peft": Span("0.16.0", "0.18.0"), "transformers": Span("5.0.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(),
     kind=CLASH,
 )

@@ -9,6 +9,12 @@ FIX = Fix(
     summary="PEFT and transformers or accelerate are too far apart, so neither PEFT nor Trainer can be used.",
     symptom="\"cannot import name 'EncoderDecoderCache' from 'transformers'\", or the same for 'clear_device_cache' or "
     "'PeftMixedModel', or \"No module named 'transformers.modeling_layers'\".",
+    errors=[
+        "cannot import name EncoderDecoderCache",
+        "cannot import name clear_device_cache",
+        "cannot import name PeftMixedModel",
+        "No module named transformers.modeling_layers",
+    ],
     remedy="None: what is missing was not written yet, so there is no meaning to restore.",
     advice="Move one package to the release that doctor names.",
     upstream="https://github.com/huggingface/peft/issues/2292",
@@ -18,7 +24,7 @@ FIX = Fix(
         {"peft": Span("0.18.0", "0.18.1"), "transformers": Span(fixed="4.52.0")},
         {"peft": Span(fixed="0.7.0"), "transformers": Span("5.0.0")},
     ),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(),
     kind=CLASH,
 )

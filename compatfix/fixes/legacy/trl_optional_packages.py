@@ -27,10 +27,16 @@ FIX = Fix(
     summary="TRL takes every optional package for installed, so most of its trainers cannot be imported.",
     symptom="\"Failed to import trl.trainer.dpo_trainer\" with \"No module named 'mergekit'\", or 'llm_blender', "
     "'weave' or 'vllm'.",
+    errors=[
+        "Failed to import trl.trainer.dpo_trainer",
+        "No module named mergekit",
+        "No module named llm_blender",
+        "No module named weave",
+    ],
     remedy="TRL gets the plain yes or no that it expects.",
     upstream=source("transformers", "5.3.0", "utils/import_utils.py"),
     affects=({"trl": Span("0.11.0", "0.29.0"), "transformers": Span("5.3.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("trl.import_utils", _patch),),
     kind=CLASH,
 )

@@ -10,13 +10,14 @@ FIX = Fix(
     summary="TRL, or its DPO trainer, cannot be imported.",
     symptom="\"cannot import name 'top_k_top_p_filtering' from 'transformers'\", or the same for "
     "'MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES'.",
+    errors=["cannot import name top_k_top_p_filtering", "cannot import name MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES"],
     remedy="The names are supplied, if apply() is called before TRL is imported.",
     upstream="https://github.com/huggingface/trl/issues/1409",
     affects=(
         {"trl": Span(fixed="0.8.0"), "transformers": Span("4.39.0")},
         {"trl": Span("0.9.6", "0.23.0"), "transformers": Span("5.0.0")},
     ),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=NAMES.hooks[:1],
     requires=(NAMES.id,),
     kind=CLASH,

@@ -25,10 +25,11 @@ FIX = Fix(
     severity="crash",
     summary="TRL's DPO, GRPO and other trainers crash when they are made.",
     symptom="\"'LlamaForCausalLM' object has no attribute 'warnings_issued'\".",
+    errors=["object has no attribute warnings_issued"],
     remedy="A model has the attribute again.",
     upstream=source("trl", "0.27.1", "trainer/dpo_trainer.py"),
     affects=({"trl": Span("0.13.0", "0.27.2"), "transformers": Span("5.1.0")},),
-    bites_if="preference-trainer",
+    bites_if=[["preference-trainer"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
     kind=CLASH,
 )

@@ -25,10 +25,11 @@ FIX = Fix(
     severity="crash",
     summary="Trainer crashes when it unwraps the model.",
     symptom="\"Accelerator.unwrap_model() got an unexpected keyword argument 'keep_torch_compile'\".",
+    errors=["got an unexpected keyword argument keep_torch_compile"],
     remedy="unwrap_model takes the argument and honours it.",
     upstream="https://github.com/huggingface/accelerate/pull/3282",
     affects=({"transformers": Span("4.52.0"), "accelerate": Span(fixed="1.3.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("accelerate.accelerator", _patch),),
     kind=CLASH,
 )

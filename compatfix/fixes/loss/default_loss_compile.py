@@ -26,9 +26,10 @@ FIX = Fix(
     summary="torch.compile breaks its graph on the loss of GPT-2 and other models without a task in their name.",
     symptom='With fullgraph=True: "logging.Logger method not supported for non-export cases". Otherwise the graph '
     'is split where transformers logs "`loss_type=None` was set in the config".',
+    errors=["logging.Logger method not supported", "loss_type=None was set in the config"],
     remedy="Such a model gets the causal loss, as before, without the message.",
     upstream=source("transformers", "4.48.0", "modeling_utils.py"),
     affects=({"transformers": Span("4.48.0")},),
-    bites_if="compiled and no-task-in-name",
+    bites_if=[["compiled", "no-task-in-name"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

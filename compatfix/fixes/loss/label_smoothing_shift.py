@@ -55,7 +55,7 @@ FIX = Fix(
     remedy="The smoothed loss shifts the labels whenever the model's own loss does.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="label-smoothing and unlisted-decoder",
+    bites_if=[["label-smoothing", "unlisted-decoder"]],
     hooks=(Hook("transformers.trainer", _patch), Hook("transformers.trainer_seq2seq", _patch_seq2seq)),
     changes_numbers=True,
 )

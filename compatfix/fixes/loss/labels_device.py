@@ -61,10 +61,11 @@ FIX = Fix(
     symptom='"Expected all tensors to be on the same device" with device_map: in sequence and token '
     "classification up to 4.47.1, with a tensor num_items_in_batch before 4.53, and in question answering in "
     "every release.",
+    errors=["Expected all tensors to be on the same device"],
     remedy="Labels, answer positions and the token count are moved to the logits' device.",
     upstream=source("transformers", "4.46.0", "loss/loss_utils.py"),
     affects=({"transformers": Span("4.46.0")},),
-    bites_if="several-devices",
+    bites_if=[["several-devices"]],
     hooks=(Hook("transformers.loss.loss_utils", _patch),),
     stand_in="the meta device for a second GPU",
 )

@@ -59,7 +59,7 @@ FIX = Fix(
     remedy="These models' logits are scored against the labels as they stand.",
     upstream=issue(40111),
     affects=({"transformers": Span("4.48.0", "5.17.0")},),
-    bites_if="shifts-twice",
+    bites_if=[["shifts-twice"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
 )

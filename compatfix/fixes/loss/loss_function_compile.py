@@ -33,9 +33,10 @@ FIX = Fix(
     symptom='On 4.46.0-4.46.1 with torch 2.5, dynamo stops with "expected FunctionType found _lru_cache_wrapper", '
     "and on any torch the same cache keeps up to 128 deleted models in memory. Up to 4.47.1, re.findall and a "
     "logger call break the graph, so fullgraph=True fails.",
+    errors=["expected FunctionType found _lru_cache_wrapper"],
     remedy="The loss is looked up without a cache, a regex or logging in the compiled code.",
     upstream=issue(34402),
     affects=({"transformers": Span("4.46.0", "4.48.0")},),
-    bites_if="compiled",
+    bites_if=[["compiled"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

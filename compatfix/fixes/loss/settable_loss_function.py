@@ -108,10 +108,11 @@ FIX = Fix(
     symptom="Up to 4.48.2, assigning a function raises \"property 'loss_function' ... has no setter\". In every "
     "release an assigned nn.Module such as nn.CrossEntropyLoss() is ignored, so a PreTrainedModel subclass fails "
     "with \"ForCausalLMLoss() missing 1 required positional argument: 'vocab_size'\".",
+    errors=["property loss_function of", "ForCausalLMLoss() missing 1 required positional argument"],
     remedy="Functions and modules can be assigned, per model. A module that the model's forward cannot call is "
     "passed over with a warning. On a PEFT wrapper, assign to model.get_base_model().loss_function.",
     upstream=source("transformers", "4.46.0", "modeling_utils.py"),
     affects=({"transformers": Span("4.46.0")},),
-    bites_if="assigned-loss",
+    bites_if=[["assigned-loss"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

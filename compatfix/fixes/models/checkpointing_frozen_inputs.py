@@ -64,10 +64,11 @@ FIX = Fix(
     summary="With gradient checkpointing, the layers behind frozen embeddings get no gradient.",
     symptom='"None of the inputs have requires_grad=True. Gradients will be None", and only the head learns; or '
     '"element 0 of tensors does not require grad and does not have a grad_fn".',
+    errors=["None of the inputs have requires_grad=True", "element 0 of tensors does not require grad"],
     remedy="A layer none of whose inputs needs a gradient is checkpointed without reentrance.",
     upstream=issue(21381),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="reentrant-checkpointing and frozen-inputs",
+    bites_if=[["reentrant-checkpointing", "frozen-inputs"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
     only_if="embeddings are frozen, as under LoRA, and checkpointing is reentrant, which is the default before 5.0",

@@ -28,10 +28,11 @@ FIX = Fix(
     severity="crash",
     summary="The multimodal Gemma 3 cannot be trained on text alone.",
     symptom='"ValueError: `token_type_ids` is required as a model input when training".',
+    errors=["token_type_ids is required as a model input"],
     remedy="A batch without images needs no token types. One with images still does.",
     upstream="https://github.com/huggingface/trl/issues/5032",
     affects=({"transformers": Span("5.0.0", "5.6.0")},),
-    bites_if="multimodal-gemma3",
+    bites_if=[["multimodal-gemma3"]],
     hooks=(Hook("transformers.models.gemma3.modeling_gemma3", _patch),),
     only_if="you train Gemma 3 of 4B or more on text",
 )

@@ -110,10 +110,11 @@ FIX = Fix(
     summary="Setting rope_scaling drops the rotary base, and setting rope_theta does nothing.",
     symptom='No message is printed and the model has another base, or "TypeError: unsupported operand type(s) for '
     "** or pow(): 'NoneType' and 'Tensor'\".",
+    errors=["for ** or pow(): NoneType and Tensor"],
     remedy="Each of the two changes its own part of rope_parameters, as an attribute or a keyword of from_pretrained.",
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),
     affects=({"transformers": Span("5.0.0")},),
-    bites_if="rope-changed",
+    bites_if=[["rope-changed"]],
     hooks=(Hook("transformers.configuration_utils", _patch),),
     changes_numbers=True,
     only_if="you set rope_scaling or rope_theta on a config that is already made or saved",

@@ -68,7 +68,7 @@ FIX = Fix(
     remedy="The saved config says tie_word_embeddings=False. An encoder-decoder model gets a warning instead.",
     upstream=issue(45127),
     affects=({"transformers": Span("4.38.0", "5.0.0")},),
-    bites_if="head-trained-apart",
+    bites_if=[["head-trained-apart"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
     only_if="the head of a tied model gets its own weights, as with PEFT's modules_to_save and merge_and_unload",
 )

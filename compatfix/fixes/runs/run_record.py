@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.runtime import runs
+from compatfix.record import RECORD, writing
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.state import process
-from compatfix.watch import RECORD
 
 
 def _start(run: runs.Run) -> None:
-    from compatfix.watch import record
-
     if not process.on_trial:
-        record.start(run)
-
-
-def _save_model(*args: Any, **kwargs: Any) -> Any:
-    from compatfix.watch import record
-
-    return record.saving(*args, **kwargs)
+        writing.start(run)
 
 
 def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
-    patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
+    patcher.wrap(trainer_module.Trainer, "save_model", writing.saving, takes=("output_dir",))
 
 
 FIX = Fix(
@@ -38,7 +29,7 @@ FIX = Fix(
     remedy="compatfix.json is written to each checkpoint and the output folder. COMPATFIX_RECORD=0 turns it off.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(RECORD, _start)),
     kind=SERVICE,
 )

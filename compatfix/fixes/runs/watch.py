@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import runs
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.state import process
 from compatfix.watch import WATCH
@@ -45,7 +45,7 @@ FIX = Fix(
     remedy="The first optimizer steps are sampled, and each broken invariant gets one warning. The run is not changed.",
     upstream=issue(35437),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(*runs.subscribe(WATCH, _start), Hook("transformers.modeling_utils", _patch)),
     kind=SERVICE,
 )

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import messages, runs
+from compatfix.runtime import messages
 from compatfix.runtime.protocols import Trainer
 from compatfix.scaling import WINDOW
 
@@ -75,7 +76,7 @@ def _draw(
 
 
 def _start(run: runs.Run) -> None:
-    from compatfix.scaling import engines
+    from compatfix.runs import engines
 
     if engine := engines.for_fixes(run.trainer, run.fix_ids):
         engine.start(run)
@@ -93,7 +94,7 @@ FIX = Fix(
     "learning-rate schedule stay as they are.",
     upstream=issue(37777),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
-    bites_if="accumulation and window-cut-short",
+    bites_if=[["accumulation", "window-cut-short"]],
     hooks=runs.subscribe(WINDOW, _start),
     changes_numbers=True,
 )

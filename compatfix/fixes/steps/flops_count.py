@@ -12,9 +12,10 @@ from operator import is_
 from types import ModuleType
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages, models, runs
+from compatfix.runtime import messages, models
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
 
@@ -68,6 +69,6 @@ FIX = Fix(
     remedy="The number of parameters is counted again only when the model has changed. total_flos stays the same.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(*runs.subscribe(_ID, _start), Hook("transformers.modeling_utils", _patch)),
 )

@@ -18,7 +18,7 @@ FIX = Fix(
     "released, with a warning; trainer.loss_is_scaled_for_ga settles it.",
     upstream=issue(37766),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="misscaled or accumulation and equal-weights",
+    bites_if=[["misscaled"], ["accumulation", "equal-weights"]],
     hooks=scaling.HOOKS,
     requires=(scaling.WINDOW,),
     changes_numbers=True,

@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix
 from compatfix.core.versions import Span
-from compatfix.runtime import messages, runs
+from compatfix.runtime import messages
 from compatfix.runtime.protocols import Tensor
 
 _ID = "hidden-nan-loss"
@@ -76,7 +77,7 @@ FIX = Fix(
     "unchanged.",
     upstream="https://github.com/huggingface/trl/issues/6702",
     affects=({"transformers": Span("4.31.0")},),
-    bites_if="non-finite-loss",
+    bites_if=[["non-finite-loss"]],
     hooks=runs.subscribe(_ID, _start),
     only_if="a loss is not finite",
 )

@@ -33,6 +33,6 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/pull/2695",
     affects=({"accelerate": Span("0.30.0")},),
     only_if="lomo-optim is not installed",
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("accelerate.optimizer", _patch),),
 )

@@ -23,10 +23,11 @@ FIX = Fix(
     severity="crash",
     summary="Training crashes at the first step, because the optimizer has no train() method.",
     symptom="\"'AdamW' object has no attribute 'train'\".",
+    errors=["AdamW object has no attribute train"],
     remedy="train() and eval() reach only the optimizers that have them.",
     upstream=issue(33620),
     affects=({"transformers": Span("4.45.0"), "accelerate": Span("0.30.0", "0.34.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("accelerate.optimizer", _patch),),
     kind=CLASH,
 )

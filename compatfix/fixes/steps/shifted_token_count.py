@@ -19,7 +19,7 @@ FIX = Fix(
     "gathers them. A loss that you wrote keeps the stock count unless you set trainer.loss_shifts_labels.",
     upstream=issue(46204),
     affects=({"transformers": Span("4.46.0")},),
-    bites_if="miscounted",
+    bites_if=[["miscounted"]],
     hooks=scaling.HOOKS,
     changes_numbers=True,
 )

@@ -86,6 +86,6 @@ FIX = Fix(
     remedy="The call is left out while every module is in training mode and none has a train() of its own.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
-    bites_if="always",
+    bites_if=[["always"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
 )

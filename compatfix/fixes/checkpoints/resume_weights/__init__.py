@@ -8,11 +8,12 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.errors import NotRestoredError
 from compatfix.fixes.checkpoints.resume_weights.conversion import check_upstream
-from compatfix.runtime import functions, messages, runs
+from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher, intercept
 
 
@@ -69,11 +70,12 @@ FIX = Fix(
     summary="resume_from_checkpoint and load_best_model_at_end do not restore the trained weights of some models.",
     symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
     "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
+    errors=["There were missing keys in the checkpoint model loaded"],
     remedy="Keys and tensors are converted as from_pretrained converts them. If a trainable tensor is still not "
     "restored, the run stops with an error that names it. What is saved does not change.",
     upstream=issue(43701),
     affects=({"transformers": Span("4.52.4")},),
-    bites_if="resumed and renamed-weights or best-model-loaded and renamed-weights",
+    bites_if=[["resumed", "renamed-weights"], ["best-model-loaded", "renamed-weights"]],
     hooks=(Hook("transformers.trainer", _patch), *runs.subscribe("resume-weights", _start)),
     changes_numbers=True,
     only_if="you resume or load the best model, and the model is saved under other names than it has",

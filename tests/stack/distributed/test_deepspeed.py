@@ -11,7 +11,7 @@ import compatfix
 from compatfix.probes.kit import data, models, ranks
 from compatfix.probes.kit.training import next_token, same_position
 
-from . import replay
+from .. import replay
 from .test_ranks import averaging
 
 pytestmark = pytest.mark.on(deepspeed=())

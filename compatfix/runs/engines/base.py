@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from compatfix.runs import Run
 from compatfix.runtime.protocols import Tensor, Trainer
-from compatfix.runtime.runs import Run
 
 
 class Engine:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from compatfix.runtime import runs
+from compatfix import runs
+from compatfix.runs.engines.base import Ddp, Engine, Fsdp
+from compatfix.runs.engines.data_parallel import DataParallel
+from compatfix.runs.engines.deepspeed import DeepSpeed
+from compatfix.runs.engines.tensor_parallel import TensorParallel, tensor_ranks
 from compatfix.runtime.protocols import Trainer
-from compatfix.scaling.engines.base import Ddp, Engine, Fsdp
-from compatfix.scaling.engines.data_parallel import DataParallel
-from compatfix.scaling.engines.deepspeed import DeepSpeed
-from compatfix.scaling.engines.tensor_parallel import TensorParallel, tensor_ranks
 
 __all__ = ["Engine", "for_fixes", "of", "unknown"]
 

@@ -13,8 +13,8 @@ import compatfix
 from compatfix.core.versions import Span
 from compatfix.probes.kit import data, models, ranks, training
 
-from .conftest import STACK
-from .test_ranks import averaging
+from ..conftest import STACK
+from ..distributed.test_ranks import averaging
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 COUNT = "num_items_in_batch"

@@ -11,11 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import compatfix
-from compatfix.core import run_record, versions
-from compatfix.runtime import messages, models, runs
+from compatfix import runs
+from compatfix.core import versions
+from compatfix.record import NAME, RECORD, SCHEMA, reading
+from compatfix.runtime import messages, models
 from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import Facts, process
-from compatfix.watch import RECORD
+
+
+def is_wanted() -> bool:
+    """Whether COMPATFIX_RECORD leaves it on."""
+    return os.environ.get("COMPATFIX_RECORD", "").strip().lower() not in ("0", "false", "no", "off")
 
 
 class History:
@@ -51,7 +57,7 @@ class History:
         """The whole file."""
         parts = [*self.earlier, self.part(trainer)]
         return {
-            "schema": run_record.SCHEMA,
+            "schema": SCHEMA,
             "compatfix": parts[-1]["compatfix"],
             "packages": parts[-1]["packages"],
             "mended": sorted({one for part in parts for one in part.get("mended", ())}),
@@ -63,7 +69,7 @@ class History:
 def start(run: runs.Run) -> None:
     """Subscribes to a run."""
     trainer = run.trainer
-    if not run_record.is_wanted():
+    if not is_wanted():
         return
     before = process.histories.get(trainer)
     if run.resumed_from:
@@ -98,7 +104,7 @@ def start(run: runs.Run) -> None:
 def _parts_in(checkpoint: Path) -> list[dict[str, Any]]:
     """Without a readable record, one part of which nothing is known."""
     with suppress(OSError, compatfix.CompatfixError):
-        return list(run_record.read(checkpoint / run_record.NAME)["parts"])
+        return list(reading.read(checkpoint / NAME)["parts"])
     return [{"compatfix": None}]
 
 
@@ -110,7 +116,7 @@ def saving(
     Otherwise it comes last, and only into a folder: a `_save` of the user's own may make that itself, or write a file.
     """
     folder = output_dir or trainer.args.output_dir
-    wanted, first = run_record.is_wanted() and folder, trainer.args.push_to_hub
+    wanted, first = is_wanted() and folder, trainer.args.push_to_hub
     if wanted and first:
         write(trainer, Path(folder))
     result = stock(trainer, output_dir, *args, **kwargs)
@@ -125,14 +131,14 @@ def write(trainer: Trainer, folder: Path) -> bool:
         return False
     try:
         history = process.histories.get(trainer)
-        if history is None and (folder / run_record.NAME).exists():
+        if history is None and (folder / NAME).exists():
             return False  # this trainer has not trained, so an earlier run's record says more
         text = json.dumps((history or History([], Facts(), False)).record(trainer), indent=2) + "\n"
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".compatfix-") as scratch:
-            Path(scratch, run_record.NAME).write_text(text, encoding="utf-8")
-            os.replace(Path(scratch, run_record.NAME), folder / run_record.NAME)
+            Path(scratch, NAME).write_text(text, encoding="utf-8")
+            os.replace(Path(scratch, NAME), folder / NAME)
     except Exception as error:
-        messages.say_once(f"{run_record.NAME} could not be written ({RECORD}): {type(error).__name__}.", any_rank=True)
+        messages.say_once(f"{NAME} could not be written ({RECORD}): {type(error).__name__}.", any_rank=True)
         return False
     return True

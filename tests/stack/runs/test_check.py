@@ -12,7 +12,7 @@ import compatfix
 from compatfix.probes.kit import data, models, training
 from compatfix.probes.kit.training import same_position
 
-from .test_ownership import mean, uncounted
+from ..steps.test_ownership import mean, uncounted
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 newest = pytest.mark.on(transformers=("5.19.0",))

@@ -1,22 +1,15 @@
-"""The format of `compatfix.json`, which a run writes and doctor reads. docs/run-record.md describes it."""
+"""Reads `compatfix.json`."""
 
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from compatfix.errors import CompatfixError
+from compatfix.record import NAME, SCHEMA
 
-NAME = "compatfix.json"
-SCHEMA = 1
 _LIMIT = 4 * 2**20  # bytes
-
-
-def is_wanted() -> bool:
-    """Whether COMPATFIX_RECORD leaves it on."""
-    return os.environ.get("COMPATFIX_RECORD", "").strip().lower() not in ("0", "false", "no", "off")
 
 
 def read(path: Path) -> dict[str, Any]:

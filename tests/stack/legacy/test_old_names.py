@@ -14,8 +14,8 @@ import compatfix
 from compatfix.legacy import names
 from compatfix.probes.kit import models
 
+from ..conftest import STACK
 from . import script_for_old_names
-from .conftest import STACK
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 from_5 = pytest.mark.on(transformers=("5.0.0",))

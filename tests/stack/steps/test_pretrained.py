@@ -31,7 +31,7 @@ def test_a_pretrained_vit_resumes_to_the_weights_of_an_unbroken_run():
 
 @pytest.mark.on(transformers=("4.46.0", "4.46.1"))
 def test_the_example_fine_tunes_a_compiled_model(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "compiled_fine_tune.py"
+    example = Path(__file__).parents[3] / "examples" / "compiled_fine_tune.py"
     os.chdir(tmp_path)
     plain, losses = runpy.run_path(str(example))["main"]()
     assert losses[0] == pytest.approx(plain, rel=1e-3)

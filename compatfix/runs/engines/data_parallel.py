@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from compatfix.runs.engines.base import Engine
 from compatfix.runtime.protocols import Tensor, Trainer
-from compatfix.scaling.engines.base import Engine
 
 
 class DataParallel(Engine):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from compatfix.runs.engines.base import Engine
 from compatfix.runtime.protocols import Trainer
-from compatfix.scaling.engines.base import Engine
 
 
 def tensor_ranks(trainer: Trainer) -> int:

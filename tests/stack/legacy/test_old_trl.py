@@ -13,7 +13,7 @@ from compatfix.doctor import verification
 from compatfix.legacy import names
 from compatfix.probes.kit import pairs
 
-from .conftest import STACK
+from ..conftest import STACK
 
 pytestmark = pytest.mark.on(trl=("0.8.0",), peft=())
 refactored = pytest.mark.on(trl=("0.29.0",))

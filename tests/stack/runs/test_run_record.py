@@ -10,11 +10,11 @@ import pytest
 import transformers
 
 import compatfix
-from compatfix.core import run_record
 from compatfix.probes.kit import data, models, ranks, training
+from compatfix.record import reading
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
-SAMPLE = Path(__file__).parents[1] / "core" / "records" / "schema-1.json"
+SAMPLE = Path(__file__).parents[2] / "core" / "records" / "schema-1.json"
 
 
 def run(folder, resume=None, model=None, **options):
@@ -67,7 +67,7 @@ def test_an_earlier_part_without_a_readable_record_is_marked_unknown(earlier, tm
         (tmp_path / "checkpoint-2" / "compatfix.json").write_text(earlier)
     compatfix.apply()
     run(tmp_path, "checkpoint-2")
-    assert [part["compatfix"] for part in run_record.read(tmp_path / "compatfix.json")["parts"]] == [
+    assert [part["compatfix"] for part in reading.read(tmp_path / "compatfix.json")["parts"]] == [
         None,
         compatfix.__version__,
     ]

@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from compatfix.core.versions import Span, loaded_in
+from compatfix.runs import Run
+from compatfix.runs.engines.base import Engine
 from compatfix.runtime import functions
 from compatfix.runtime.protocols import Tensor, Trainer
-from compatfix.runtime.runs import Run
-from compatfix.scaling.engines.base import Engine
 
 
 class DeepSpeed(Engine):

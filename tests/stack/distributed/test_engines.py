@@ -10,7 +10,7 @@ import compatfix
 from compatfix.probes.kit import data, models, ranks, training
 from compatfix.probes.kit.training import next_token, same_position
 
-from . import replay
+from .. import replay
 from .test_ranks import averaging
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))

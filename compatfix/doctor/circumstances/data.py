@@ -1,0 +1,45 @@
+"""Circumstances of the data."""
+
+from __future__ import annotations
+
+from compatfix.doctor.circumstances.answers import (
+    DATA,
+    Answer,
+    Circumstance,
+    at_most,
+    every,
+    grouped,
+    in_config,
+    uses,
+)
+from compatfix.doctor.runs.run import Run
+
+
+def _foreign_tokenizer(run: Run, _: str) -> Answer:
+    generic = run.folder.tokenizer.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
+    return at_most(every([not generic, in_config(run, "vocab_size")]))
+
+
+def _masked_prompts(run: Run, _: str) -> Answer:
+    """Left unset, completion_only_loss follows the data."""
+    off = run.option("completion_only_loss") is False
+    return run.uses("completion_only_loss", "assistant_only_loss") or at_most(not off)
+
+
+def _data_seed(run: Run, _: str) -> Answer:
+    return run.option("data_seed") not in (None, run.option("seed")) if run.has_arguments else None
+
+
+_C = Circumstance
+CIRCUMSTANCES = {
+    "data-seed": _C("data_seed is set", _data_seed),
+    "length-grouping": _C("group_by_length or train_sampling_strategy groups the rows", grouped),
+    "persistent-workers": _C("dataloader_persistent_workers is on", uses("dataloader_persistent_workers")),
+    "own-sampler": _C("a sampler of your own shuffles by set_epoch"),
+    "packing": _C("packing is on", uses("packing")),
+    "masked-prompts": _C("completion_only_loss or assistant_only_loss masks the prompts", _masked_prompts, DATA),
+    "flattened-rows": _C("rows are flattened without flash attention"),
+    "eos-is-padding": _C("pad_token is eos_token"),
+    "uneven-targets": _C("rows have different numbers of labels", look=DATA),
+    "foreign-tokenizer": _C("the tokenizer names another family's class", _foreign_tokenizer, "tokenizer_config.json"),
+}

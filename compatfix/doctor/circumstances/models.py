@@ -1,0 +1,140 @@
+"""Circumstances of the model, PEFT and TRL."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from compatfix.core.versions import Span
+from compatfix.doctor.circumstances.answers import (
+    BY_TOKEN,
+    CAUSAL,
+    CODE,
+    LOG,
+    Answer,
+    Circumstance,
+    at_most,
+    configs,
+    every,
+    in_config,
+    negated,
+    resumed,
+    uses,
+)
+from compatfix.doctor.runs import releases
+from compatfix.doctor.runs.run import Run
+from compatfix.doctor.sources.documents import strings, table
+from compatfix.fixes.loss.labels_shifted_twice import MODELS as SHIFTED_TWICE
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+_T5 = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+
+
+_T5_VOCABULARIES = (32128, 250112, 256384)
+
+
+def _renamed(run: Run, version: str) -> Answer:
+    if run.folder.adapter or run.runs_on("FSDP", "DEEPSPEED"):
+        return False
+    if not run.folder.config:
+        return None
+    family = run.architecture.partition("For")[0]
+    types = [kind for config in configs(run) for kind in strings(config.get("model_type"))]
+    if not releases.renames(version, [run.architecture, f"{family}Model", *types]):
+        # BERT's first checkpoints call the weights of a norm gamma and beta, and saving goes back to those names.
+        return None if "bert" in types and Span("5.0.0").covers(version) else False
+    kept = "".join(strings(run.history.state.get("best_model_checkpoint")))
+    harmless = kept.endswith(f"-{run.history.step}") and not resumed(run, version)  # the last weights are the best
+    return True if in_config(run, "vision_config", *_EXPERTS) and not harmless else None
+
+
+def _own_model(run: Run, _: str) -> Answer:
+    if run.folder.config.get("auto_map"):
+        return True
+    if not run.architecture:
+        return None
+    family = run.architecture.removesuffix("Model")
+    return not any(map(releases.is_upstream, (run.architecture, f"{family}ForMaskedLM", f"{family}ForCausalLM")))
+
+
+def _is_t5(run: Run) -> Answer:
+    if run.folder.config:
+        return run.folder.config.get("model_type") in _T5
+    return at_most(run.is_a("ForConditionalGeneration"))
+
+
+def _resized(run: Run, _: str) -> Answer:
+    return False if _is_t5(run) and run.folder.config.get("vocab_size") in _T5_VOCABULARIES else None
+
+
+def _rope_changed(run: Run, _: str) -> Answer:
+    if not run.folder.config:
+        return None
+    ropes = [table(config, "rope_parameters") for config in configs(run)]
+    lost = any(one.get("rope_type", "default") != "default" and one.get("rope_theta") in (None, 1e4) for one in ropes)
+    return at_most(lost or bool(any(ropes) and in_config(run, "rope_theta")))
+
+
+def _head_apart(run: Run, _: str) -> Answer:
+    saved = strings(run.folder.adapter.get("modules_to_save"))
+    return at_most(any("lm_head" in name or "embed" in name for name in saved))
+
+
+def _frozen_inputs(run: Run, version: str) -> Answer:
+    """An adapter without a head of its own would have crashed."""
+    if Span("5.0.0").covers(version) and run.is_a(*BY_TOKEN, "ForSequenceClassification"):
+        return False
+    return at_most(not run.folder.adapter or bool(run.folder.adapter.get("modules_to_save")))
+
+
+def _unlisted_decoder(run: Run, version: str) -> Answer:
+    if in_config(run, "is_encoder_decoder") or run.is_a(*CAUSAL, "ForConditionalGeneration") is False:
+        return at_most(every([_own_model(run, version), negated(in_config(run, "is_encoder_decoder"))]))
+    if run.is_a(*CAUSAL):
+        return _own_model(run, version) if run.architecture else False
+    return True if run.architecture.startswith("Llava") else None
+
+
+def _shifts_twice(run: Run, version: str) -> Answer:
+    if not run.architecture:
+        return at_most(not run.endings)
+    span = SHIFTED_TWICE.get(run.architecture)
+    return span.covers(version) if span else False
+
+
+def _trainer(*names: str) -> Callable[[Run, str], Answer]:
+    return lambda run, _: None if run.trainer is None else run.trainer in names
+
+
+_C = Circumstance
+CIRCUMSTANCES = {
+    "causal-model": _C("the model is a causal one", lambda run, _: run.is_a(*CAUSAL)),
+    "composite-model": _C("the model is a composite", lambda run, _: run.is_a("EncoderDecoderModel")),
+    "multimodal-gemma3": _C("the model is Gemma 3", lambda run, _: run.is_a("Gemma3ForConditionalGeneration")),
+    "no-task-in-name": _C("the model's class has no task in its name", lambda run, _: run.is_a("LMHeadModel")),
+    "unlisted-decoder": _C("the decoder is not in the causal-LM list", _unlisted_decoder, CODE),
+    "shifts-twice": _C("the model is TrOCR, Donut, Git or another of those listed", _shifts_twice),
+    "renamed-weights": _C("the model is saved under other names than it has", _renamed, LOG),
+    "own-layer-types": _C(
+        "the model has layer types of its own", lambda run, _: at_most(in_config(run, "layer_types")), CODE
+    ),
+    "own-model": _C("the model's code is your own or remote", _own_model),
+    "own-buffers": _C("it registers a buffer with persistent=False", look=CODE),
+    "own-init": _C("its _init_weights works in place", look=CODE),
+    "own-head": _C("the model is flan-t5, mT5 or their like", lambda run, _: _is_t5(run)),
+    "resized": _C("resize_token_embeddings is called", _resized),
+    "rope-changed": _C("rope_scaling or rope_theta is set on a loaded config", _rope_changed),
+    "frozen-inputs": _C("the embeddings are frozen and pass on no gradient", _frozen_inputs, LOG),
+    "head-trained-apart": _C("an adapter whose modules_to_save has the head is merged and saved", _head_apart),
+    "trained-rms-norms": _C("RMSNorm weights are trained", lambda run, _: at_most(not run.folder.adapter)),
+    "adapter": _C("an adapter is trained", lambda run, _: bool(run.folder.adapter)),
+    "adapter-without-task": _C(
+        "the adapter has no task_type",
+        lambda run, _: bool(run.folder.adapter) and not run.folder.adapter.get("task_type"),
+    ),
+    "trained-adapter": _C("the adapter was trained before"),
+    "dpo": _C("the trainer is DPOTrainer", _trainer("DPO")),
+    "preference-trainer": _C("the trainer is DPOTrainer or its like", _trainer("DPO", "CPO", "KTO", "ORPO", "GRPO")),
+    "precomputed-reference": _C("precompute_ref_log_probs is on", uses("precompute_ref_log_probs")),
+}

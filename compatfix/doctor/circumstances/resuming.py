@@ -1,0 +1,92 @@
+"""Circumstances of resuming and evaluating."""
+
+from __future__ import annotations
+
+from compatfix.core.versions import Span
+from compatfix.doctor.circumstances.answers import (
+    CODE,
+    DATA,
+    LOG,
+    Answer,
+    Circumstance,
+    agreed,
+    at_most,
+    every,
+    grouped,
+    negated,
+    resumed,
+    several_epochs,
+    uneven,
+)
+from compatfix.doctor.runs import scale
+from compatfix.doctor.runs.history import number
+from compatfix.doctor.runs.releases import COUNTED, MEAN_WITH_KWARGS
+from compatfix.doctor.runs.run import Run
+from compatfix.doctor.sources.documents import strings, table
+
+
+def _resumed_late(run: Run, version: str) -> Answer:
+    start = number(run.part.get("first_step")) or run.history.resumed_at
+    epoch = run.history.logged("epoch").get(int(start)) if start else None
+    late = epoch > 1 and epoch % 1 > 0 if epoch is not None else at_most(several_epochs(run, version))
+    return every([resumed(run, version), late, negated(run.uses("ignore_data_skip"))])
+
+
+def _misplaced(run: Run, version: str) -> Answer:
+    """Within the first epoch's whole windows, a resume lands right."""
+    odd, start = uneven(run, version), number(run.part.get("first_step")) or run.history.resumed_at
+    if not odd or not start:
+        return at_most(odd)
+    return start >= (run.history.batches(run.accumulation or 1) or 0) // (run.accumulation or 1)
+
+
+def _eval_multiplied(run: Run, version: str) -> Answer:
+    wrong = {COUNTED, MEAN_WITH_KWARGS} if Span(fixed="4.49.0").covers(version) else {MEAN_WITH_KWARGS}
+    return agreed(kind in wrong for kind in scale.losses(run, version))
+
+
+def _evaluated(run: Run, _: str) -> Answer:
+    if run.history.evaluations or run.folder.names & {"eval_results.json"}:
+        return True
+    return False if run.history.log else None
+
+
+def best_saved_step(run: Run) -> int | None:
+    """The step of the best checkpoint that was saved."""
+    metric = "".join(strings(run.option("metric_for_best_model"))) or "loss"
+    scores = run.history.logged(metric if metric.startswith("eval_") else f"eval_{metric}")
+    interval = number(run.history.state.get("save_steps")) if run.option("save_strategy") == "steps" else 1
+    saved = [step for step in scores if step and (not interval or step % interval == 0 or step == run.history.step)]
+    return max(saved, key=lambda step: scores[step] * (1 if run.option("greater_is_better") else -1), default=None)
+
+
+def _best_missed(run: Run, _: str) -> Answer:
+    best, kept = best_saved_step(run), "".join(strings(run.history.state.get("best_model_checkpoint")))
+    if best is None or not run.has_arguments:
+        return None
+    return not (kept.endswith(f"-{best}") if kept else best == run.history.step)
+
+
+def _best_loaded(run: Run, _: str) -> Answer:
+    ended = not run.folder.is_checkpoint and run.history.finished
+    return every([run.uses("load_best_model_at_end"), ended])
+
+
+def _global_shuffle(run: Run, version: str) -> Answer:
+    return table(run.option("accelerator_config")).get("use_seedable_sampler") is False or grouped(run, version)
+
+
+_C = Circumstance
+CIRCUMSTANCES = {
+    "resumed": _C("the run is resumed with resume_from_checkpoint", resumed, LOG),
+    "resumed-within-later-epoch": _C("resume_from_checkpoint starts within a later epoch", _resumed_late, LOG),
+    "uneven-epochs": _C("an epoch is not a whole number of accumulation windows", _misplaced, DATA),
+    "global-shuffle": _C("group_by_length is on or use_seedable_sampler off", _global_shuffle),
+    "best-model-loaded": _C("load_best_model_at_end is on", _best_loaded),
+    "best-step-unsaved": _C("the best score falls between two saves, or save_strategy is best", _best_missed, LOG),
+    "evaluated": _C("the model is evaluated", _evaluated),
+    "evaluated-first": _C("evaluate() or predict() is called before train()"),
+    "eval-loss-multiplied": _C("the release takes the model's loss for a sum", _eval_multiplied, CODE),
+    "second-eval-set": _C("a second set is evaluated"),
+    "predicted": _C("predict() is called"),
+}
