@@ -40,6 +40,7 @@ CIRCUMSTANCES = {
     "masked-prompts": _C("completion_only_loss or assistant_only_loss masks the prompts", _masked_prompts, DATA),
     "flattened-rows": _C("rows are flattened without flash attention"),
     "eos-is-padding": _C("pad_token is eos_token"),
+    "own-labels": _C("DataCollatorForLanguageModeling is given rows with labels of their own"),
     "uneven-targets": _C("rows have different numbers of labels", look=DATA),
     "foreign-tokenizer": _C("the tokenizer names another family's class", _foreign_tokenizer, "tokenizer_config.json"),
 }

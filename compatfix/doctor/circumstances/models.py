@@ -121,6 +121,7 @@ CIRCUMSTANCES = {
     ),
     "own-model": _C("the model's code is your own or remote", _own_model),
     "own-buffers": _C("it registers a buffer with persistent=False", look=CODE),
+    "own-parameters": _C("it adds a parameter that _init_weights does not set", look=CODE),
     "own-init": _C("its _init_weights works in place", look=CODE),
     "own-head": _C("the model is flan-t5, mT5 or their like", lambda run, _: _is_t5(run)),
     "resized": _C("resize_token_embeddings is called", _resized),

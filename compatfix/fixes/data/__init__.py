@@ -9,6 +9,7 @@ MODULES = (
     "data_seed",
     "eval_loss_batches",
     "eos_as_padding",
+    "collator_labels",
     "flattened_rows",
     "packing_drops_masks",
     "answer_header",

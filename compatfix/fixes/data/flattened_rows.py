@@ -1,23 +1,105 @@
-"""Only flash attention tells flattened rows apart by `position_ids`. From 4.53.1 the other kinds do so too, unless
-the model makes a cache, which Trainer turns off from 5.0.
+"""Only flash attention tells flattened rows apart by `position_ids`. From 4.53.1 most models do so with the other kinds
+too, unless they make a cache, which Trainer turns off from 5.0.
+
+Once a Trainer has a collator that flattens, its kind of decoder makes no cache for such a batch, or is given a mask.
 """
 
 from __future__ import annotations
 
-from compatfix.core.record import CHOICE, Fix
+import sys
+from typing import Any
+
+from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import functions, messages, models
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Module, Tensor, Trainer
+
+_ID = "flattened-rows"
+_MIXING = ("eager", "sdpa")
+_ONE_WINDOW = ("mistral", "mixtral", "phi3", "starcoder2")  # their sliding window is in the mask, for all layers
+
+
+def _is_flat(decoder: Module, given: dict[str, Any]) -> bool:
+    bare = given.get("attention_mask") is None and given.get("past_key_values") is None
+    return bare and given.get("position_ids") is not None and decoder.config._attn_implementation in _MIXING
+
+
+def _without_cache(stock: Any, decoder: Module, /, *args: Any, **kwargs: Any) -> Any:
+    flat = len(args) < 2 and _is_flat(decoder, kwargs) and kwargs.get("use_cache") is None
+    # Outside training, a call with one row may want its cache.
+    if flat and (decoder.training or (kwargs["position_ids"].diff() != 1).any()):
+        kwargs["use_cache"] = False
+    return stock(decoder, *args, **kwargs)
+
+
+def _mask(decoder: Module, positions: Tensor) -> Tensor:
+    """Each token sees the earlier ones of its row."""
+    torch, config = sys.modules["torch"], decoder.config
+    rows = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(-1)
+    seen = (rows[:, :, None] == rows[:, None, :]).tril()
+    if config.model_type in _ONE_WINDOW and config.sliding_window:
+        seen = seen.triu(1 - config.sliding_window)
+    dtype = decoder.get_input_embeddings().weight.dtype
+    return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)[:, None]
+
+
+def _with_mask(stock: Any, decoder: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 2 and _is_flat(decoder, kwargs) and kwargs["position_ids"].ndim == 2:
+        kwargs["attention_mask"] = _mask(decoder, kwargs["position_ids"])
+    return stock(decoder, *args, **kwargs)
+
+
+def _way(decoder: Module) -> Any:
+    """The wrapper that keeps this decoder's rows apart, if there is one."""
+    if not functions.is_upstream(type(decoder).forward):
+        return None
+    make = functions.innermost(type(decoder).forward).__globals__.get("create_causal_mask")
+    if make is not None and "position_ids" in functions.parameters(make):
+        return _without_cache
+    takes_mask = make is not None or hasattr(decoder, "_update_causal_mask")
+    return _with_mask if takes_mask and not getattr(decoder.config, "use_sliding_window", False) else None
+
+
+def _patch(patcher: Patcher, trainer_module: Any) -> None:
+    wrapped: set[type] = set()
+
+    def keep_apart(model: Module) -> None:
+        decoder, way = model.base_model, _way(model.base_model)
+        if way is None:
+            messages.say_once(
+                f"{type(model).__name__} lets flattened rows attend to each other. Use flash attention, or pad them."
+            )
+            return
+        if type(decoder) not in wrapped:
+            wrapped.add(type(decoder))
+            patcher.wrap(type(decoder), "forward", way, traced=True)
+        if way is _with_mask or getattr(decoder.config, "use_cache", False):
+            messages.acted(_ID, "flattened rows attended to each other", "they are now kept apart")
+
+    def init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
+        stock(trainer, *args, **kwargs)
+        with deciding(_ID):
+            flattening = getattr(sys.modules["transformers.data.data_collator"], "DataCollatorWithFlattening", ())
+            collator, model = trainer.data_collator, models.unwrap(trainer.model)
+            flattens = isinstance(collator, flattening) or getattr(collator, "padding_free", False)
+            if flattens and getattr(getattr(model, "config", None), "_attn_implementation", None) in _MIXING:
+                keep_apart(model)
+
+    patcher.wrap(trainer_module.Trainer, "__init__", init)
+
 
 FIX = Fix(
-    id="flattened-rows",
+    id=_ID,
     severity="wrong-training",
     summary="Rows that DataCollatorWithFlattening joins attend to each other.",
     symptom="No message is printed. The loss differs from that of the same rows with padding.",
-    remedy="Nothing: that collator is made for flash attention, and packing across rows is also a recipe.",
+    remedy="In a Trainer with such a collator, each row attends only to itself, as with flash attention.",
     upstream="https://github.com/axolotl-ai-cloud/axolotl/pull/3796",
     affects=({"transformers": Span("4.44.0", "5.0.0")},),
     bites_if=[["causal-model", "flattened-rows"]],
-    hooks=(),
-    kind=CHOICE,
-    advice='Use attn_implementation="flash_attention_2", or from 4.53.1 set model.config.use_cache = False.',
-    only_if="you flatten or pack rows without flash attention",
+    hooks=(Hook("transformers.trainer", _patch),),
+    changes_numbers=True,
+    only_if="you flatten rows without flash attention",
 )

@@ -34,6 +34,12 @@ def _reference(dataset: Any) -> Callable[[], Any]:
         return lambda: dataset
 
 
+def _rows(loader: Any) -> Any:
+    """The dataset, under accelerate's shard of a stream."""
+    rows = loader.dataset
+    return rows.dataset if type(rows).__name__ == "IterableDatasetShard" else rows
+
+
 def _eval_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     if not trainer.args.dataloader_persistent_workers:
         return stock(trainer, *args, **kwargs)
@@ -41,14 +47,19 @@ def _eval_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any)
     dataset = trainer.eval_dataset if given is None else given
     if isinstance(given, str) and isinstance(trainer.eval_dataset, dict):
         dataset = trainer.eval_dataset.get(given)
-    kept = None
+    kept, stale = None, False
     with deciding(_ID):
         holder, key = _place(trainer, given)
         kept = holder.get(key)
-        if kept is not None and kept in _made_for and _made_for[kept]() is not dataset:
+    loader = stock(trainer, *args, **kwargs)
+    with deciding(_ID):
+        for_another = kept is not None and kept in _made_for and _made_for[kept]() is not dataset
+        if stale := for_another and _rows(loader) is _rows(kept):
+            loaders.release(trainer, loader)
             loaders.release(trainer, holder.pop(key))
             messages.acted(_ID)
-    loader = stock(trainer, *args, **kwargs)
+    if stale:
+        loader = stock(trainer, *args, **kwargs)
     with deciding(_ID):
         holder, key = _place(trainer, given)
         if holder.get(key) is not None and holder[key] is not kept:

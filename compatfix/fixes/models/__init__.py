@@ -5,6 +5,7 @@ MODULES = (
     "resized_head_redrawn",
     "saved_untied_head",
     "own_model_buffers",
+    "own_model_parameters",
     "own_model_init",
     "rope_settings",
     "checkpointing_frozen_inputs",

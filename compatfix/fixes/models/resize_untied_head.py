@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakSet
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
@@ -17,15 +18,24 @@ from compatfix.runtime.protocols import Module
 
 _ID = "resize-untied-head"
 
+# The models whose config said untied when they were made. If it now says tied, that is the user's wish.
+_made_untied: WeakSet[Module] = WeakSet()
+
 
 def _untied(model: Module) -> list[str]:
     """The weights that the config would tie, but that have values of their own."""
     with deciding(_ID):
+        if model in _made_untied and _says_tied(model):
+            return []
         weights = dict(model.named_parameters(remove_duplicate=False))
         pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
         apart = (name for name, source in pairs if heads.differ(weights.get(name), weights.get(source)))
         return [name for name in apart if _has_its_weights(model, name)]
     return []
+
+
+def _says_tied(model: Module) -> bool:
+    return bool(getattr(model.config, "tie_word_embeddings", True))
 
 
 def _has_its_weights(model: Module, name: str) -> bool:
@@ -38,26 +48,32 @@ def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     untied = _untied(model)
 
     def still_tied(mapping: Any, *args: Any, **kwargs: Any) -> dict[str, str]:
-        pairs = mapping(*args, **kwargs).items()
-        return {name: source for name, source in pairs if name not in untied}
+        pairs = mapping(*args, **kwargs)
+        if kept := [name for name in untied if name in pairs]:
+            messages.acted(_ID, f"resizing overwrote {', '.join(kept)} with the embeddings", "it now keeps its values")
+        return {name: source for name, source in pairs.items() if name not in untied}
 
     with intercept(model, "get_expanded_tied_weights_keys", still_tied) if untied else nullcontext():
-        resized = stock(model, *args, **kwargs)
-    if untied:
-        messages.acted(_ID, f"resizing overwrote {', '.join(untied)} with the embeddings", "it now keeps its values")
-    return resized
+        return stock(model, *args, **kwargs)
 
 
 def _tie(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    # Loading passes arguments. A bare call may be meant to tie, so it is carried out, but not silently.
-    if not args and not kwargs:
-        loaded_apart = [name for name in _untied(model) if name not in getattr(model, "all_tied_weights_keys", [name])]
-        if loaded_apart:
-            messages.say_once(
-                f"tie_weights() replaces {', '.join(loaded_apart)}, which had other values than the embeddings. To "
-                "keep them, set model.config.tie_word_embeddings = False after loading."
-            )
-    return stock(model, *args, **kwargs)
+    if args or kwargs:  # as in loading and in `post_init`
+        with deciding(_ID):
+            if not _says_tied(model):
+                _made_untied.add(model)
+        return stock(model, *args, **kwargs)
+    if "get_expanded_tied_weights_keys" in vars(model):  # `_resize` is at work
+        return stock(model)
+    # A bare call may be meant to tie, so it is carried out, but not silently.
+    loaded_apart = [name for name in _untied(model) if name not in getattr(model, "all_tied_weights_keys", [name])]
+    result = stock(model)
+    if replaced := [name for name in loaded_apart if name not in _untied(model)]:
+        messages.say_once(
+            f"tie_weights() replaces {', '.join(replaced)}, which had other values than the embeddings. To keep them, "
+            "set model.config.tie_word_embeddings = False after loading."
+        )
+    return result
 
 
 def _patch(patcher: Patcher, modeling: Any) -> None:

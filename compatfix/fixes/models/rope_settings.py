@@ -73,10 +73,15 @@ def _nested(parameters: Parameters) -> list[str]:
     return [kind for kind, one in parameters.items() if isinstance(one, dict)]
 
 
+def _bases(parameters: Parameters | None) -> dict[str, Any]:
+    layers = {kind: parameters[kind] for kind in _nested(parameters)} if parameters else {}
+    return {kind: one.get("rope_theta") for kind, one in (layers or {"": parameters or {}}).items()}
+
+
 def _from_dict(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A keyword of `from_pretrained` is only assigned if the config has such an attribute."""
     result = stock(*args, **kwargs)
-    if "rope_theta" in kwargs:
+    if "rope_theta" in kwargs and not kwargs.get("rope_parameters"):
         config, unused = result if isinstance(result, tuple) else (result, {})
         with deciding(_ID):
             if _assigned(config, "rope_theta", kwargs["rope_theta"]):
@@ -94,11 +99,10 @@ def _patch(patcher: Patcher, configuration: Any) -> None:
         if name in ("rope_theta", "rope_scaling") and patcher.on:
             with deciding(_ID):
                 new = _assigned(config, name, value)
-        if new is not None and new != config.rope_parameters:
-            messages.acted(_ID)
-        if new is not None and name == "rope_theta":
+        super(mixin, config).__setattr__(name, value)
+        if new is not None and _bases(config.rope_parameters) != _bases(new):
             config.rope_parameters = new
-        super(mixin, config).__setattr__(name, new if new is not None and name == "rope_scaling" else value)
+            messages.acted(_ID)
 
     patcher.set(mixin, "__setattr__", __setattr__)
     patcher.wrap(configuration.PreTrainedConfig, "from_dict", _from_dict)

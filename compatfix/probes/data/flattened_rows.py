@@ -13,7 +13,7 @@ def probe() -> Finding:
     if not hasattr(transformers, "DataCollatorWithFlattening"):
         return Finding(False, "this release does not flatten")
     collate = transformers.DataCollatorWithFlattening()
-    model = training.trainer_for(models.llama(use_cache=True), None).model  # Trainer may turn the cache off
+    model = training.trainer_for(models.llama(use_cache=True), None, parts={"data_collator": collate}).model
     rows = [{"input_ids": row["input_ids"].tolist()} for row in data.tokens(2)]
     with torch.no_grad():
         alone, behind = (model(**collate(some)).logits[0, -data.WIDTH :] for some in (rows[1:], rows))

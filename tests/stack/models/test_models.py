@@ -67,6 +67,15 @@ def test_tying_by_hand_still_ties_and_says_what_it_replaces(said):
     assert model.lm_head.weight is model.shared.weight and said("replaces lm_head.weight")
 
 
+@v5
+def test_a_config_that_the_user_sets_to_tied_ties_on_resizing(said):
+    compatfix.apply()
+    model = reloaded(models.llama(tie_word_embeddings=False))
+    model.config.tie_word_embeddings = True
+    model.resize_token_embeddings(64)
+    assert model.lm_head.weight is model.model.embed_tokens.weight and not said("")
+
+
 def test_post_init_keeps_resized_embeddings_but_draws_a_new_head():
     compatfix.apply()
     model = reloaded(models.llama())
@@ -91,84 +100,6 @@ def test_t5s_config_is_saved_as_it_is_since_tying_also_scales_its_output(said):
     compatfix.apply()
     folder = folders.saved(with_own_head(models.build("T5ForConditionalGeneration", transformers.T5Config(**SEQ2SEQ))))
     assert transformers.T5Config.from_pretrained(folder).tie_word_embeddings and said("will lose one of them")
-
-
-class Tables(folders.OwnModel):
-    """Buffers of several types, one from an argument, and one of upstream's modules under an own `_init_weights`."""
-
-    made = 0
-
-    def __init__(self, config, width=3):
-        type(self).made += 1
-        config.hidden_size *= 2
-        super().__init__(config)
-        self.register_buffer("mask", torch.ones(width, width, dtype=torch.bool).tril(), persistent=False)
-        self.register_buffer("size", torch.tensor(config.hidden_size), persistent=False)
-        self.register_buffer("nothing", torch.zeros(5), persistent=False)
-        bert = transformers.BertConfig(**models.LAYERS, vocab_size=8)
-        self.embeddings = transformers.models.bert.modeling_bert.BertEmbeddings(bert)
-
-
-def test_every_buffer_of_an_own_model_is_as_init_makes_it():
-    compatfix.apply()
-    wanted = Tables(transformers.LlamaConfig(**models.TEXT), width=4)
-    folder = folders.written(wanted.state_dict(), models.TEXT)
-    loaded = dict(Tables.from_pretrained(folder, width=4).named_buffers())
-    assert all(torch.equal(buffer, loaded[name]) for name, buffer in wanted.named_buffers())
-    assert not hasattr(Tables.__init__, "__wrapped__")
-
-
-def test_class_weights_and_plain_tensors_that_the_checkpoint_lacks_are_as_init_makes_them():
-    class Weighted(transformers.BertForSequenceClassification):
-        def __init__(self, config):
-            super().__init__(config)
-            self.criterion = torch.nn.CrossEntropyLoss(weight=torch.tensor([1.0, 3.0]))
-            self.prior = torch.tensor([0.25, 0.75])
-            self.post_init()
-
-    compatfix.apply(strict=True)
-    model = Weighted.from_pretrained(folders.saved(models.bert("ForSequenceClassification")))
-    assert (model.criterion.weight.tolist(), model.prior.tolist()) == ([1, 3], [0.25, 0.75])
-    model.criterion.weight[0] = 5
-    assert Weighted.from_pretrained(folders.saved(model)).criterion.weight.tolist() == [5, 3]
-
-
-@v5
-def test_a_model_that_fills_its_buffers_and_reads_loaded_weights_loads_as_before(said):
-    class Right(folders.OwnModel):
-        made = 0
-
-        def __init__(self, config):
-            type(self).made += 1
-            super().__init__(config)
-
-        def _init_weights(self, module):
-            if module is self.gated:
-                module.gate.data.copy_(self.plain.bias)
-                torch.nn.init.normal_(module.bias)
-
-    tensors = Right(transformers.LlamaConfig()).state_dict()
-    folder = folders.written({name: tensor for name, tensor in tensors.items() if name != "gated.bias"}, {})
-    torch.manual_seed(1)
-    stock = Right.from_pretrained(folder)
-    compatfix.apply()
-    torch.manual_seed(1)
-    patched = Right.from_pretrained(folder)
-    assert not folders.changed(stock, patched) and torch.equal(patched.gated.gate, tensors["plain.bias"])
-    assert Right.made == 3 and not said("")
-
-
-@v5
-def test_a_model_that_cannot_be_built_twice_loads_with_a_warning(said):
-    class Once(folders.OwnModel):
-        def __init__(self, config, permits):
-            permits.pop()
-            super().__init__(config)
-
-    compatfix.apply(strict=True)
-    folder = folders.saved(Once(transformers.LlamaConfig(), [1]))
-    Once.from_pretrained(folder, permits=[1])
-    assert said("the buffer gated.gate of Once has no value")
 
 
 @v5
@@ -261,6 +192,18 @@ def test_checkpointing_behind_frozen_layers_gives_the_plain_gradient(worked_arou
         assert len(calls) == 1  # the frozen layer is not run again for a gradient that nothing needs
 
 
+def test_reentrance_that_was_asked_for_is_kept_and_the_layers_are_trained():
+    compatfix.apply()
+    model, with_gradient = models.vit(), []
+    model.vit.embeddings.requires_grad_(False)
+    norm = next(one for one in model.modules() if isinstance(one, torch.nn.LayerNorm))
+    norm.register_forward_pre_hook(lambda *_: with_gradient.append(torch.is_grad_enabled()))
+    rows = [{"pixel_values": torch.randn(3, 8, 8), "labels": torch.tensor(1)}] * 2
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    training.trainer_for(model, rows, max_steps=1, **options).train()
+    assert with_gradient == [False, True] and norm.bias.any()
+
+
 @pytest.mark.on(transformers=("4.57.6", "5.0.0"))
 def test_a_checkpointed_model_compiles_to_one_graph():
     compatfix.apply()
@@ -295,6 +238,30 @@ def test_a_tokenizer_splits_as_its_file_says_also_after_saving():
     tokenizer.save_pretrained(again)
     for one in (tokenizer, copy.deepcopy(tokenizer), transformers.GPT2TokenizerFast.from_pretrained(again)):
         assert one.encode(TEXT) == core.encode(TEXT).ids and one.decode(one.encode(TEXT)) == TEXT
+
+
+@v5
+def test_a_prefix_space_that_was_asked_for_comes_once_also_after_saving():
+    core, folder = folders.byte_level_tokenizer()
+    steps = [tokenizers.pre_tokenizers.Digits(individual_digits=True), core.pre_tokenizer]
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    core.save(f"{folder}/tokenizer.json")
+    compatfix.apply(strict=True)
+    load = transformers.GPT2Tokenizer.from_pretrained
+    tokenizer = load(folder, add_prefix_space=True)
+    again = folders.saved(tokenizer)
+    wanted = core.encode(f" {TEXT}").ids
+    assert tokenizer.encode(TEXT) == tokenizer.encode(f" {TEXT}") == load(again).encode(TEXT) == wanted
+    assert tokenizers.Tokenizer.from_file(f"{again}/tokenizer.json").encode(TEXT).ids == wanted
+    assert load(again, add_prefix_space=False).encode(TEXT) == core.encode(TEXT).ids
+
+
+@v5
+def test_lower_case_that_was_asked_for_is_kept():
+    core, folder = folders.byte_level_tokenizer()
+    compatfix.apply(strict=True)
+    tokenizer = transformers.BertTokenizer.from_pretrained(folder, do_lower_case=True)
+    assert tokenizer.tokenize("HELLO world") == core.encode("hello world").tokens
 
 
 @v5

@@ -32,3 +32,10 @@ def test_a_tokenizer_whose_class_fits_its_file_is_as_before(name):
     stock = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str()
     compatfix.apply(strict=True)
     assert transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str() == stock
+
+
+def test_split_words_keep_their_spaces_and_numbers_stay_whole_in_smollm2():
+    compatfix.apply(strict=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", add_prefix_space=True)
+    for one in (tokenizer, transformers.AutoTokenizer.from_pretrained(folders.saved(tokenizer))):
+        assert one.decode(one(["John", "is", "42"], is_split_into_words=True).input_ids) == " John is 42"

@@ -11,10 +11,18 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.guard import deciding
-from compatfix.runtime import messages
+from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
 
 _ID = "tokenizer-pipeline"
+_SOURCES = {"vocab", "merges", "tokenizer_object"}
+_NOT_OF_THE_TEXT = ("add_prefix_space", "legacy", "errors", "trim_offsets", "clean_up_tokenization_spaces")
+
+
+def _normalizes(cls: Any, options: dict[str, Any]) -> bool:
+    """Whether the call sets an option of this class's own, such as `do_lower_case`."""
+    own = options.keys() & set(functions.parameters(cls.__init__))
+    return any(name not in _NOT_OF_THE_TEXT and not name.endswith(("_token", "_tokens", "_file")) for name in own)
 
 
 def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -22,11 +30,14 @@ def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs:
     tokenizer = stock(cls, files, *args, **kwargs)
     # A user's class means the pipeline that it builds, and `fix_mistral_regex` asks for another than the file's.
     rebuilt = cls.__module__.startswith("transformers.models.") and hasattr(tokenizer, "backend_tokenizer")
+    rebuilt = rebuilt and not _SOURCES & kwargs.keys()
     if rebuilt and path and os.path.isfile(path) and not tokenizer.init_kwargs.get("fix_mistral_regex"):
         from compatfix.fixes.models.tokenizer_pipeline import pipeline
 
         with deciding(_ID):
-            if pipeline.restore(tokenizer.backend_tokenizer, path, kwargs.get("add_prefix_space")):
+            if pipeline.restore(
+                tokenizer.backend_tokenizer, path, kwargs.get("add_prefix_space"), _normalizes(cls, kwargs)
+            ):
                 was = f"{cls.__name__} gave other ids than its tokenizer.json"
                 messages.acted(_ID, was, "the file's rules are now used")
     return tokenizer

@@ -1,0 +1,83 @@
+"""`DataCollatorForLanguageModeling(mlm=False)` makes labels from the ids, whatever labels the rows have.
+
+Only their -100 is taken over: many scripts copy padded ids as labels, and count on the collator to mask the padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.versions import Span
+from compatfix.fixes.data import collating
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher
+
+_ID = "collator-labels"
+
+
+def _masked(row: Any) -> list[int] | None:
+    """Where the row's labels are -100. None unless they are its ids everywhere else."""
+    ids, labels = collating.listed(row["input_ids"]), collating.listed(row.get("labels"))
+    if not isinstance(labels, (list, tuple)) or len(labels) != len(ids):
+        return None
+    differing = [at for at, (token, label) in enumerate(zip(ids, labels)) if token != label]
+    return differing if all(labels[at] == -100 for at in differing) else None
+
+
+def _masks(collator: Any, rows: list[Any]) -> list[Any]:
+    if collator.mlm or not isinstance(rows[0], Mapping) or "labels" not in rows[0]:
+        return []
+    # A subclass may look for its markers in the labels, as TRL's collator for completions does.
+    if not all(functions.is_upstream(getattr(collator, name)) for name in ("__call__", "torch_call", "numpy_call")):
+        return []
+    masks = [_masked(row) for row in rows]
+    if None in masks:
+        messages.say_once(
+            "the rows have labels other than their input_ids, and DataCollatorForLanguageModeling does not use them. "
+            "If they are meant to be trained on, use DataCollatorForSeq2Seq."
+        )
+        return []
+    return masks
+
+
+def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
+    masks = []
+    with deciding(_ID):
+        masks = _masks(collator, examples)
+    if not masks:
+        return stock(collator, examples)
+    try:
+        batch = stock(collator, examples)
+    except ValueError:  # nothing pads the labels, so rows of several lengths make no tensor
+        batch = stock(collator, [{name: row[name] for name in row if name != "labels"} for row in examples])
+        messages.acted(_ID)
+    places = collating.places(collator, examples, batch["labels"].shape[1])
+    for line, place, mask in zip(batch["labels"], places, masks):
+        if mask and (line[place][mask] != -100).any():
+            line[place][mask] = -100
+            messages.acted(_ID, "the collator dropped the -100 of the rows' own labels", "they are now kept")
+    return batch
+
+
+def _patch(patcher: Patcher, collators: Any) -> None:
+    for name in ("torch_call", "numpy_call"):
+        patcher.wrap(collators.DataCollatorForLanguageModeling, name, _collate, takes=("examples",))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-training",
+    summary="DataCollatorForLanguageModeling(mlm=False) throws away the -100 of a row's own labels.",
+    symptom='No message is printed and the prompts are trained on; or "Unable to create tensor" for such rows of '
+    "several lengths.",
+    remedy="What a row's labels mask stays masked, and they are padded with the row.",
+    upstream=issue(26357),
+    affects=({"transformers": Span("4.38.0")},),
+    bites_if=[["causal-model", "own-labels"]],
+    hooks=(Hook("transformers.data.data_collator", _patch),),
+    changes_numbers=True,
+    only_if="you give that collator rows whose labels mask a prompt",
+)

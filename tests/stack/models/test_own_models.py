@@ -1,0 +1,149 @@
+"""What a user's own model holds after `from_pretrained`."""
+
+import copy
+import pickle
+
+import numpy
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix.probes.kit import folders, models
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+v5 = pytest.mark.on(transformers=("5.0.0",))
+
+
+class Tables(folders.OwnModel):
+    """Buffers of several types, one from an argument, and one of upstream's modules under an own `_init_weights`."""
+
+    made = 0
+
+    def __init__(self, config, width=3):
+        type(self).made += 1
+        config.hidden_size *= 2
+        super().__init__(config)
+        self.register_buffer("mask", torch.ones(width, width, dtype=torch.bool).tril(), persistent=False)
+        self.register_buffer("size", torch.tensor(config.hidden_size), persistent=False)
+        self.register_buffer("nothing", torch.zeros(5), persistent=False)
+        self.register_buffer("outside", torch.from_numpy(numpy.arange(3.0)).mul_(2), persistent=False)
+        waves = torch.zeros(4, 6)
+        waves[:, 0::2] = torch.sin(torch.arange(4.0)[:, None] * torch.linspace(1, 2, 3).to(waves.device))
+        waves += 1
+        self.register_buffer("waves", waves.t()[1:], persistent=False)
+        self.register_buffer("twin", copy.deepcopy(waves), persistent=False)
+        bert = transformers.BertConfig(**models.LAYERS, vocab_size=8)
+        self.embeddings = transformers.models.bert.modeling_bert.BertEmbeddings(bert)
+
+
+def test_every_buffer_is_as_init_makes_it_and_init_runs_once():
+    compatfix.apply(strict=True)
+    wanted = Tables(transformers.LlamaConfig(**models.TEXT), width=4)
+    folder = folders.written(wanted.state_dict(), models.TEXT)
+    loaded = dict(Tables.from_pretrained(folder, width=4).named_buffers())
+    assert [name for name, buffer in wanted.named_buffers() if not torch.equal(buffer, loaded[name])] == []
+    assert Tables.made == 2 and not hasattr(Tables.__init__, "__wrapped__")
+
+
+def test_class_weights_and_plain_tensors_that_the_checkpoint_lacks_are_as_init_makes_them():
+    class Weighted(transformers.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.criterion = torch.nn.CrossEntropyLoss(weight=torch.tensor([1.0, 3.0]))
+            self.prior = torch.tensor([0.25, 0.75])
+            self.post_init()
+
+    compatfix.apply(strict=True)
+    model = Weighted.from_pretrained(folders.saved(models.bert("ForSequenceClassification")))
+    assert (model.criterion.weight.tolist(), model.prior.tolist()) == ([1, 3], [0.25, 0.75])
+    model.criterion.weight[0] = 5
+    assert Weighted.from_pretrained(folders.saved(model)).criterion.weight.tolist() == [5, 3]
+
+
+class Extended(transformers.BertModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate, self.chosen = torch.nn.Parameter(torch.full((64,), 0.5)), torch.nn.Parameter(torch.ones(3))
+        self.later, self.legacy = torch.nn.Parameter(torch.empty(8)), torch.nn.Parameter(torch.Tensor(8))
+        self.later.data.fill_(2.0).mul_(3)
+        torch.nn.init.uniform_(self.legacy, 7.0, 8.0)
+        self.pairing = torch.nn.Bilinear(16, 16, 2)
+        self.post_init()
+
+    def _init_weights(self, module):
+        super()._init_weights(module)
+        if module is self and hasattr(self, "chosen"):
+            self.chosen.data.fill_(9.0)
+
+
+@pytest.mark.parametrize("options", [{}, {"low_cpu_mem_usage": True, "torch_dtype": torch.bfloat16}], ids=str)
+def test_new_parameters_are_as_init_makes_them_unless_init_weights_sets_them(options, said):
+    compatfix.apply(strict=True)
+    base = models.bert("Model")
+    model = Extended.from_pretrained(folders.saved(base), **options)
+    assert (set(model.gate.tolist()), set(model.later.tolist()), set(model.chosen.tolist())) == ({0.5}, {6}, {9})
+    assert 7 <= model.legacy.min() < model.legacy.max() <= 8
+    assert 0.2 < model.pairing.weight.abs().max() <= 0.25
+    assert not folders.changed(base.to(model.dtype), model) and not said("uninitialised")
+    assert b"compatfix" not in pickle.dumps(model)
+
+
+def test_only_what_the_checkpoint_lacks_is_given_memory():
+    class Huge(folders.OwnModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gate = torch.nn.Parameter(torch.full((2,), 0.5))
+            torch.ones(1 << 50, device="meta").mul_(2)
+
+    compatfix.apply(strict=True)
+    assert Huge.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig()))).gate.tolist() == [0.5] * 2
+
+
+def test_a_new_head_and_the_random_numbers_after_it_are_as_before(said):
+    class Headed(transformers.BertModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.head = torch.nn.Linear(16, 3)
+            self.post_init()
+
+    def loaded():
+        torch.manual_seed(1)
+        return Headed.from_pretrained(folder).head.weight.tolist(), torch.rand(1).item()
+
+    folder = folders.saved(models.bert("Model"))
+    stock = loaded()
+    compatfix.apply(strict=True)
+    assert loaded() == stock and not said("")
+
+
+@v5
+def test_a_model_that_fills_its_buffers_and_reads_loaded_weights_loads_as_before(said):
+    class Right(folders.OwnModel):
+        def _init_weights(self, module):
+            if module is self.gated:
+                module.gate.data.copy_(self.plain.bias)
+                torch.nn.init.normal_(module.bias)
+
+    tensors = Right(transformers.LlamaConfig()).state_dict()
+    folder = folders.written({name: tensor for name, tensor in tensors.items() if name != "gated.bias"}, {})
+    torch.manual_seed(1)
+    stock = Right.from_pretrained(folder)
+    compatfix.apply()
+    torch.manual_seed(1)
+    patched = Right.from_pretrained(folder)
+    assert not folders.changed(stock, patched) and torch.equal(patched.gated.gate, tensors["plain.bias"])
+    assert not said("")
+
+
+@v5
+def test_a_buffer_that_cannot_be_made_again_is_named(said):
+    class Borrowing(folders.OwnModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("borrowed", without_values + 1, persistent=False)
+
+    without_values = torch.ones(4, device="meta")
+    compatfix.apply(strict=True)
+    Borrowing.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig())))
+    assert said("borrowed of Borrowing has no value")
