@@ -5,20 +5,21 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE
+from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE, SEVERITIES
 from compatfix.core.versions import CORE, Stack, Unpinned
 from compatfix.doctor.diagnosis import Diagnosis
 from compatfix.doctor.recommendation import recommend
-from compatfix.doctor.terminal import printable, show, show_line
+from compatfix.doctor.terminal import printable, show
 
 # For a fix id and "unpatched" or "patched": the verdict, and what was measured.
 Proofs = dict[str, dict[str, tuple[str, str]]]
 
-_HEADINGS = {
-    FAULT: "Faults of these releases, worst first",
-    CLASH: "Packages that clash",
-    OLD_CODE: "Only for code written for an earlier release",
-    CHOICE: "Matters of choice, which apply() leaves alone",
+_LOSSES = {
+    "lost-work": "trained weights are lost",
+    "wrong-training": "the model learns something else",
+    "wrong-scale": "loss and gradient are off by a factor",
+    "crash": "the run stops with an error",
+    "waste": "time or memory is lost",
 }
 
 
@@ -65,48 +66,63 @@ def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs, remarks: list[
     show_versions(stack)
     for remark in remarks:
         show(f"Note: {remark}.", colour="yellow")
-    if detail:
-        _show_all(found, proofs)
-    else:
-        _show_briefly(found)
-    show(_summary(stack, found, proofs, detail), colour="bold")
+    print()
+    show(_summary(stack, found, proofs), colour="bold")
     if advice := recommend(stack, found):
         show(advice, colour="bold")
-
-
-def _show_briefly(found: list[Diagnosis]) -> None:
-    """A line for each fault of the releases. The other records are only counted or named."""
-    present = [one for one in found if one.affected and one.fix.kind in (FAULT, CLASH)]
-    for one in present:
-        unmended = "" if one.mended else " apply() does NOT mend it."
-        words = f"Only if {one.fix.only_if}. {one.fix.summary}" if one.fix.only_if else one.fix.summary
-        show_line(f"{one.fix.id} [{one.fix.severity}]{unmended} {words}", 2, "" if one.mended else "red")
-    if removed := sum(bool(one.affected) for one in found if one.fix.kind == OLD_CODE):
-        show(f"Removed on purpose, so only for code written for an earlier release: {removed} more.")
-    if unsure := [one.fix.id for one in found if one.affected is None and one.fix.kind != CHOICE]:
-        show(f"May be affected: {', '.join(unsure)}.", hanging=2)
-    _show_elsewhere(found)
-
-
-def _show_elsewhere(found: list[Diagnosis]) -> None:
-    for one in found:
-        if one.affected is False and one.note:
-            show(f"{one.fix.id}: {one.note}")
-
-
-def _show_all(found: list[Diagnosis], proofs: Proofs) -> None:
-    sections = {
-        title: [one for one in found if one.affected and one.fix.kind == kind] for kind, title in _HEADINGS.items()
-    }
-    sections["May be affected"] = [one for one in found if one.affected is None and one.fix.kind != CHOICE]
+    sections = _sections(found, detail)
     for title, members in sections.items():
-        if members:
-            print()
-            show(title, colour="bold")
+        print()
+        show(title, colour="bold")
         for one in members:
-            _show_fault(one, proofs.get(one.fix.id, {}))
-    print()
-    _show_elsewhere(found)
+            if detail:
+                _show_fault(one, proofs.get(one.fix.id, {}))
+            else:
+                _show_briefly(one)
+    if last := _closing(found, detail, bool(sections)):
+        print()
+    for sentence in last:
+        show(sentence, hanging=2)
+
+
+def _sections(found: list[Diagnosis], detail: bool) -> dict[str, list[Diagnosis]]:
+    """What the user must see to, and then what `apply()` does, worst first."""
+    present = [one for one in found if one.affected]
+    faults = [one for one in present if one.fix.kind in (FAULT, CLASH)]
+    sections = {"Yours to mend: apply() does NOT mend these": [one for one in faults if not one.mended]}
+    for severity in SEVERITIES:
+        members = [one for one in faults if one.mended and one.fix.severity == severity]
+        sections[f"{severity}: {_LOSSES[severity]}"] = members
+    if detail:
+        sections["Only for code written for an earlier release"] = [one for one in present if one.fix.kind == OLD_CODE]
+        sections["Matters of choice, which apply() leaves alone"] = [one for one in present if one.fix.kind == CHOICE]
+        sections["May be affected"] = _unsure(found)
+    return {title: members for title, members in sections.items() if members}
+
+
+def _unsure(found: list[Diagnosis]) -> list[Diagnosis]:
+    return [one for one in found if one.affected is None and one.fix.kind != CHOICE]
+
+
+def _show_briefly(one: Diagnosis) -> None:
+    words = f"{one.fix.summary} Only if {one.fix.only_if}." if one.fix.only_if else one.fix.summary
+    if one.mended:
+        show(f"{one.fix.id}: {words}", 2, hanging=4)
+    else:
+        show(f"{one.fix.id} [{one.fix.severity}]: {words} {one.note}", 2, "red", 4)
+
+
+def _closing(found: list[Diagnosis], detail: bool, listed: bool) -> list[str]:
+    """The records that are only counted or named, and where to read more."""
+    sentences = []
+    if not detail and (removed := sum(bool(one.affected) for one in found if one.fix.kind == OLD_CODE)):
+        sentences.append(f"Removed on purpose, so only for code written for an earlier release: {removed} more.")
+    if not detail and (unsure := _unsure(found)):
+        sentences.append(f"May be affected: {', '.join(one.fix.id for one in unsure)}.")
+    sentences += [f"{one.fix.id}: {one.note}" for one in found if one.affected is False and one.note]
+    if listed or sentences:
+        sentences.append(f"More: {'' if detail else 'compatfix doctor --all, or '}compatfix explain FIX_ID")
+    return sentences
 
 
 def named_version(name: str, version: str | Unpinned | None) -> str:
@@ -145,7 +161,7 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
         show(f"Shown on a stand-in: {one.fix.stand_in}.", 4)
 
 
-def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs, detail: bool) -> str:
+def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
     found = [one for one in found if one.fix.kind != CHOICE]
     present = [one for one in found if one.affected]
     unsure = sum(one.affected is None for one in found)
@@ -157,4 +173,4 @@ def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs, detail: bool)
     if proofs:
         proved = sum((proof["unpatched"][0], proof["patched"][0]) == ("broken", "fine") for proof in proofs.values())
         parts.append(f"{proved} of {len(proofs)} shown broken without the fix and fine with it.")
-    return " ".join([*parts, "More: compatfix explain FIX_ID" if detail else "More: --all, explain FIX_ID"])
+    return " ".join(parts)

@@ -19,21 +19,12 @@ def printable(text: str) -> str:
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
-def _width(most: int) -> int:
-    return max(min(shutil.get_terminal_size().columns, most), 30)
-
-
-def show_line(text: str, indent: int = 0, colour: str = "") -> None:
-    """Print as many words as fit on one line."""
-    _print(" " * indent + textwrap.shorten(printable(text), _width(200) - indent, placeholder="..."), colour)
-
-
 def show(text: str = "", indent: int = 0, colour: str = "", hanging: int = 0) -> None:
     """Print a paragraph, wrapped to the terminal."""
     margin = " " * indent
     wrapped = textwrap.fill(
         printable(text),
-        _width(110),
+        max(min(shutil.get_terminal_size().columns, 110), 30),
         initial_indent=margin,
         subsequent_indent=margin + " " * hanging,
         break_long_words=False,

@@ -13,7 +13,7 @@ _LIMIT = 4 * 2**20  # bytes
 
 
 def read(path: Path) -> dict[str, Any]:
-    """A record. One that has only the required keys is given its one part."""
+    """A record, or an error that says why the file is none."""
     if path.stat().st_size > _LIMIT:
         raise CompatfixError(f"{NAME} is larger than {_LIMIT // 2**20} MiB")
     try:
@@ -24,10 +24,12 @@ def read(path: Path) -> dict[str, Any]:
         raise CompatfixError(f"{NAME} has no schema number")
     if record["schema"] > SCHEMA:
         raise CompatfixError(f"{NAME} has schema {record['schema']}, which needs a newer compatfix")
-    parts = record.get("parts") or [{key: value for key, value in record.items() if key != "schema"}]
+    parts = record.get("parts")
+    if not parts:
+        raise CompatfixError(f"{NAME} has no parts")
     if not isinstance(parts, list) or not all(map(_is_part, [record, *parts])):
         raise CompatfixError(f"{NAME} has a value of the wrong type")
-    return {**record, "parts": parts}
+    return record
 
 
 def _is_part(part: object) -> bool:

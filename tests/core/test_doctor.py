@@ -79,7 +79,7 @@ def test_an_excluded_fix_remains_with_those_that_need_it(command, installed, mon
     installed(**SEED)
     monkeypatch.setenv("COMPATFIX_EXCLUDE", "gradient-accumulation")
     status, out, _ = command("doctor", "--all")
-    assert (status, out.count("does NOT mend")) == (1, 3)
+    assert (status, out.count("does NOT mend it")) == (1, 3)
 
 
 def test_text_fits_and_is_coloured_only_on_a_terminal(command, installed, monkeypatch):
@@ -141,13 +141,25 @@ def test_explain_an_unknown_id(command):
     assert (status, out) == (2, "") and "did you mean 'resume-weights'" in errors
 
 
-def test_the_default_is_one_line_a_fault_and_one_recommendation(command, installed):
+@pytest.mark.parametrize("columns", [80, 120])
+def test_the_default_says_what_to_do_and_then_each_fault_whole_under_its_severity(
+    command, installed, monkeypatch, columns
+):
     installed(transformers="5.27.1", accelerate="1.16.0", torch="2.13.0", trl="1.20.0", peft="0.22.0")
-    lines = command("doctor")[1].splitlines()
-    fixes = json.loads(command("doctor", "--json")[1])["fixes"]
-    faults = [fix["id"] for fix in fixes if fix["affected"] and fix["kind"] in ("fault", "clash")]
-    assert [line.split()[0] for line in lines if " [" in line] == faults
-    assert len(lines) <= len(faults) + 12 and "Keep these versions" in lines[-2]
+    monkeypatch.setenv("COLUMNS", str(columns))
+    out = command("doctor")[1]
+    _, advice, *sections = (" ".join(one.split()) for one in out.split("\n\n"))
+    assert "Keep these versions" in advice and max(map(len, out.splitlines())) <= columns
+    by_severity = {section.partition(":")[0]: section for section in sections}
+    for fix in json.loads(command("doctor", "--json")[1])["fixes"]:
+        if fix["affected"] and fix["kind"] in ("fault", "clash"):
+            assert f"{fix['id']}: {fix['summary']}" in by_severity[fix["severity"]]
+
+
+def test_what_apply_does_not_mend_comes_first(command, installed):
+    installed(transformers="5.0.0", peft="0.17.1")
+    first = command("doctor")[1].split("\n\n")[2]
+    assert first.startswith("Yours to mend") and "peft-hybrid-cache" in first
 
 
 def test_a_deliberate_removal_is_not_called_unfixed(command, installed, monkeypatch):

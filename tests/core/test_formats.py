@@ -298,3 +298,27 @@ def test_either_branch_may_have_run(audit, name, text):
     )
     packages = audit(text.format(*commands), name)["packages"]
     assert (packages["transformers"], packages["trl"]) == (None, "1.20.0")
+
+
+@pytest.mark.parametrize("name", ["setup.sh", "pasted"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "uv add transformers==4.46.0 'peft==0.13.2'",
+        "uv --project app add --group trl 'transformers[torch]==4.46.0' peft==0.13.2",
+        "uv add transformers==4.46.0 peft==0.13.2 trl==0.12.2 && uv remove trl",
+        "uv run --with transformers==4.46.0 --with=peft==0.13.2 train.py trl",
+        "uv run --with 'transformers[torch,testing]==4.46.0,peft>=0.13,==0.13.2' python train.py",
+        "uvx --with transformers==4.46.0 -w peft==0.13.2 some-tool",
+        "uv run --with transformers==4.46.0 pip install peft==0.13.2",
+        "uv pip install transformers==4.46.0 peft==0.13.2",
+        "poetry add transformers@4.46.0 peft==0.13.2 requests@^2.0 accelerate@latest",
+        "poetry run pip install transformers==4.46.0 peft==0.13.2",
+        "pdm add -G train transformers==4.46.0 peft==0.13.2",
+        "pixi add transformers=4.46.0 && pixi add --pypi peft==0.13.2",
+        "pipenv install transformers==4.46.0 peft==0.13.2",
+        "conda create -n train pip transformers=4.46.0 peft=0.13.2",
+    ],
+)
+def test_the_commands_of_other_installers(audit, name, line):
+    assert known(audit(line, name)) == {"transformers": "4.46.0", "peft": "0.13.2"}

@@ -29,6 +29,11 @@ def zipped(content):
     return data.getvalue()
 
 
+def recorded(**part):
+    part = {"packages": {"transformers": "4.47.0"}, **part}
+    return {"compatfix.json": {"schema": 1, "mended": part.get("mended", []), "parts": [part]}}
+
+
 @pytest.fixture
 def make(tmp_path):
     def run(version="4.47.0", model="LlamaForCausalLM", ranks=1, files=(), folder=tmp_path, **options):
@@ -68,7 +73,9 @@ def test_the_facts_reach_the_newest_release():
 @pytest.mark.parametrize(
     ("run", "fix_id", "verdict", "action"),
     [
-        ({}, "gradient-accumulation", "hit", "reread the logs"),
+        ({"model": "LlamaForSequenceClassification"}, "gradient-accumulation", "hit", "reread the logs"),
+        ({}, "gradient-accumulation", "hit", "retrain"),
+        ({"version": "5.27.1", "model": "BertForTokenClassification"}, "gradient-accumulation", "hit", "retrain"),
         ({"optim": "sgd"}, "gradient-accumulation", "hit", "retrain"),
         ({"gradient_accumulation_steps": 1}, "gradient-accumulation", None, None),
         ({"version": "4.49.0"}, "gradient-accumulation", None, None),
@@ -109,7 +116,7 @@ def test_a_version_that_the_folder_lacks_is_settled_with_r(make, ask, tmp_path):
     ],
 )
 def test_the_record(make, ask, record, verdict):
-    make(files={"compatfix.json": {"schema": 1, "packages": {"transformers": "4.47.0"}, **record}})
+    make(files=recorded(**record))
     assert ask()[1].get("gradient-accumulation", {}).get("verdict") == verdict
 
 
@@ -194,14 +201,64 @@ KEYS = {
 )
 def test_values_of_any_type_give_an_answer(make, command, tmp_path, files):
     options = files.pop("options")
-    files["compatfix.json"]["schema"] = 1
+    files.update(recorded(**files["compatfix.json"]))
     make(files=files, **options)
     status, out, _ = command("doctor", tmp_path)
     assert status in (0, 1) and out.replace("\n", "").isprintable()
 
 
-def test_a_last_checkpoint_whose_state_is_empty_is_passed_over(make, ask, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("trainer_state.json", b""), ("trainer_state.json", b'{\n  "epoch": 1'), ("optimizer.pt", zipped(b"1")[:40])],
+)
+def test_a_cut_checkpoint_is_named_and_the_rest_answers(make, ask, command, tmp_path, name, content):
+    make(folder=tmp_path / "checkpoint-4")
+    (tmp_path / "checkpoint-4" / name).write_bytes(content)
+    for folder in (tmp_path, tmp_path / "checkpoint-4"):
+        status, out, _ = command("doctor", folder)
+        assert status == 1 and f"checkpoint-4 is damaged: its {name} is cut short" in out
     make(folder=tmp_path / "checkpoint-2")
-    (tmp_path / "checkpoint-4").mkdir()
-    (tmp_path / "checkpoint-4" / "trainer_state.json").touch()
+    out = " ".join(command("doctor", tmp_path)[1].split())
+    assert "checkpoint-4 is damaged" in out and "step 2" in out
     assert ask()[1]["gradient-accumulation"]["verdict"] == "hit"
+
+
+def test_a_record_that_lies_only_in_a_checkpoint_vouches_for_the_steps_after_it(make, ask, tmp_path):
+    make(folder=tmp_path / "checkpoint-2", files=recorded(applied=["gradient-accumulation"], last_step=2))
+    (tmp_path / "trainer_state.json").write_text(json.dumps({**STATE, "global_step": 3}))
+    assert "gradient-accumulation" not in ask()[1]
+
+
+def test_a_saved_model_does_not_hide_the_checkpoints_of_a_later_run(make, ask, tmp_path):
+    make(files=recorded(applied=["gradient-accumulation"], last_step=1))
+    (tmp_path / "trainer_state.json").unlink()
+    make(folder=tmp_path / "checkpoint-2", files=recorded(applied=[], last_step=2))
+    assert ask()[1]["gradient-accumulation"]["verdict"] == "hit"
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"), [("transformers", "STEPS", "steps"), ("accelerate", "FSDP", "FSDP")]
+)
+def test_an_enum_that_was_pickled_by_its_name(module, name, value):
+    member = f"c__builtin__\ngetattr\n(c{module}.utils\nKind\nV{name}\ntR"
+    found = pickled.arguments(f"(Vgradient_accumulation_steps\nI1\nVkind\n{member}d.".encode(), "a.bin")
+    assert pickled.plain(found.attributes["kind"]) == value
+
+
+@pytest.mark.parametrize(("losses", "action"), [([1, 2, 3, 4], "load another checkpoint"), ([1, 4, 3, 2], "nothing")])
+@pytest.mark.parametrize("folder", ["", "checkpoint-4"])
+def test_a_best_step_without_a_checkpoint_is_a_hit(make, command, tmp_path, losses, action, folder):
+    log = [{"step": step, "eval_loss": loss} for step, loss in enumerate(losses, 1)]
+    state = {"global_step": 4, "max_steps": 4, "save_steps": 2, "best_global_step": 1, "log_history": log}
+    options = {"load_best_model_at_end": True, "save_strategy": "steps"}
+    make("5.27.1", folder=tmp_path / "checkpoint-4", files={"trainer_state.json": state}, **options)
+    found = json.loads(command("doctor", tmp_path / folder, "--json")[1])["concerns"]
+    assert [(one["verdict"], one["action"]) for one in found if one["id"] == "best-checkpoint"] == [("hit", action)]
+
+
+@pytest.mark.parametrize(
+    ("options", "advised"), [({}, True), ({"temperature": 1.0}, False), ({"deepspeed": "a"}, False)]
+)
+def test_the_check_is_advised_only_where_it_can_answer(make, ask, options, advised):
+    make("4.49.0", "MineForCausalLM", **options)
+    assert ("--check" in ask()[1]["gradient-accumulation"]["advice"]) == advised

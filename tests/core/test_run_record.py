@@ -19,10 +19,9 @@ def test_schema_1_is_read_whole():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_required_keys_are_enough_however_an_editor_saved_them(encoding, tmp_path):
-    facts = {"compatfix": "1.1.0", "packages": {"transformers": "4.46.0"}, "mended": ["labels-device"], "warnings": []}
-    (tmp_path / "record").write_text(json.dumps({"schema": 1, **facts}), encoding=encoding)
-    assert reading.read(tmp_path / "record")["parts"] == [facts]
+def test_it_is_read_however_an_editor_saved_it(encoding, tmp_path):
+    (tmp_path / "record").write_text((RECORDS / "schema-1.json").read_text(), encoding=encoding)
+    assert reading.read(tmp_path / "record") == reading.read(RECORDS / "schema-1.json")
 
 
 @pytest.mark.parametrize(
@@ -32,11 +31,12 @@ def test_the_required_keys_are_enough_however_an_editor_saved_them(encoding, tmp
         ("[" * 100_000, "not JSON"),
         ("[]", "no schema"),
         ('{"schema": 2}', "newer compatfix"),
-        ('{"schema": 1, "mended": "all"}', "wrong type"),
+        ('{"schema": 1, "mended": []}', "no parts"),
+        ('{"schema": 1, "mended": "all", "parts": [{}]}', "wrong type"),
         ('{"schema": 1, "parts": [3]}', "wrong type"),
         (" " * 5_000_000, "larger than"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_damaged_record_is_refused_with_the_cause(text, cause, tmp_path):
     (tmp_path / "record").write_text(text)

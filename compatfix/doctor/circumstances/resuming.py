@@ -62,14 +62,15 @@ def best_saved_step(run: Run) -> int | None:
 
 def _best_missed(run: Run, _: str) -> Answer:
     best, kept = best_saved_step(run), "".join(strings(run.history.state.get("best_model_checkpoint")))
+    if not kept and number(run.history.state.get("best_global_step")):  # there was a best score, and nothing to load
+        return True
     if best is None or not run.has_arguments:
         return None
     return not (kept.endswith(f"-{best}") if kept else best == run.history.step)
 
 
 def _best_loaded(run: Run, _: str) -> Answer:
-    ended = not run.folder.is_checkpoint and run.history.finished
-    return every([run.uses("load_best_model_at_end"), ended])
+    return every([run.uses("load_best_model_at_end"), run.history.finished or None])
 
 
 def _global_shuffle(run: Run, version: str) -> Answer:
@@ -82,7 +83,7 @@ CIRCUMSTANCES = {
     "resumed-within-later-epoch": _C("resume_from_checkpoint starts within a later epoch", _resumed_late, LOG),
     "uneven-epochs": _C("an epoch is not a whole number of accumulation windows", _misplaced, DATA),
     "global-shuffle": _C("group_by_length is on or use_seedable_sampler off", _global_shuffle),
-    "best-model-loaded": _C("load_best_model_at_end is on", _best_loaded),
+    "best-model-loaded": _C("the run comes to its end with load_best_model_at_end on", _best_loaded),
     "best-step-unsaved": _C("the best score falls between two saves, or save_strategy is best", _best_missed, LOG),
     "evaluated": _C("the model is evaluated", _evaluated),
     "evaluated-first": _C("evaluate() or predict() is called before train()"),

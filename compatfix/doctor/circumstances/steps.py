@@ -26,6 +26,8 @@ from compatfix.doctor.runs.releases import COUNTED
 from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings, table
 
+_GIVE_NO_COUNT = ("4.47.0", "4.48.0")  # to the model's loss
+
 
 def _cut_short(run: Run, version: str) -> Answer:
     history, steps = run.history, run.accumulation or 1
@@ -43,8 +45,9 @@ def _misscaled(run: Run, version: str) -> Answer:
     return None if factors is None else agreed(one != scale.Factors() for one in factors)
 
 
-def _equal_weights(run: Run, version: str) -> Answer:
-    means = scale.losses(run, version) != {COUNTED}
+def weighs_batches_alike(run: Run, version: str) -> Answer:
+    """Whether a loss over tokens may have been averaged within each micro-batch, and not over the step."""
+    means = scale.losses(run, version) != {COUNTED} or version in _GIVE_NO_COUNT
     packed = run.uses("packing") and Span(fixed="4.46.0").covers(version)
     return at_most(every([means, not packed, run.is_a(*BY_TOKEN), run.trainer in ("", "SFT", None)]))
 
@@ -54,7 +57,7 @@ def _miscounted(run: Run, version: str) -> Answer:
         return False
     if Span(fixed="4.46.2").covers(version):
         return at_most(negated(run.is_a(*CAUSAL)))
-    if version in ("4.47.0", "4.48.0"):  # the loss is given no count
+    if version in _GIVE_NO_COUNT:
         return False
     virtual_tokens = bool(run.folder.adapter.get("num_virtual_tokens"))
     if Span("5.10.0").covers(version) and run.is_a("ForCausalLM") and not virtual_tokens:
@@ -99,7 +102,7 @@ CIRCUMSTANCES = {
     "weight-decay": _C("weight_decay is above 0", uses("weight_decay")),
     "ignored-scheduler-options": _C("lr_scheduler_kwargs is given to a schedule that drops it", _scheduler_options),
     "misscaled": _C("the release scales this model's loss wrongly for gradient_accumulation_steps", _misscaled, CHECK),
-    "equal-weights": _C("micro-batches hold different numbers of labels", _equal_weights, DATA),
+    "equal-weights": _C("micro-batches hold different numbers of labels", weighs_batches_alike, DATA),
     "miscounted": _C("the first label of a row is not masked", _miscounted, DATA),
     "window-cut-short": _C("an epoch ends within an accumulation window", _cut_short, DATA),
     "router-loss": _C("output_router_logits is on", lambda run, _: in_config(run, "output_router_logits")),

@@ -10,7 +10,7 @@ from compatfix.core.record import FAULT, SEVERITIES, Fix
 from compatfix.core.versions import Unpinned
 from compatfix.doctor import diagnosis
 from compatfix.doctor.circumstances import CIRCUMSTANCES
-from compatfix.doctor.circumstances.answers import Answer, agreed, every
+from compatfix.doctor.circumstances.answers import CHECK, Answer, agreed, every
 from compatfix.doctor.runs import harm
 from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings
@@ -65,6 +65,16 @@ def is_cleared(fix: Fix, run: Run) -> bool:
     return fix.id in in_hand and fix.id not in strings(run.part.get("aside"))
 
 
+def _where_to_look(run: Run, circumstance: str) -> str:
+    """The check needs a loss that repeats, and a step that can be undone."""
+    look = CIRCUMSTANCES[circumstance].look
+    if look == CHECK and run.generates:
+        return "the first logged loss and grad_norm of a short run with compatfix.apply(), against this run's"
+    if look == CHECK and run.runs_on("DEEPSPEED", "FSDP", "XLA", "TPU", "MEGATRON_LM"):
+        return "the first logged loss and grad_norm of a short run on one plain device, against this run's"
+    return look
+
+
 class _Judge:
     """Holds the records against one part of a run, on each release that it may have had."""
 
@@ -99,7 +109,7 @@ class _Judge:
     def _doubt(self, fix: Fix, questions: list[str], by_release: bool) -> Concern:
         run = self.run
         conditions = [CIRCUMSTANCES[name].words for name in questions]
-        places = [CIRCUMSTANCES[name].look for name in questions]
+        places = [_where_to_look(run, name) for name in questions]
         unknown = [name for name in fix.packages if isinstance(run.stack[name], Unpinned)]
         if versions := [name for name in unknown if name != "transformers" or by_release]:
             conditions.append(f"the run had {'a release at fault' if by_release else fix.releases()}")

@@ -1,26 +1,27 @@
-"""What an output folder or a checkpoint holds. Of its checkpoints only the last is opened."""
+"""What an output folder or a checkpoint holds. Of its checkpoints only the last whole one is read."""
 
 from __future__ import annotations
 
 import glob
 import os
-import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from compatfix import record
 from compatfix.doctor.runs import pickled
 from compatfix.doctor.sources import documents, files
 from compatfix.doctor.sources.files import BadInput, File
 from compatfix.errors import CompatfixError
+from compatfix.fixes.checkpoints import damage
 from compatfix.record import reading
 
 ARGUMENTS, STATE, CONFIG, ADAPTER = "training_args.bin", "trainer_state.json", "config.json", "adapter_config.json"
 MAX_JSON = 128 * 2**20  # a log of a million steps
 
-_CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
+T = TypeVar("T")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -37,6 +38,8 @@ class Folder:
     adapter: dict[str, Any] = field(default_factory=dict)
     tokenizer: dict[str, Any] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)
+    record_is_earlier: bool = False  # it is a checkpoint's, and no model was saved after that
+    cut: dict[str, str] = field(default_factory=dict)  # the checkpoints after the last whole one, and their damage
     card: File = File("", "")
     remarks: list[str] = field(default_factory=list)
 
@@ -51,7 +54,7 @@ def _names(path: str) -> set[str]:
 def is_run(path: str) -> bool:
     """Whether Trainer wrote this folder. A config or a model card beside code belongs to a project."""
     names = _names(path)
-    if names & {ARGUMENTS, STATE, ADAPTER, record.NAME} or _last_checkpoint(path, names):
+    if names & {ARGUMENTS, STATE, ADAPTER, record.NAME} or any(map(_was_begun, damage.newest_first(path))):
         return True
     if any(name.lower().endswith((".py", ".ipynb")) for name in names):
         return False
@@ -62,48 +65,86 @@ def is_run(path: str) -> bool:
     return False
 
 
-def _last_checkpoint(path: str, names: set[str]) -> str | None:
-    """One that a crash or a full disk left without its state is passed over."""
-    steps = sorted(((int(one[1]), one[0]) for one in map(_CHECKPOINT.fullmatch, names) if one), reverse=True)
-    places = [os.path.join(path, name) for _, name in steps]
-    for wanted in ((STATE,), (ARGUMENTS, CONFIG, ADAPTER)):
-        for place in places:
-            if any((found := _find(name, [place])) and os.path.getsize(found) for name in wanted):
-                return place
-    return None
+def _was_begun(checkpoint: str) -> bool:
+    return any(_find(name, [checkpoint]) for name in (STATE, ARGUMENTS, CONFIG, ADAPTER))
+
+
+def _damage(checkpoint: str) -> str | None:
+    try:
+        return damage.of(checkpoint)
+    except OSError as error:
+        raise BadInput(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _last_checkpoint(path: str) -> tuple[str | None, dict[str, str]]:
+    """The last whole one, or else the last that holds anything; and those that a kill or a full disk has cut."""
+    places = damage.newest_first(path)
+    cut: dict[str, str] = {}
+    for place in places:
+        if not (found := _damage(place)):
+            return place, cut
+        cut[os.path.basename(place)] = found
+    return next(filter(_was_begun, places), None), cut
 
 
 def read(path: str) -> Folder:
     """Each file is the folder's own, or else its last checkpoint's."""
     names = _names(path)
-    last = _last_checkpoint(path, names)
-    is_checkpoint = bool(_CHECKPOINT.fullmatch(os.path.basename(os.path.abspath(path))))
-    folder = Folder(path, names | _names(last) if last else names, is_checkpoint)
+    last, cut = _last_checkpoint(path)
+    own_name = os.path.basename(os.path.abspath(path))
+    is_checkpoint = damage.step_of(own_name) is not None
+    if is_checkpoint and (found := _damage(path)):
+        cut[own_name] = found
+    folder = Folder(path, names | _names(last) if last else names, is_checkpoint, cut=cut)
+    folder.remarks += [f"{name} is damaged: {found}" for name, found in cut.items()]
     places = [path, last] if last else [path]
-    states = [_json(_find(STATE, [place])) for place in places]
-    if last and states[0] and step_of(states[1]) > step_of(states[0]):  # training went on after the folder was saved
-        places.reverse()
-        states.reverse()
-    folder.state = states[0] or states[-1]
-    folder.config, folder.adapter = _json(_find(CONFIG, places)), _json(_find(ADAPTER, places))
-    folder.config = folder.config or _base_config(folder.adapter)
-    folder.tokenizer = _json(_find("tokenizer_config.json", places))
-    if place := _find(ARGUMENTS, places):
-        data = files.read_bytes(place)
-        if data.startswith(_LFS_POINTER):
-            folder.remarks.append(f"{ARGUMENTS} is only a pointer of Git LFS; `git lfs pull` fetches the file")
-        else:
-            folder.arguments = pickled.arguments(data, place)
-    if place := _find(record.NAME, places):
-        try:
-            folder.record = reading.read(Path(place))
-        except (OSError, CompatfixError) as error:
-            raise BadInput(f"{os.path.dirname(place)}: {error}") from error
+
+    def first(name: str, parse: Callable[[str], T], among: list[str] = places) -> T | None:
+        for place in among:
+            try:
+                if file := _find(name, [place]):
+                    return parse(file)
+            except BadInput:
+                if os.path.basename(os.path.abspath(place)) not in cut:
+                    raise
+        return None
+
+    states = [first(STATE, _json, [place]) or {} for place in places]
+    records = [first(record.NAME, _record, [place]) or {} for place in places]
+    saved_at = step_of(states[0]) or _recorded_step(records[0])
+    if last and saved_at and step_of(states[1]) > saved_at:  # training went on after the folder was saved
+        for by_place in (places, states, records):
+            by_place.reverse()
+    folder.state, folder.record = states[0] or states[-1], records[0] or records[-1]
+    folder.record_is_earlier = places[0] == path and bool(states[0]) and not names & {record.NAME, ARGUMENTS}
+    folder.adapter = first(ADAPTER, _json) or {}
+    folder.config = first(CONFIG, _json) or _base_config(folder.adapter)
+    folder.tokenizer = first("tokenizer_config.json", _json) or {}
+    folder.arguments = first(ARGUMENTS, lambda file: _arguments(file, folder.remarks)) or pickled.Instance()
     # Trainer writes its card only to the output folder. The one in a checkpoint is PEFT's.
     cards = [_find("README.md", [one]) for one in (*places, *([os.path.join(path, os.pardir)] * is_checkpoint))]
     texts = [text for text in (files.read(one).text for one in cards if one) if "Framework versions" in text]
     folder.card = File("README.md", max(texts, key=lambda text: "- Transformers" in text, default=""))
     return folder
+
+
+def _arguments(file: str, remarks: list[str]) -> pickled.Instance:
+    data = files.read_bytes(file)
+    if data.startswith(_LFS_POINTER):
+        remarks.append(f"{ARGUMENTS} is only a pointer of Git LFS; `git lfs pull` fetches the file")
+        return pickled.Instance()
+    return pickled.arguments(data, file)
+
+
+def _record(file: str) -> dict[str, Any]:
+    try:
+        return reading.read(Path(file))
+    except (OSError, CompatfixError) as error:
+        raise BadInput(f"{os.path.dirname(file)}: {error}") from error
+
+
+def _recorded_step(found: dict[str, Any]) -> int:
+    return step_of({"global_step": found["parts"][-1].get("last_step")}) if found else 0
 
 
 def _base_config(adapter: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from compatfix.core.record import Fix
 from compatfix.doctor.circumstances.resuming import best_saved_step
+from compatfix.doctor.circumstances.steps import weighs_batches_alike
 from compatfix.doctor.runs import scale
 from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings
@@ -31,6 +32,10 @@ def _times(factors: set[float]) -> str:
     return " or ".join(words)
 
 
+def _is_scale_free(run: Run) -> bool:
+    return any(name in "".join(strings(run.option("optim"))) for name in _SCALE_FREE)
+
+
 def _accumulation(run: Run) -> Harm:
     factors = {one for version in run.releases for one in scale.possible(run, version) or ()}
     gradients, logs = {one.gradient for one in factors}, {one.logged for one in factors}
@@ -39,11 +44,16 @@ def _accumulation(run: Run) -> Harm:
         f"With {run.accumulation} accumulation steps{ranks} and a stock loss, the gradient was {_times(gradients)} "
         f"and the logged loss {_times(logs)}."
     )
+    if any(weighs_batches_alike(run, version) is not False for version in run.releases):
+        amount += " Each micro-batch also weighed the same, however many labels it held."
+        if gradients == {1} or not run.has_arguments or _is_scale_free(run):
+            advice = "Retrain if micro-batches differ in their number of labels; if they do not, reread the logs."
+            return Harm(amount, RETRAIN, advice)
     if gradients == {1}:
         return Harm(amount, REREAD, "Only reread the logs: the weights did not suffer.")
     if not run.has_arguments:
         return Harm(amount, REREAD, "Only reread the logs if the optimizer was AdamW; under SGD, retrain.")
-    if any(name in "".join(strings(run.option("optim"))) for name in _SCALE_FREE):
+    if _is_scale_free(run):
         advice = (
             "Only reread the logs, grad_norm too: the optimizer divides the scale out, so the weights moved little."
         )
@@ -64,7 +74,13 @@ def _window(run: Run) -> Harm:
 
 
 def _best_checkpoint(run: Run) -> Harm:
-    name = f"checkpoint-{best_saved_step(run)}"
+    step = best_saved_step(run)
+    if step in (None, run.history.step):
+        amount = "The step with the best score has no checkpoint, so the run ended with its last weights."
+        if step is None:
+            return Harm(amount, RELOAD, "Load the checkpoint that has the best score in the log.")
+        return Harm(amount, NOTHING, "Nothing: no checkpoint scored better than those. Only a new run has the best.")
+    name = f"checkpoint-{step}"
     amount = f"The best checkpoint that was saved is {name}, and the run ended with other weights."
     return Harm(amount, RELOAD, f"Load {name}." if name in run.folder.names else f"Retrain, unless you kept {name}.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import Any
 
 from compatfix.core import catalogue
@@ -53,30 +54,27 @@ def _mended(run: Run) -> list[str]:
 
 
 def as_text(run: Run, concerns: list[Concern], detail: bool) -> None:
-    """Hits first, and last what the answer rests on."""
+    """Hits first, each with what to do, and last what the answer rests on."""
     hits, doubts = ([one for one in concerns if (one.verdict == HIT) == wanted] for wanted in (True, False))
     show("Hit this run" if hits else "No known fault is shown to have hit this run.", colour="bold")
     for one in hits:
         show(f"{one.fix.id} [{one.fix.severity}]", 2, "red")
+        show(one.advice, 4, "bold")
         show(one.why, 4)
-        show(one.advice, 4)
-    if doubts:
+    for severity, members in groupby(doubts, lambda one: one.fix.severity):
         print()
-        show("May have", colour="bold")
-    for one in doubts:
-        why = one.why if detail else one.why.removeprefix(f"{one.fix.summary} ")
-        show(f"{one.fix.id} [{one.fix.severity}]: {why} {one.advice}", 2, hanging=2)
+        show(f"May have: {severity}", colour="bold")
+        for one in members:
+            why = one.why if detail else one.why.removeprefix(f"{one.fix.summary} ")
+            show(f"{one.fix.id}: {why} {one.advice}", 2, hanging=4)
     print()
     if mended := _mended(run):
-        show(f"Mended by compatfix: {', '.join(mended)}.")
+        show(f"Mended by compatfix: {', '.join(mended)}.", hanging=2)
     named = {*mended, *(one.fix.id for one in concerns)}
     rest = [fix.id for fix in catalogue.FIXES if fix.kind == FAULT and fix.id not in named]
-    show(
-        f"Cannot have: {', '.join(rest)}."
-        if detail
-        else f"Cannot have: the other {len(rest)} known faults. --all says more."
-    )
-    show(f"The run: {_described(run)}.")
+    others = ", ".join(rest) if detail else f"the other {len(rest)} known faults, which --all names"
+    show(f"Cannot have: {others}.", hanging=2)
+    show(f"The run: {_described(run)}.", hanging=2)
     for remark in remarks(run):
         show(f"Note: {remark}.", colour="yellow")
 

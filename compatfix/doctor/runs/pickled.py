@@ -19,6 +19,7 @@ MAX_PICKLE = 2**20  # bytes; those of real runs have a few thousand
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _SEQUENCES = ("EMPTY_LIST", "EMPTY_TUPLE", "LIST", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3")
+_GETATTR = ("builtins.getattr", "__builtin__.getattr")
 _LEGACY_PICKLES = 4  # before torch 1.6, three small ones come first
 
 
@@ -104,6 +105,8 @@ def _result(opcode: str, argument: Any, taken: list[Any]) -> Any:
         return taken[0]
     if opcode in ("GLOBAL", "STACK_GLOBAL"):
         return Instance(".".join(one[:200] for one in taken or argument.split()))
+    if opcode == "REDUCE" and taken[0].name in _GETATTR:
+        return _member(*taken[1])
     if opcode in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
         return Instance(taken[0].name, taken[1][:4] if isinstance(taken[1], list) else [])
     if opcode == "BUILD":
@@ -111,3 +114,13 @@ def _result(opcode: str, argument: Any, taken: list[Any]) -> Any:
             taken[0].attributes = taken[1]
         return taken[0]
     return Instance() if taken or argument is None else argument
+
+
+def _member(owner: Any, name: str) -> Instance:
+    """Early releases of Python 3.11 pickle an enum's member by its name, and the others by its value.
+
+    accelerate's values are the names. transformers' are those in lower case, but for some optimizers and schedules
+    whose value only adds a word.
+    """
+    kind = owner.name if isinstance(owner, Instance) else ""
+    return Instance(kind, [name if kind.startswith("accelerate.") else name.lower()])

@@ -105,6 +105,11 @@ class Run:
         tags = self.folder.card.text
         return next((one for one in _TRAINERS if f"\n- {one.lower()}\n" in tags), "" if tags else None)
 
+    @property
+    def generates(self) -> bool:
+        """Whether the trainer samples the texts that it trains on."""
+        return self.trainer in ("GRPO", "RLOO", "PPO") or "temperature" in self.folder.arguments.attributes
+
     @cached_property
     def architecture(self) -> str:
         """The model's class, or "" if it is not known."""
@@ -136,9 +141,7 @@ class Run:
         """The run's versions: from its record, its configs, its card, and last from -r."""
         recorded = table(self.part, "packages")
         if _version(recorded.get("transformers")):
-            partial = "applied" not in self.part  # a record with all its keys lists all that was installed
-            found = {name: _version(recorded.get(name)) for name in PACKAGES}
-            return {name: found[name] or (self._inferred(name) if partial else None) for name in PACKAGES}
+            return {name: _version(recorded.get(name)) for name in PACKAGES}
         return {name: self._inferred(name) for name in PACKAGES}
 
     @cached_property
@@ -186,7 +189,9 @@ def parts(folder: Folder, given: Stack) -> list[Run]:
     if recorded:
         last, saved = recorded[-1], _version(folder.config.get("transformers_version"))
         ended = number(last.get("last_step"))
-        if ended is not None and ended < history.step:
+        # A checkpoint's record ends at that checkpoint, though the run may have gone on to save only its state.
+        ran_on = folder.record_is_earlier and history.resumed_at != ended
+        if ended is not None and ended < history.step and not ran_on:
             recorded.append({"resumed": True} if ended else {})
         elif saved and saved != table(last, "packages").get("transformers", saved):
             folder.remarks.append(f"config.json was saved by transformers {saved}, which compatfix.json does not name")

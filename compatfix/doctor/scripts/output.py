@@ -39,25 +39,26 @@ def as_text(code: Code, findings: Findings, remarks: list[str]) -> None:
         "Must be changed: apply() does NOT restore these": ([one for one in blockers if not one.mended], "red"),
         "Gone here, and restored by apply()": ([one for one in blockers if one.mended], ""),
     }
+    for remark in remarks:
+        show(f"Note: {remark}.", colour="yellow")
+    print()
+    show(_summary(code, blockers), colour="bold")
     for title, (members, colour) in sections.items():
         if members:
             print()
             show(title, colour="bold")
         for one in members:
             row = one.row
-            show(f"{_place(one)}: {row.name}, since {row.package} {row.since}. Today: {row.instead}.", 2, colour, 2)
-    print()
-    for remark in remarks:
-        show(f"Note: {remark}.", colour="yellow")
+            show(f"{_place(one)}: {row.name}, since {row.package} {row.since}. Today: {row.instead}.", 2, colour, 4)
+
+
+def _summary(code: Code, blockers: list[Blocker]) -> str:
     files = f"{len(code.by_file)} file{'s' * (len(code.by_file) > 1)}"
     if not blockers:
-        show(f"Nothing in the {files} that doctor read is known to be gone from this stack.", colour="bold")
-    elif left := sum(not one.mended for one in blockers):
-        show(
-            f"{len(blockers)} found in {files}. Change {left}; apply() restores {len(blockers) - left}.", colour="bold"
-        )
-    else:
-        show(f"{len(blockers)} found in {files}, and apply() restores all: use `compatfix run`.", colour="bold")
+        return f"Nothing in the {files} that doctor read is known to be gone from this stack."
+    if left := sum(not one.mended for one in blockers):
+        return f"{len(blockers)} found in {files}. Change {left}; apply() restores {len(blockers) - left}."
+    return f"{len(blockers)} found in {files}, and apply() restores all: use `compatfix run`."
 
 
 def remarks(code: Code, findings: Findings) -> list[str]:

@@ -1,4 +1,4 @@
-"""The `pip install` and `conda install` commands of a Dockerfile, a notebook or a shell script. None is run."""
+"""The commands that install packages, in a Dockerfile, a notebook or a shell script. None is run."""
 
 from __future__ import annotations
 
@@ -8,24 +8,44 @@ import shlex
 import string
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from packaging.specifiers import SpecifierSet
 
-from compatfix.doctor.sources import conda, requirements
+from compatfix.doctor.sources import conda, projects, requirements
 from compatfix.doctor.sources.claims import Claim, as_alternatives, package_named, unread
 from compatfix.doctor.sources.files import BadInput, File, read
 
 _MAX_COMMAND, _MAX_IN_ALL = 20_000, 200_000  # characters
-_INSTALLS = r"\b(?:pip[\d.]*|conda|mamba|micromamba)[\s\"'][^\n#]{0,200}?\b(?:install|create|uninstall)\b"
-_PROGRAM = re.compile(r"(?:.*[/!%\[(])?(?:(pip[\d.]*)|conda|mamba|micromamba),?")
+# By program: the verbs that install, and those that remove.
+_VERBS = {
+    "pip": (("install",), ("uninstall",)),
+    **dict.fromkeys(("conda", "mamba", "micromamba"), (("install", "create"), ("uninstall", "remove"))),
+    **dict.fromkeys(("poetry", "pdm", "pixi", "rye"), (("add",), ("remove",))),
+    "pipenv": (("install",), ("uninstall",)),
+    "uv": (("add", "run"), ("remove",)),
+    "uvx": (("uvx",), ()),
+}
+_CONDA = ("conda", "mamba", "micromamba", "pixi")
+_INSTALLS = (
+    r"\b(?:pip[\d.]*|pipenv|conda|mamba|micromamba)[\s\"'][^\n#]{0,200}?\b(?:install|create|uninstall)\b"
+    r"|\b(?:uv|poetry|pdm|pixi|rye|conda|mamba|micromamba)[\s\"'][^\n#]{0,200}?\b(?:add|remove)\b"
+    r"|\buvx?[\s\"'][^\n#]{0,200}?(?:--with|-w\b)"
+)
+_PROGRAM = re.compile(rf"(?:.*[/!%\[(])?({'|'.join(_VERBS)})[\d.]*,?")
 _ASSIGNMENT = re.compile(r"\s*(?:(?:ARG|ENV|export)\s|[A-Za-z_]\w*=)", re.IGNORECASE)
+_POETRYS = re.compile(r"([\w.-]+)(?:\[[\w, -]*\])?(?:[@:]|=(?!=))(latest|[\d^~<>=!*][^/]*)")  # name@^1.2
 _ELSE = re.compile(r"\s*(else|elif)\b")
 _WITH_DEFAULT = re.compile(r"\$\{(\w+):?-([^}$]*)\}")
-_FILES = {"-r": False, "--requirement": False, "-c": True, "--constraint": True}  # whether it only constrains
+_FILES = {  # whether it only constrains
+    **dict.fromkeys(("-r", "--requirement", "--requirements", "--with-requirements"), False),
+    **dict.fromkeys(("-c", "--constraint", "--constraints"), True),
+}
 _VALUED = """
     -i --index-url --extra-index-url --index -f --find-links -t --target --no-binary --only-binary --prefix --root
-    --src --cache-dir --python -p -n --name -c --channel -C --config-settings --trusted-host
+    --src --cache-dir --python -p -n --name -c --channel -C --config-settings --trusted-host --group -G
+    --optional --extra --extras -E --source --feature --platform --package --project --directory --script --rev --tag
+    --branch --default-index --marker
 """
 
 
@@ -129,24 +149,55 @@ def _commands(line: str, where: str) -> Iterator[list[str]]:
 
 
 def _of_command(file: File, words: list[str], where: str, copied: dict[str, str]) -> Iterator[Claim]:
+    """A command can hold another, as `uv run --with peft pip install trl` does."""
     words = list(map(_bare, words))
-    start = next((place for place, word in enumerate(words) if _PROGRAM.fullmatch(word)), len(words))
-    verb = next((one for one in words[start:] if one in ("install", "create", "uninstall")), None)
-    if verb is None or "echo" in words[:start]:
+    starts = [(place, found[1]) for place, word in enumerate(words) if (found := _PROGRAM.fullmatch(word))]
+    for start, program in starts:
+        installs, removes = _VERBS[program]
+        own = [program, *takewhile(lambda word: word not in _VERBS, words[start + 1 :])]
+        verb = next((one for one in own if one in (*installs, *removes)), None)
+        if verb is None or "echo" in words[:start]:
+            continue
+        given = words[start + own.index(verb) + 1 :]
+        if verb in ("run", "uvx"):
+            yield from _of_arguments(file, "pip", _brought_along(given), where, copied)
+            continue
+        program = "pip" if program == "pixi" and "--pypi" in words else program
+        if verb in removes:
+            names = (package_named(word, program in _CONDA) for word in given)
+            yield from (Claim(package, where, absent=True) for package in names if package)
+        else:
+            yield from _of_arguments(file, program, given, where, copied)
         return
-    is_pip = "pip" in os.path.basename(words[start])
-    rest = iter(words[words.index(verb, start) + 1 :])
+
+
+def _brought_along(words: list[str]) -> Iterator[str]:
+    """What `uv run` installs for its command, as pip would be told it."""
+    rest = iter(words)
+    for word in rest:
+        option, _, value = word.partition("=")
+        if option in ("--with", "-w"):
+            yield from re.split(r",\s*(?=[A-Za-z])(?![^\[]*\])", value or next(rest, ""))
+        elif option == "--with-requirements":
+            yield from (option, value or next(rest, ""))
+
+
+def _of_arguments(
+    file: File, program: str, words: Iterable[str], where: str, copied: dict[str, str]
+) -> Iterator[Claim]:
+    is_pip, rest = program not in _CONDA, iter(words)
     for word in rest:
         option, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
         if is_pip and re.fullmatch(r"-[qUv]+r", word):
             option, value = "-r", ""
-        if is_pip and option in _FILES and verb == "install":
+        if is_pip and option in _FILES:
             found = _of_file(file, value or next(rest, ""), where, copied)
             yield from (one._replace(constraint=one.constraint or _FILES[option]) for one in found)
         elif word in _VALUED.split():
             next(rest, None)
-        elif verb == "uninstall":
-            yield from [Claim(package, where, absent=True)] if (package := package_named(word, not is_pip)) else []
+        elif program == "poetry" and (ranged := _POETRYS.fullmatch(word)):
+            if package := package_named(ranged[1]):
+                yield projects.of_range(package, ranged[2].replace("latest", "*"), where)
         elif not word.startswith("-") and (claim := _of_word(word, where, is_pip)):
             yield claim
 

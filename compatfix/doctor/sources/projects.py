@@ -80,8 +80,13 @@ def _of_entry(file: File, name: str, package: str, entry: object) -> Iterator[Cl
         yield Claim(package, where, hidden=CHECKOUT)
     else:
         for alternative in re.split(r"\|\|?", "".join(strings(table(entry).get("version", entry)))):
-            clauses = (_standard(operator, version, where) for operator, version in _CLAUSE.findall(alternative))
-            yield of_specifier(package, where, ",".join(filter(None, clauses)))
+            yield of_range(package, alternative, where)
+
+
+def of_range(package: str, wanted: str, where: str) -> Claim:
+    """For a range as Poetry writes it."""
+    clauses = (_standard(operator, version, where) for operator, version in _CLAUSE.findall(wanted))
+    return of_specifier(package, where, ",".join(filter(None, clauses)))
 
 
 def _standard(operator: str, version: str, where: str) -> str:
