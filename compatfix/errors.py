@@ -14,7 +14,7 @@ class PatchError(CompatfixError, RuntimeError):
 
 
 class NotRestoredError(CompatfixError, RuntimeError):
-    """A checkpoint lacks trainable tensors of the model that it is loaded into."""
+    """A checkpoint's tensors found no place in a model, whose trainable tensors are left without a value."""
 
 
 class OldArgumentError(CompatfixError, ValueError, TypeError):

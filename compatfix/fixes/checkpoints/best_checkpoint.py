@@ -26,32 +26,39 @@ class _Saved:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.scores: dict[str, float] = {}
+        self.stocks: str | None = None  # the checkpoint that Trainer alone would load; None for the last weights
 
     def determine(self, stock: Any, metrics: dict[str, float], trial: Any) -> Any:
         state = self.trainer.state
         before = state.best_model_checkpoint
         is_best = stock(metrics=metrics, trial=trial)
         with deciding(_ID):
-            state.best_model_checkpoint = self._best(before, is_best, metrics, trial)
+            folder = os.path.join(self.trainer._get_output_dir(trial=trial), f"checkpoint-{state.global_step}")
+            saved = is_best if self.trainer.args.save_strategy == "best" else self.trainer.control.should_save
+            if not self.scores:
+                self.stocks = before
+            if is_best and state.best_model_checkpoint != before:  # up to 4.49, saved or not
+                self.stocks = folder if saved else None
+            elif is_best and saved and getattr(state, "best_global_step", None) == state.global_step:
+                self.stocks = folder
+            state.best_model_checkpoint = self._best(before, folder, is_best, metrics) if saved else before
         return is_best
 
-    def _best(self, before: str | None, is_best: bool, metrics: dict[str, float], trial: Any) -> str | None:
-        trainer, args = self.trainer, self.trainer.args
-        if not (is_best if args.save_strategy == "best" else trainer.control.should_save):
-            return before
+    def load(self, stock: Any) -> Any:
+        state = self.trainer.state
+        last = f"checkpoint-{state.global_step}"
+        if self.scores and os.path.basename(state.best_model_checkpoint) != os.path.basename(self.stocks or last):
+            messages.acted(_ID, "the best of the saved checkpoints would not have been loaded", "now it is")
+        return stock()
+
+    def _best(self, before: str | None, folder: str, is_best: bool, metrics: dict[str, float]) -> str | None:
+        args = self.trainer.args
         name = args.metric_for_best_model
         name = name if name.startswith("eval_") else f"eval_{name}"
-        folder = os.path.join(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
         score = self.scores[folder] = float(metrics[name])
-        if not is_best:
-            sign = 1 if args.greater_is_better else -1
-            to_beat = -math.inf if before is None else sign * self._score(before, name)
-            if not sign * score > to_beat:  # also where either is NaN
-                return before
-            messages.acted(_ID, "a best score between two saves hid later checkpoints", "the best saved one now counts")
-        elif args.save_strategy == "best" and not getattr(trainer.state, "best_global_step", True):
-            messages.acted(_ID)
-        return folder
+        sign = 1 if args.greater_is_better else -1
+        to_beat = -math.inf if before is None else sign * self._score(before, name)
+        return folder if is_best or sign * score > to_beat else before  # nothing beats NaN, and NaN beats nothing
 
     def _score(self, folder: str, name: str) -> float:
         """That of a checkpoint from before a resume is in the log. NaN if it is not."""
@@ -64,7 +71,9 @@ def _start(run: runs.Run) -> None:
     trainer = run.trainer
     wanted = trainer.args.load_best_model_at_end and trainer.args.metric_for_best_model
     if wanted and functions.is_upstream(trainer._determine_best_metric):  # a subclass's own rule stays
-        run.intercept(trainer, "_determine_best_metric", _Saved(trainer).determine)
+        saved = _Saved(trainer)
+        run.intercept(trainer, "_determine_best_metric", saved.determine)
+        run.intercept(trainer, "_load_best_model", saved.load)
 
 
 FIX = Fix(

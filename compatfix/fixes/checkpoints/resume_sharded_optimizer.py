@@ -33,7 +33,8 @@ def _loading(
     def load(read: Callable[..., None], /, state_dict: dict[str, Any], **options: Any) -> None:
         keys = options["storage_reader"].read_metadata().state_dict_metadata
         saved = {key[len(_STATE) :].rpartition(".")[0] for key in keys if key.startswith(_STATE)}
-        if not saved or state_dict["optimizer"].get("state"):
+        template = state_dict["optimizer"]  # torch can also give it flat
+        if not saved or template.get("state") or any(key.startswith("state.") for key in template):
             return read(state_dict, **options)
         whole = get_optimizer_state_dict(model, getattr(optimizer, "optimizer", optimizer))
         # A tensor that never had a gradient has nothing to read, and keeps its fresh state.

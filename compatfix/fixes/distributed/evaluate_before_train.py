@@ -7,15 +7,20 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
 from compatfix.fixes.distributed.preparation import MARK, lacks_its_wrapper, unprepared
+from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 
 def _prepare_model(
     stock: Any, accelerator: Any, /, model: Any, device_placement: Any = None, evaluation_mode: bool = False
 ) -> Any:
-    if not evaluation_mode and getattr(model, MARK, False) and lacks_its_wrapper(accelerator, model):
-        model = unprepared(accelerator, model)
-    return stock(accelerator, model, device_placement, evaluation_mode)
+    marked = not evaluation_mode and getattr(model, MARK, False)
+    prepared = stock(accelerator, model, device_placement, evaluation_mode)
+    if marked and prepared is model and lacks_its_wrapper(accelerator, model):
+        prepared = stock(accelerator, unprepared(accelerator, model), device_placement, evaluation_mode)
+        if not lacks_its_wrapper(accelerator, prepared):
+            messages.acted(FIX.id)
+    return prepared
 
 
 def _patch(patcher: Patcher, module: Any) -> None:

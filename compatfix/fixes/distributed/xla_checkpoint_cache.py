@@ -29,7 +29,8 @@ def _start(run: runs.Run) -> None:
     sharding = trainer.args.fsdp_config or {}
     if sharding.get("xla") and sharding.get("xla_fsdp_grad_ckpt"):
         run.intercept(trainer, "training_step", training_step)
-        messages.acted(_ID)
+        if any(getattr(config, "use_cache", False) for config in configs.values()):
+            messages.acted(_ID)
 
 
 FIX = Fix(

@@ -1,5 +1,6 @@
 """Stop, resume, finish, and end with the weights of an unbroken run."""
 
+import json
 import os
 import pickle
 import tempfile
@@ -98,19 +99,65 @@ def test_a_checkpoint_written_without_compatfix_resumes_into_a_pretrained_model(
     assert same_weights(trained(load(), rows, f"{whole.args.output_dir}/checkpoint-1", max_steps=2).model, whole.model)
 
 
+def with_norm_as(name, value=None):
+    checkpoint = f"{trained(models.llama(), TEXT, max_steps=1, save_only_model=True).args.output_dir}/checkpoint-1"
+    tensors = {key: one.clone() for key, one in safetensors.torch.load_file(f"{checkpoint}/model.safetensors").items()}
+    norm = tensors.pop("model.norm.weight")
+    safetensors.torch.save_file({**tensors, name: norm if value is None else value}, f"{checkpoint}/model.safetensors")
+    return checkpoint
+
+
 @converts
-def test_a_trainable_tensor_that_is_not_restored_stops_the_run():
+def test_a_saved_tensor_that_finds_no_place_stops_the_run():
     compatfix.apply()
-    checkpoint = f"{trained(models.llama(), TEXT, max_steps=1).args.output_dir}/checkpoint-1"
-    tensors = safetensors.torch.load_file(f"{checkpoint}/model.safetensors")
-    tensors = {name: tensor.clone() for name, tensor in tensors.items() if name != "model.norm.weight"}
-    safetensors.torch.save_file(tensors, f"{checkpoint}/model.safetensors")
-    with pytest.raises(compatfix.NotRestoredError, match=r"model\.norm\.weight"):
+    checkpoint = with_norm_as("model.last_norm.weight")
+    with pytest.raises(compatfix.NotRestoredError, match=r"model\.norm\.weight.*model\.last_norm\.weight"):
         trained(models.llama(), TEXT, checkpoint, max_steps=2)
     frozen = models.llama()
     frozen.model.norm.requires_grad_(False)
-    training.trainer_for(frozen, TEXT)._load_from_checkpoint(checkpoint)
-    assert torch.equal(frozen.lm_head.weight, tensors["lm_head.weight"])
+    assert trained(frozen, TEXT, checkpoint, max_steps=2).state.global_step == 2
+
+
+@converts
+def test_a_tensor_that_was_never_saved_is_named_and_the_run_goes_on(said):
+    compatfix.apply()
+    checkpoint = with_norm_as("model.position_ids", torch.arange(4))
+    assert trained(models.llama(), TEXT, checkpoint, max_steps=2).state.global_step == 2
+    assert "model.norm.weight" in said("never saved")[0]
+
+
+def acted(fix_id, trainer):
+    trainer.save_model()
+    return fix_id in json.loads(Path(trainer.args.output_dir, "compatfix.json").read_text())["mended"]
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+@pytest.mark.parametrize("mended_in", ["nothing", "saving", "loading"])
+@pytest.mark.parametrize("renamed_too", [True, False])
+def test_a_release_that_converts_by_itself_is_not_converted_twice(mended_in, renamed_too):
+    from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming
+
+    rules = [WeightConverter("o_proj.weight", "o_proj.weight", [Transpose()])]
+    rules += [WeightRenaming("mlp.w_up", "mlp.up_proj")] * (renamed_too or mended_in == "saving")
+    register_checkpoint_conversion_mapping("llama", rules, overwrite=True)
+    model, fresh, folder = models.llama(), models.llama(), tempfile.mkdtemp()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight)
+    model.save_pretrained(folder, save_original_format=mended_in != "saving")
+
+    def converting(trainer, checkpoint):
+        weights = type(model).from_pretrained(checkpoint).state_dict()
+        trainer._issue_warnings_after_load(trainer.model.load_state_dict(weights, False))
+
+    if mended_in == "loading":
+        transformers.Trainer._load_from_checkpoint = converting
+    training.trainer_for(fresh, None)._load_from_checkpoint(folder)
+    assert same_weights(fresh, model) == (mended_in != "nothing")
+    compatfix.apply()
+    trainer = training.trainer_for(models.llama(), None)
+    trainer._load_from_checkpoint(folder)
+    assert same_weights(trainer.model, model) and acted("resume-weights", trainer) == (mended_in == "nothing")
 
 
 @converts
@@ -254,3 +301,31 @@ def test_a_callback_that_saves_each_best_and_early_stopping_work_as_before():
     stock = outcome()
     compatfix.apply()
     assert outcome() == stock and stock[0] == 3
+
+
+@pytest.mark.on(transformers=("4.47.0",))
+@pytest.mark.parametrize(
+    ("scores", "changed"), [([0.9, 0.5, 0.3, 0.2], True), ([0.9, 0.5, 0.3, 0.6], False), ([0.9, 0.5, 0.3, 1.0], False)]
+)
+def test_the_best_checkpoint_counts_as_mended_only_if_other_weights_are_kept(scores, changed):
+    stock = step_kept(scoring.with_scores(scores, save_steps=2))
+    compatfix.apply()
+    trainer = scoring.with_scores(scores, save_steps=2)
+    assert (step_kept(trainer) != stock, acted("best-checkpoint", trainer)) == (changed, changed)
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+def test_a_release_that_saves_each_best_step_keeps_it():
+    determine = transformers.Trainer._determine_best_metric
+
+    def saving_the_best(self, metrics, trial):
+        is_best = determine(self, metrics, trial)
+        self.control.should_save |= is_best
+        return is_best
+
+    transformers.Trainer._determine_best_metric = type(determine)(
+        saving_the_best.__code__, vars(transformers.trainer), closure=saving_the_best.__closure__
+    )
+    compatfix.apply()
+    trainer = scoring.with_scores(SCORES, save_steps=2)
+    assert step_kept(trainer) == 3 and not acted("best-checkpoint", trainer)

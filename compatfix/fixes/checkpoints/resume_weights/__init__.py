@@ -27,13 +27,31 @@ def _own_method(trainer: Any, loading: str) -> str | None:
     return None
 
 
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def _tell(lost: list[str], homeless: list[str], own_method: str | None) -> None:
+    message = f"the checkpoint has no value for these trainable tensors: {_listed(lost)}."
+    if own_method:
+        messages.say_once(f"{message} That is taken to be on purpose, since {own_method} is your own.")
+    elif homeless:
+        raise NotRestoredError(
+            f"{message} These of its tensors found no place in the model: {_listed(homeless)}. "
+            f"To go on without them, exclude the fix {FIX.id!r}."
+        )
+    else:
+        messages.say_once(f"{message} They were never saved, and keep the values that they have now.")
+
+
 def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     from compatfix.fixes.checkpoints.resume_weights.loading import Loader
 
     model = trainer.model
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or hasattr(model, "peft_config"):
         return stock(trainer, *args, **kwargs)  # they save under their own names, and have their own loaders
-    loader = Loader(model)
+    resumed_from = args[0] if args else kwargs.get("resume_from_checkpoint")
+    loader = Loader(model, str(resumed_from or trainer.state.best_model_checkpoint))
 
     def after_load(issue_warnings: Any, result: Any) -> None:
         if not loader.used:
@@ -42,10 +60,7 @@ def _loading(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if loader.converted:
             messages.acted(FIX.id)
         if lost := loader.trainable_but_missing():
-            message = f"the checkpoint has no value for {len(lost)} trainable tensors: {', '.join(lost)}."
-            if not (own := _own_method(trainer, stock.__name__)):
-                raise NotRestoredError(f"{message} To go on without them, exclude the fix {FIX.id!r}.")
-            messages.say_once(f"{message} That is taken to be on purpose, since {own} is your own.")
+            _tell(lost, loader.without_a_place(), _own_method(trainer, stock.__name__))
 
     with ExitStack() as stack:
         stack.enter_context(intercept(model, "load_state_dict", loader.load))
@@ -71,8 +86,8 @@ FIX = Fix(
     symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
     "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
     errors=["There were missing keys in the checkpoint model loaded"],
-    remedy="Keys and tensors are converted as from_pretrained converts them. If a trainable tensor is still not "
-    "restored, the run stops with an error that names it. What is saved does not change.",
+    remedy="Keys and tensors are converted as from_pretrained converts them. If a saved tensor still finds no place "
+    "and a trainable one has no value, the run stops with an error that names them. What is saved does not change.",
     upstream=issue(43701),
     affects=({"transformers": Span("4.52.4")},),
     bites_if=[["resumed", "renamed-weights"], ["best-model-loaded", "renamed-weights"]],

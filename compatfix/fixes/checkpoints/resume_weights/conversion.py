@@ -6,6 +6,7 @@ import copy
 import sys
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from compatfix.errors import PatchError
@@ -27,8 +28,8 @@ def check_upstream(trainer_class: Any) -> None:
 class Conversion:
     """Leaves every key as it is: for a model that is not upstream's."""
 
-    def __init__(self, model: Any, own: dict[str, Any]) -> None:
-        self.model, self.own = model, own
+    def __init__(self, model: Any, own: dict[str, Any], checkpoint: str) -> None:
+        self.model, self.own, self.checkpoint = model, own, checkpoint
 
     def place(self, key: str, tensor: Any) -> str | None:
         """The model's name for a saved tensor, or None if it is kept for `merged`."""
@@ -52,10 +53,10 @@ class _Renaming(Conversion):
 class _Transforming(Conversion):
     """transformers 5: renamings, and converters that stack, split or permute tensors."""
 
-    def __init__(self, model: Any, own: dict[str, Any]) -> None:
+    def __init__(self, model: Any, own: dict[str, Any], checkpoint: str) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        super().__init__(model, own)
+        super().__init__(model, own, checkpoint)
         self._core = sys.modules[_CORE]
         self._kept: dict[str, tuple[str, Any, str, Any]] = {}
         # Saving reverses the rules that this model was loaded with, which a key_mapping can have added to.
@@ -68,14 +69,33 @@ class _Transforming(Conversion):
         return self._core.WeightRenaming, self._core.WeightConverter
 
     @cached_property
-    def _saved_as_they_are(self) -> set[str]:
-        """A few models save one tensor under another's name, or permuted under its own. These are all the rest."""
+    def _saving(self) -> dict[str, bool]:
+        """The names that saving writes, each with whether it holds the model's tensor of that name, unchanged."""
         shapes = {name: tensor.to("meta") for name, tensor in self.own.items() if hasattr(tensor, "to")}
         try:
             saved = self._core.revert_weight_conversion(self.model, dict(shapes))
         except Exception:  # a conversion that needs values: the rules decide alone
-            return set()
-        return {name for name, tensor in shapes.items() if saved.get(name) is tensor}
+            return {}
+        return {name: tensor is shapes.get(name) for name, tensor in saved.items()}
+
+    @cached_property
+    def _files(self) -> dict[str, Any]:
+        """The checkpoint's open files, by the names that they hold."""
+        from safetensors import safe_open
+
+        opened = [safe_open(str(file), "pt") for file in Path(self.checkpoint).glob("model*.safetensors")]
+        return {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+
+    def _is_unconverted(self, key: str, tensor: Any) -> bool:
+        """A few models save one tensor under another's name, or permuted under its own, so the name does not tell.
+
+        It is not so if the files have the model's own layout, or if Trainer has converted what it read from them.
+        """
+        if self._saving.get(key) or key not in self._files:
+            return False
+        if self._files.keys() <= self.own.keys() and not self._saving.keys() <= self.own.keys():
+            return False
+        return bool(sys.modules["torch"].equal(self._files[key].get_tensor(key), tensor.cpu()))
 
     def place(self, key: str, tensor: Any) -> str | None:
         for renamings, converters in self._rules:
@@ -84,7 +104,7 @@ class _Transforming(Conversion):
             name, pattern = self._core.rename_source_key(key, renamings, converters, prefix, self.own)
             if name not in self.own:
                 continue
-            if key in self.own and (name != key or pattern is not None) and key in self._saved_as_they_are:
+            if key in self.own and (name != key or pattern is not None) and not self._is_unconverted(key, tensor):
                 return key
             if pattern is None:
                 return str(name)
@@ -109,8 +129,8 @@ class _Transforming(Conversion):
         return {key: value[0] if isinstance(value, list) else value for key, value in tensors.items()}
 
 
-def for_model(model: Any, own: dict[str, Any]) -> Conversion:
+def for_model(model: Any, own: dict[str, Any], checkpoint: str) -> Conversion:
     """The conversion for a model whose state dict is `own`."""
     if not isinstance(model, sys.modules["transformers.modeling_utils"].PreTrainedModel):
-        return Conversion(model, own)
-    return (_Transforming if _CORE in sys.modules else _Renaming)(model, own)
+        return Conversion(model, own, checkpoint)
+    return (_Transforming if _CORE in sys.modules else _Renaming)(model, own, checkpoint)
