@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from compatfix.core import releases
 from compatfix.core.versions import Span
 
 from .stacks import ENVIRONMENTS, Environment
@@ -19,10 +20,10 @@ Needs = list[tuple[str, Span]]
 
 
 def _marks(node: ast.AST, names: dict[str, ast.expr], seen: frozenset[str] = frozenset()) -> Iterator[Needs]:
-    """Each mark in an expression, and in the module's names that it uses."""
+    """Each mark in an expression, and in the module's names that it uses. A bound may name what `releases` has."""
     for inner in ast.walk(node):
         if isinstance(inner, ast.Call) and ast.unparse(inner.func).endswith("mark.on"):
-            given = [(keyword.arg, ast.literal_eval(keyword.value)) for keyword in inner.keywords]
+            given = [(keyword.arg, eval(ast.unparse(keyword.value), {**vars(releases)})) for keyword in inner.keywords]
             spans = [pair for name, value in given for pair in ([(name, value)] if name else value.items())]
             yield [(name.replace("-", "_"), Span(*bounds)) for name, bounds in spans]
         elif isinstance(inner, ast.Name) and inner.id in names.keys() - seen:

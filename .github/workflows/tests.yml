@@ -44,3 +44,22 @@ jobs:
       - run: bash .ci/run "$NAME"
         env:
           NAME: ${{ matrix.name }}
+
+  # Upstream's own tests, stock and patched.
+  upstream:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        stack: [newest, "4.57"]
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: pip install uv -e . && python -m tools.upstream "$STACK"
+        env:
+          STACK: ${{ matrix.stack }}
+          UV_TORCH_BACKEND: cpu
