@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import math
 from contextlib import suppress
@@ -16,13 +17,14 @@ from compatfix.core import catalogue
 from compatfix.core.record import CLASH, FAULT
 from compatfix.report import APPLIED, PENDING
 from compatfix.runs import engines
-from compatfix.runtime import activation, functions
+from compatfix.runs.batches import field
+from compatfix.runtime import activation, functions, source
 from compatfix.runtime.patching import Shadow
 from compatfix.runtime.protocols import Trainer
-from compatfix.runtime.state import process
+from compatfix.runtime.state import Facts, process
 from compatfix.scaling import ACCUMULATION
-from compatfix.scaling.owners import Owners
-from compatfix.scaling.window import field
+from compatfix.scaling.owners import Owners, runs_own_backward
+from compatfix.scaling.plan import INFERRED
 from compatfix.verdict import BROKEN_INVARIANT, CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, INHERENT, Verdict
 
 
@@ -31,9 +33,10 @@ def check(trainer: Trainer) -> Verdict:
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"check() takes a transformers.Trainer, not a {type(trainer).__name__}")
     warnings: list[str] = []
+    facts = Facts(trial=True)
     try:
         _refuse_what_cannot_be_undone(trainer)
-        with Shadow(process, "on_trial", True):
+        with process.within(facts):
             verdict = _compare(trainer, warnings)
     except CannotTell as reason:
         verdict = Verdict(CANNOT_TELL, str(reason))
@@ -41,7 +44,8 @@ def check(trainer: Trainer) -> Verdict:
         verdict = Verdict(CANNOT_TELL, f"a trial step failed with {type(error).__name__}: {error}")
     if warnings and (verdict.ok or verdict.outcome == CANNOT_TELL):
         verdict = dataclasses.replace(verdict, outcome=BROKEN_INVARIANT)
-    left = (one.id for one in activation.status() if one.affected and one.state not in (APPLIED, PENDING))
+    with process.within(facts):  # what stood aside for this trainer as it is now, and not in an earlier run
+        left = [one.id for one in activation.status() if one.affected and one.state not in (APPLIED, PENDING)]
     unmended = tuple(one for one in left if catalogue.BY_ID[one].kind in (FAULT, CLASH))
     return dataclasses.replace(verdict, unmended=unmended, warnings=tuple(warnings))
 
@@ -70,6 +74,7 @@ def _compare(trainer: Trainer, warnings: list[str]) -> Verdict:
         raise CannotTell("with one row a step, there is nothing to split without using more memory than your run.")
 
     reference = Reference(trainer, whole)
+    process.facts.aside.clear()  # one batch is not the run's step
     found, tolerance = reference.compare(micro_batches), trial.tolerance(trainer)
     figures = (found.gradient_factor, found.loss_factor, found.direction)
     detail = f"{parts} micro-batches of {rows} against one batch of {parts * rows} rows: {found}."
@@ -95,7 +100,8 @@ def _compare(trainer: Trainer, warnings: list[str]) -> Verdict:
         line = advice.for_factor(trainer, scale.gradient_factor, scale.loss_factor, parts)
         return Verdict(FACTOR, detail, *figures, advice=line, **sizes)
     owners = Owners(trainer)
-    if owners.users_code and owners.declared is False and ACCUMULATION in process.applied:
+    is_mean = (owners.users_code and owners.declared is False) or INFERRED in process.facts.plan
+    if is_mean and ACCUMULATION in process.applied:
         shifts = _declaration_that_mends(trainer, reference, micro_batches) if owners.shifts is None else None
         if shifts is None:
             return Verdict(INHERENT, f"{detail} The scale is x1. {advice.INHERENT}", *figures, **sizes)
@@ -107,13 +113,20 @@ def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Dif
     steps = trainer.args.gradient_accumulation_steps
     if not reference.compare([whole], seed=1).within(trial.tolerance(trainer)):
         raise CannotTell("the loss is random even without dropout: the same batch gave two different gradients.")
-    in_step = functions.runs_own_backward(trainer.training_step) and functions.divides_by(trainer.training_step, steps)
+    in_step = runs_own_backward(trainer) and _divides_by(trainer.training_step, steps)
     if steps > 1 and (in_step or steps in found.constants & reference.constants) and advice.has_own_code(trainer):
         raise CannotTell(
             f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "
             "it. Set `trainer.loss_is_scaled_for_ga = True` if that is its scaling for accumulation, and False if it "
             "is part of the loss itself."
         )
+
+
+def _divides_by(function: Any, number: int) -> bool:
+    """Whether the function's source divides something by this literal."""
+    operations = [(one.op, one.right) for one in source.nodes(function, ast.BinOp)]
+    operations += [(one.op, one.value) for one in source.nodes(function, ast.AugAssign)]
+    return any(isinstance(kind, ast.Div) and getattr(by, "value", None) == number for kind, by in operations)
 
 
 def _declaration_that_mends(trainer: Trainer, reference: Reference, micro_batches: list[Any]) -> bool | None:

@@ -6,7 +6,7 @@ from compatfix.runtime import functions
 from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import process
 from compatfix.scaling import ACCUMULATION
-from compatfix.scaling.owners import Owners
+from compatfix.scaling.owners import Owners, runs_own_backward
 
 INHERENT = (
     "That is inherent in a loss whose mean does not split over rows, as with class weights, where each micro-batch is "
@@ -31,7 +31,7 @@ def for_factor(trainer: Trainer, gradient: float, logged: float, parts: int) -> 
     apply = "" if ACCUMULATION in process.applied else "compatfix.apply(); "
     if not has_own_code(trainer):
         return "The loss is upstream's own. Mend it with: compatfix.apply()" if apply else _UNKNOWN_FAULT
-    if functions.runs_own_backward(trainer.training_step):
+    if runs_own_backward(trainer):
         return "Your training_step runs its own backward pass, so it must divide by the accumulation steps itself."
     for scaled, factor, what in (
         (False, parts, "one micro-batch's mean"),

@@ -13,7 +13,7 @@ from compatfix.runtime.state import process
 
 def train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Trainer.train`, through which the check's own trial steps come too."""
-    if process.on_trial:
+    if process.facts.trial:
         return stock(trainer, *args, **kwargs)
     verdict = check(trainer)
     if messages.on_main_rank():

@@ -13,8 +13,6 @@ import numpy
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-from compatfix.runtime.state import process
-
 _DEPTH, _LARGEST = 4, 100_000
 
 
@@ -68,15 +66,20 @@ def _keep_modules(stack: ExitStack, roots: list[Any]) -> None:
         _keep_contents(stack, vars(holder))
     for module in modules:
         for buffer in module.buffers(recurse=False):
-            stack.callback(_restore_buffer, buffer, buffer.clone())
+            stack.callback(_restore_buffer, buffer, _on_host(buffer))
         for weight in module.parameters(recurse=False):
             stack.callback(setattr, weight, "grad", weight.grad)
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.grad = None
 
 
+def _on_host(buffer: Any) -> Any:
+    """A quantised model keeps its weights in buffers, and its device has no room for a second copy."""
+    return buffer if buffer.is_meta else buffer.detach().to("cpu", copy=True)
+
+
 def _restore_buffer(buffer: Any, value: Any) -> None:
-    if not buffer.is_meta and not torch.equal(buffer, value):
+    if not buffer.is_meta and not torch.equal(buffer.cpu(), value):
         buffer.data.copy_(value)
 
 
@@ -103,10 +106,10 @@ def preserved(trainer: Any, **arguments: Any) -> Iterator[None]:
     with ExitStack() as stack:
         _keep_random_state(stack)
         _keep_modules(stack, [value for value in vars(trainer).values() if isinstance(value, torch.nn.Module)])
-        for shared in (vars(trainer), GradientState._shared_state, AcceleratorState._shared_state, vars(process)):
+        for shared in (vars(trainer), GradientState._shared_state, AcceleratorState._shared_state):
             _keep_contents(stack, shared)
         for tensor in (value for value in vars(trainer).values() if type(value) is torch.Tensor):
-            stack.callback(_restore_buffer, tensor, tensor.detach().clone())
+            stack.callback(_restore_buffer, tensor, _on_host(tensor))
         trainer.args = copy.copy(trainer.args)
         config = copy.deepcopy(getattr(trainer.args, "accelerator_config", None))
         (getattr(config, "gradient_accumulation_kwargs", None) or {}).pop("num_steps", None)

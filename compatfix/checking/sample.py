@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compatfix.checking.preserving import keep_loader, preserved, reseed
-from compatfix.scaling.window import rows_in
+from compatfix.runs.batches import rows_in
 
 _IN_THIS_PROCESS = {
     "dataloader_num_workers": 0,

@@ -16,8 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from compatfix import runs
 from compatfix.checking.preserving import preserved, reseed
 from compatfix.checking.sample import CannotTell
+from compatfix.runs.loop import Listener
+from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime import models
-from compatfix.runtime.patching import Shadow, Wrapper, intercept
+from compatfix.runtime.patching import Shadow, intercept
 from compatfix.scaling import graph
 from compatfix.watch import watching
 from compatfix.watch.watching import Sampler
@@ -25,7 +27,7 @@ from compatfix.watch.watching import Sampler
 _CHECKPOINTING = ("gradient", "activation")
 _NO = transformers.IntervalStrategy.NO
 _ONE_QUIET_STEP = {
-    "max_steps": 1,
+    "max_steps": 20,  # it stops at the first that is taken: fp16 skips some, until its loss scale fits
     "max_grad_norm": 0.0,
     "logging_strategy": transformers.IntervalStrategy.STEPS,
     "logging_steps": 1,
@@ -95,8 +97,8 @@ class Reference:
 def breaches(trainer: Any, batches: list[Any]) -> list[str]:
     """The watch's warnings for a step on these micro-batches, as far as they can be known without moving a weight."""
     optimizer, arguments = trainer.optimizer, trainer.args
-    sampler = Sampler(trainer, lambda: optimizer)
-    _step(trainer, batches, 0, lambda gradients: None, sampler.training_step)
+    sampler = Sampler(TrainerLoop(trainer), lambda: optimizer)
+    _step(trainer, batches, 0, lambda gradients: None, sampler)
     if sampler.error:
         raise sampler.error
     step = sampler.step
@@ -124,7 +126,7 @@ def _minus(one: Any, other: Any, factor: float) -> Any:
 
 
 def _step(
-    trainer: Any, batches: list[Any], seed: int, take: Callable[[list[Any]], None], around: Wrapper | None = None
+    trainer: Any, batches: list[Any], seed: int, take: Callable[[list[Any]], None], listener: Listener | None = None
 ) -> tuple[float, set[float]]:
     """The logged loss, and the constants that every micro-batch's loss was divided by. `take` gets the gradients."""
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
@@ -135,6 +137,7 @@ def _step(
         def step(self, closure: Any = None) -> None:
             if not taken:
                 taken.append(True)
+                trainer.control.should_training_stop = True
                 take([weight.grad for weight in weights])
             for weight in weights:
                 weight.grad = None
@@ -151,8 +154,8 @@ def _step(
     def on_train_begin(method: Any, *args: Any, **kwargs: Any) -> Any:
         # Only now, so that it wraps the override as the fixes have found and adapted it.
         stack.enter_context(intercept(trainer, "compute_loss", compute_loss))
-        if around:
-            stack.enter_context(intercept(trainer, "training_step", around))
+        if listener:
+            stack.callback(TrainerLoop(trainer).listen(listener))
         return method(*args, **kwargs)
 
     with ExitStack() as stack:
@@ -166,7 +169,7 @@ def _step(
         stack.enter_context(intercept(trainer.callback_handler, "on_train_begin", on_train_begin))
         loss = transformers.Trainer.train(trainer).training_loss
     if not taken:
-        raise CannotTell("the optimizer did not step; with fp16, the gradient overflowed at the initial loss scale.")
+        raise CannotTell("the optimizer did not step; with fp16, the gradient overflowed at every loss scale.")
     return loss, set.intersection(*constants) if constants else set()
 
 
@@ -191,10 +194,7 @@ def _isolate(trainer: Any, optimizer: Any, batches: list[Any]) -> None:
 
 
 def _constants(loss: Any) -> set[float]:
-    found = graph.terms(loss) or []
-    divisors = {graph.on_host(one) for term in found for one in term.divisors}
-    factors = {graph.on_host(one) for term in found for one in term.factors}
-    return {one for one in divisors if one} | {round(1 / one, 4) for one in factors if one}
+    return {round(1 / one, 4) for term in graph.terms(loss) or [] if term.written for one in term.scalars if one}
 
 
 @contextmanager

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from compatfix.core.versions import Span, Stack
-
-if TYPE_CHECKING:
-    from compatfix.runtime.patching import Patcher
 
 # What a user loses, worst first.
 SEVERITIES = {
@@ -32,7 +29,7 @@ class Hook(NamedTuple):
     """A patch, and the module whose import it waits for. A hook that several fixes list is installed once."""
 
     module: str
-    patch: Callable[[Patcher, Any], None]
+    patch: Callable[[Any, Any], None]  # given a runtime.patching.Patcher, and the module
 
 
 class Fix(NamedTuple):

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from compatfix.core.record import Hook
 from compatfix.errors import PatchError
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher, Wrapper, intercept
-from compatfix.runtime.state import Facts, process
-
-if TYPE_CHECKING:
-    from compatfix.runtime.protocols import Trainer
+from compatfix.runtime.protocols import HasAccelerator, Trainer
+from compatfix.runtime.state import process
 
 T = TypeVar("T")
+_FACTS = "facts"
 _REBUILT = ("Trainer._inner_training_loop", "Trainer.training_step")
 
 
@@ -53,9 +52,9 @@ def kept_for(owner: object, name: str) -> Any:
 
 
 def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "", quietly: bool = False) -> None:
-    """Have `status()` say why these fixes leave the latest run alone, and say it once."""
+    """Have `status()` say why these fixes leave this run alone, and say it once."""
     applied = sorted(fix_id for fix_id in fix_ids if fix_id in process.applied)
-    process.latest.aside.update(dict.fromkeys(applied, reason))
+    process.facts.aside.update(dict.fromkeys(applied, reason))
     if applied:
         message = message or f"standing aside in this run ({', '.join(applied)}): {reason}."
         messages.say_once(message, logging.INFO if quietly else logging.WARNING)
@@ -74,10 +73,10 @@ def give_up(fix_ids: Iterable[str], reason: str, cause: Exception | None = None)
     stand_aside(fix_ids, reason)
 
 
-def from_all_ranks(trainer: Trainer, value: T) -> list[T]:
+def from_all_ranks(run: HasAccelerator, value: T) -> list[T]:
     """Each rank's value. Every rank must call this at the same point."""
     distributed = sys.modules["torch"].distributed
-    if trainer.accelerator.num_processes == 1 or not distributed.is_available() or not distributed.is_initialized():
+    if run.accelerator.num_processes == 1 or not distributed.is_available() or not distributed.is_initialized():
         return [value]
     if distributed.get_backend() == "xla":  # it has no collective for objects
         return [value]
@@ -86,21 +85,29 @@ def from_all_ranks(trainer: Trainer, value: T) -> list[T]:
     return values
 
 
+@contextmanager
+def _own_facts(trainer: Trainer) -> Iterator[None]:
+    """A run's facts begin with `train()`, which loads the checkpoint; or with the loop, if only that is called."""
+    with Run(trainer, ()) as run:
+        if kept_for(trainer, _FACTS) is None:
+            run.keep(_FACTS, run.enter_context(process.within(process.begin())))
+        yield
+
+
 def _training_loop(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     checkpoint = args[2] if len(args) > 2 else kwargs.get("resume_from_checkpoint")
-    if not process.runs:
-        process.latest = Facts()
     failed: dict[tuple[str, ...], str] = {}
-    while True:
-        with ExitStack() as started:
-            errors = _start(trainer, started, [key for key in process.subscribers if key not in failed], checkpoint)
-            reasons = from_all_ranks(trainer, {key: describe(error) for key, error in errors.items()})
-            if not any(reasons):
-                return stock(trainer, *args, **kwargs)
-        # Subscribers' wrappers nest, so all are taken off, and those that work on every rank start again.
-        for key, reason in (pair for one in reasons for pair in one.items() if pair[0] not in failed):
-            failed[key] = reason
-            give_up(key, reason, errors.get(key))
+    with _own_facts(trainer):
+        while True:
+            with ExitStack() as started:
+                errors = _start(trainer, started, [key for key in process.subscribers if key not in failed], checkpoint)
+                reasons = from_all_ranks(trainer, {key: describe(error) for key, error in errors.items()})
+                if not any(reasons):
+                    return stock(trainer, *args, **kwargs)
+            # Subscribers' wrappers nest, so all are taken off, and those that work on every rank start again.
+            for key, reason in (pair for one in reasons for pair in one.items() if pair[0] not in failed):
+                failed[key] = reason
+                give_up(key, reason, errors.get(key))
 
 
 def _start(
@@ -109,8 +116,6 @@ def _start(
     errors = {}
     for key in keys:
         run = started.enter_context(Run(trainer, key, checkpoint))
-        process.runs.append(run)
-        run.callback(process.runs.remove, run)
         try:
             process.subscribers[key](run)
         except Exception as error:
@@ -120,12 +125,13 @@ def _start(
 
 def _train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     lost = {fix_id: name for fix_id in process.applied for name in process.displaced(fix_id) if name in _REBUILT}
-    if lost:
-        messages.say_once(
-            f"other code replaced {' and '.join(sorted(set(lost.values())))}, as unsloth and axolotl do, so these "
-            f"fixes stand aside and their faults remain: {', '.join(lost)}."
-        )
-    return stock(trainer, *args, **kwargs)
+    with _own_facts(trainer):
+        if lost:
+            messages.say_once(
+                f"other code replaced {' and '.join(sorted(set(lost.values())))}, as unsloth and axolotl do, so these "
+                f"fixes stand aside and their faults remain: {', '.join(lost)}."
+            )
+        return stock(trainer, *args, **kwargs)
 
 
 def _install(patcher: Patcher, trainer_module: Any) -> None:

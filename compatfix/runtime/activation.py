@@ -16,7 +16,7 @@ from compatfix.errors import PatchError
 from compatfix.report import APPLIED, DISPLACED, EXCLUDED, FAILED, NOT_NEEDED, PENDING, FixStatus, Report
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
-from compatfix.runtime.state import process
+from compatfix.runtime.state import Facts, process
 
 
 def apply(only: Iterable[str] | None, exclude: Iterable[str] | None, strict: bool) -> Report:
@@ -62,23 +62,24 @@ def status() -> Report:
     """See `compatfix.status`."""
     with process.lock:
         stack = _stack()
-        both = (process.outside, process.latest)
+        both = ((process.running or process.latest).settled(), process.outside)
         changes = tuple(change for facts in both for change in facts.acted.values() if change)
         warnings = tuple(warning for facts in both for warning in facts.alarms)
-        fixes = tuple(_status(fix, stack) for fix in catalogue.FIXES)
-        return Report(stack, fixes, process.latest.plan, changes, warnings)
+        fixes = tuple(_status(fix, stack, both[0]) for fix in catalogue.FIXES)
+        return Report(stack, fixes, both[0].plan, changes, warnings)
 
 
 def announce(report: Report) -> None:
     """Log the one line that says compatfix is on; as a warning, which shows by default, if numbers can change."""
     fixes = [catalogue.BY_ID[fix_id] for fix_id in report.ids(APPLIED, PENDING)]
     if not fixes:
-        messages.say_once("nothing to patch", logging.INFO)
+        messages.say_once("nothing to patch", logging.INFO, in_process=True)
         return
     named = (f"{name} {version}" for name, version in report.packages.items() if version and name in versions.CORE[:2])
     line = f"patching {', '.join(named)}: {len(fixes)} fix{'es' * (len(fixes) > 1)}. A run says what changes in it."
     remarks = "".join(f" Note: {remark}." for remark in versions.caveats(report.packages))
-    messages.say_once(line + remarks, logging.WARNING if any(fix.changes_numbers for fix in fixes) else logging.INFO)
+    level = logging.WARNING if any(fix.changes_numbers for fix in fixes) else logging.INFO
+    messages.say_once(line + remarks, level, in_process=True)
 
 
 def _stack() -> dict[str, str | None]:
@@ -126,19 +127,18 @@ def _obstacle(fix: Fix, stack: versions.Stack) -> tuple[str, str] | None:
     return None
 
 
-def _status(fix: Fix, stack: versions.Stack) -> FixStatus:
+def _status(fix: Fix, stack: versions.Stack, run: Facts) -> FixStatus:
+    aside = {**process.outside.aside, **run.aside}
     if obstacle := _obstacle(fix, stack):
         state, detail = obstacle
     elif fix.id not in process.applied:
         state, detail = PENDING, f"until {fix.hooks[0].module} is imported"
     elif replaced := process.displaced(fix.id):
         state, detail = DISPLACED, f"other code replaced {', '.join(replaced)}"
-    elif reason := next(
-        (process.latest.aside[one] for one in (fix.id, *fix.requires) if one in process.latest.aside), ""
-    ):
+    elif reason := next((aside[one] for one in (fix.id, *fix.requires) if one in aside), ""):
         state, detail = EXCLUDED, f"stands aside: {reason}"
     else:
-        state, detail = APPLIED, process.latest.acted.get(fix.id) or process.outside.acted.get(fix.id, "")
+        state, detail = APPLIED, run.acted.get(fix.id) or process.outside.acted.get(fix.id, "")
     return FixStatus(fix.id, state, fix.affected(stack), detail)
 
 
@@ -184,7 +184,7 @@ def _choose() -> list[Fix]:
             for module in {hook.module for hook in fix.hooks}:
                 process.live.setdefault(module, []).append(chosen[-1])
         elif detail and state != EXCLUDED:
-            messages.say_once(f"{fix.id} is not applied: {detail}")
+            messages.say_once(f"{fix.id} is not applied: {detail}", in_process=True)
     return chosen
 
 
@@ -209,5 +209,5 @@ def _undo() -> None:
 
 def _uninstall() -> None:
     _undo()
-    for kept in (process.failed, process.applied, process.latest.aside):
+    for kept in (process.failed, process.applied, process.latest.aside, process.outside.aside):
         kept.clear()

@@ -1,7 +1,7 @@
 """The one place where compatfix looks at a caller's frame.
 
-1.0.0 promises two things of an argument that upstream removed. `args.overwrite_output_dir` can be read although it was
-not given, as transformers' example scripts of that time do; and `getattr(args, "warmup_ratio", mine)` gives `mine`, so
+Two things must hold of an argument that upstream removed. `args.overwrite_output_dir` can be read although it was
+not given, as transformers' example scripts of 2024 do; and `getattr(args, "warmup_ratio", mine)` gives `mine`, so
 that code which adapts to the release is not misled. Python makes the same call for both. A plain mechanism would stop
 the first kind of program or change the second, and only the calling instruction tells them apart.
 """

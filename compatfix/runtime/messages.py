@@ -21,10 +21,11 @@ def on_main_rank() -> bool:
     return not rank.isdigit() or int(rank) == 0
 
 
-def say_once(message: str, level: int = logging.WARNING, any_rank: bool = False) -> None:
-    """Log a message the first time that it comes up. `any_rank` is for what may befall one rank alone."""
-    if message not in process.said and not process.on_trial:
-        process.said.add(message)
+def say_once(message: str, level: int = logging.WARNING, any_rank: bool = False, in_process: bool = False) -> None:
+    """Log a message once a run, or once `in_process`. `any_rank` is for what may befall one rank alone."""
+    said = process.said if in_process else process.facts.said
+    if message not in said and not process.facts.trial:
+        said.add(message)
         if any_rank or on_main_rank():
             logger.log(level, "compatfix: %s", message)
 

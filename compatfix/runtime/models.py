@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
-import re
 import sys
 from typing import Any
 
-from compatfix.runtime import functions, stock_loss
+from compatfix.runtime import code, functions, source, stock_loss
 from compatfix.runtime.protocols import Module
 
-_SHIFT = r"labels\[(\.\.\.|:), 1:\]"
-_OWN_CROSS_ENTROPY = r"CrossEntropyLoss\((ignore_index=-100|reduction=\w+|, )*\)"
-_DELEGATION = r"self\.(\w+)\([^\n]*\blabels=labels\b"
+_SHIFTS = ("labels[..., 1:]", "labels[:, 1:]")
 
 
 def is_compiled(module: Module) -> bool:
@@ -49,19 +46,9 @@ def computes_upstreams_loss(model: Module) -> bool:
     """Whether `forward` is upstream's or Liger's, and no subclass has put a `loss_function` of its own behind it."""
     if not functions.is_upstream(model.forward, ("transformers", "liger_kernel")):
         return False
-    if not functions.mentions(model.forward, "loss_function"):
+    if "loss_function" not in code.words(model.forward):
         return True
     return functions.is_upstream(getattr(getattr(type(model), "loss_function", None), "fget", None))
-
-
-@functools.lru_cache(maxsize=64)
-def _text(tree: ast.AST | None) -> str:
-    return ast.unparse(tree) if tree else ""
-
-
-def shifts_labels(function: Any) -> bool:
-    """Whether the function's source takes `labels[..., 1:]`."""
-    return bool(re.search(_SHIFT, _text(functions.syntax(function))))
 
 
 def _has_causal_loss(model: Module) -> bool:
@@ -80,18 +67,26 @@ def token_loss(model: Module) -> str | None:
     """
     if not computes_upstreams_loss(model):
         return None
-    text = _text(functions.syntax(model.forward))
-    if shifts_labels(model.forward):
-        return "shifted"
-    if functions.loss_calls(model.forward):
-        if (
-            _has_causal_loss(model)
-            and "shift_labels=" not in text
-            and not getattr(model.config, "is_encoder_decoder", False)
-        ):
-            return "shifted"
-        return None
-    if re.search(_OWN_CROSS_ENTROPY, text):
-        return "in place"
-    inner = [model._modules.get(name) for name in re.findall(_DELEGATION, text)]
-    return token_loss(inner[0]) if inner and inner[0] is not None else None
+    pairing, parts = _pairing(functions.innermost(model.forward))
+    if pairing == "by loss_function":
+        decoder_only = not getattr(model.config, "is_encoder_decoder", False)
+        return "shifted" if decoder_only and _has_causal_loss(model) else None
+    inner = model._modules.get(parts[0]) if parts else None
+    return pairing if inner is None else token_loss(inner)
+
+
+@functools.lru_cache(maxsize=64)
+def _pairing(forward: Any) -> tuple[str | None, list[str]]:
+    """What a `forward` does with its labels; if it does not score them, the submodules that it hands them to."""
+    if any(ast.unparse(one) in _SHIFTS for one in source.nodes(forward, ast.Subscript)):
+        return "shifted", []
+    calls = [
+        (ast.unparse(call.func), {one.arg: ast.unparse(one.value) for one in call.keywords})
+        for call in source.nodes(forward, ast.Call)
+    ]
+    if source.loss_calls(forward):
+        return None if any("shift_labels" in keywords for _, keywords in calls) else "by loss_function", []
+    entropies = [keywords for name, keywords in calls if name.endswith("CrossEntropyLoss")]
+    if any(one.get("ignore_index", "-100") == "-100" and {*one} <= {"ignore_index", "reduction"} for one in entropies):
+        return "in place", []
+    return None, [name.removeprefix("self.") for name, keywords in calls if keywords.get("labels") == "labels"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import operator
 import sys
 import weakref
@@ -128,12 +129,12 @@ class Patcher:
 
     def displaced(self) -> list[str]:
         """The attributes that other code has replaced with something that no longer calls ours."""
-        changed = [(owner, name, ours) for owner, name, _, ours in self._made if _own(owner, name) is not ours]
-        if not changed:
-            return []
-        from compatfix.runtime.reach import holds
-
-        return [f"{_name(owner)}.{name}" for owner, name, ours in changed if not holds(_own(owner, name), ours)]
+        changed = ((owner, name, ours) for owner, name, _, ours in self._made if _own(owner, name) is not ours)
+        return [
+            f"{_name(owner)}.{name}"
+            for owner, name, ours in changed
+            if not _may_call(_own(owner, name), ours) and all(ours is not one for one in _space(owner).values())
+        ]
 
     def undo(self) -> None:
         """Switch every wrapper off, and restore each attribute where ours is still outermost."""
@@ -176,8 +177,25 @@ def intercept(instance: Any, name: str, wrapper: Wrapper) -> Shadow:
     return _Interception(instance, name, Proxy(getattr(instance, name), wrapper))
 
 
+def _may_call(replacement: Any, ours: Any, depth: int = 4) -> bool:
+    """Whether what stands in the place of ours wraps it, or has it among its variables. In doubt it says yes."""
+    outer, inner = (getattr(one, "fget", None) or getattr(one, "__func__", one) for one in (replacement, ours))
+    layers = list(functions.layers(outer))
+    if not layers or any(layer is inner for layer in layers):
+        return callable(outer)
+    if not depth or functions.package_of(layers[-1]) == "transformers":
+        return False
+    variables = inspect.getclosurevars(layers[-1])
+    held = (*variables.nonlocals.values(), *variables.globals.values(), *(layers[-1].__defaults__ or ()))
+    return any(one is inner or _may_call(one, inner, depth - 1) for one in filter(inspect.isfunction, held))
+
+
+def _space(owner: Any) -> Any:
+    return owner if isinstance(owner, dict) else vars(owner)
+
+
 def _own(owner: Any, name: str) -> Any:
-    return (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
+    return _space(owner).get(name, _ABSENT)
 
 
 def _put(owner: Any, name: str, value: Any) -> None:

@@ -35,6 +35,13 @@ class Accelerator(Protocol):
     def __getattr__(self, name: str) -> Any: ...
 
 
+class HasAccelerator(Protocol):
+    """A trainer, or a loop."""
+
+    @property
+    def accelerator(self) -> Accelerator: ...
+
+
 class Arguments(Protocol):
     """A `transformers.TrainingArguments`."""
 

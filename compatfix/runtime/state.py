@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
-if TYPE_CHECKING:
-    from compatfix.core.record import Fix, Hook
-    from compatfix.runs import Run
-    from compatfix.runtime.patching import Patcher
+from compatfix.core.record import Fix, Hook
+from compatfix.runtime.patching import Patcher
 
 
 class Facts:
-    """What happened in one run, or outside any."""
+    """What happened in one run, or outside any. Of a `trial`, which `check` makes, nothing is said or recorded."""
 
-    def __init__(self) -> None:
+    def __init__(self, trial: bool = False) -> None:
+        self.trial = trial
         self.acted: dict[str, str] = {}  # the fixes that changed an outcome, each with what the user was told
         self.aside: dict[str, str] = {}  # the applied fixes that left the run alone, each with the reason
         self.alarms: list[str] = []
+        self.said: set[str] = set()
         self.plan = ""  # in words
-        self.engine = ""
         self.loss: dict[str, Any] = {}  # the plan's essentials, for the run's record
+        # Each completes `acted` from values that are still on a device, so it is called only when `acted` is read.
+        self.deferred: list[Callable[[], None]] = []
+
+    def settled(self) -> Facts:
+        """These facts, up to date."""
+        for settle in self.deferred:
+            settle()
+        return self
+
+
+# Those of the run in progress. A thread has its own, and a run within another's callback hides the outer one's.
+_running: ContextVar[Facts | None] = ContextVar("running", default=None)
 
 
 class Process:
@@ -34,13 +46,11 @@ class Process:
         self.awaited: set[str] = set()  # modules with an import hook, which wrapt cannot take back
         self.imported: set[str] = set()
         self.installed: dict[Hook, Patcher] = {}
-        self.subscribers: dict[tuple[str, ...], Callable[[Run], None]] = {}  # by the fix ids that each serves
-        self.runs: list[Run] = []  # those in progress, innermost last
-        self.kept: dict[tuple[int, str], Any] = {}  # by those runs, under the trainer's id and a name
+        self.subscribers: dict[tuple[str, ...], Callable[[Any], None]] = {}  # by the fix ids that each serves
+        self.kept: dict[tuple[int, str], Any] = {}  # by the runs in progress, under the trainer's id and a name
         # While an old override runs: the arguments that it was not given, under the trainer's id and the method.
         self.withheld: dict[tuple[int, str], dict[str, Any]] = {}
-        self.recorder: Any = None  # while Trainer computes a loss that is observed
-        self.on_trial = False  # check() is taking steps, of which nothing is said or kept
+        self.observer: Any = None  # while Trainer computes a loss that is observed
         self.reset()
 
     def reset(self) -> None:
@@ -53,15 +63,37 @@ class Process:
         self.excluded: dict[str, str] = {}  # these two hold the reason, by fix id
         self.failed: dict[str, str] = {}
         self.applied: dict[str, list[Patcher]] = {}
-        self.said: set[str] = set()
-        self.outside = Facts()  # such as while a model was loaded
-        self.latest = Facts()  # of the latest run
-        self.histories: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by trainer
+        self.said: set[str] = set()  # of the process itself, such as that compatfix is on
+        self.outside = Facts()  # since the latest run began, such as while a model was loaded
+        self.latest = Facts()
+
+    @property
+    def running(self) -> Facts | None:
+        """The facts of the run that the calling code is part of."""
+        return _running.get()
 
     @property
     def facts(self) -> Facts:
         """Where what happens now belongs."""
-        return self.latest if self.runs else self.outside
+        return _running.get() or self.outside
+
+    def begin(self) -> Facts:
+        """The facts of a new run. It takes over what happened since the last one, as its model and data were made."""
+        facts, outer = Facts(), self.running
+        if outer is None:
+            facts, self.outside = self.outside, facts
+        return outer if outer and outer.trial else facts
+
+    @contextmanager
+    def within(self, facts: Facts) -> Iterator[Facts]:
+        """A block whose events belong to these facts."""
+        token = _running.set(facts)
+        self.latest = self.latest if facts.trial else facts
+        try:
+            yield facts
+        finally:
+            _running.reset(token)
+            self.latest = self.latest if facts.trial else facts
 
     def displaced(self, fix_id: str) -> list[str]:
         """The attributes of this fix that other code has replaced."""

@@ -1,107 +1,97 @@
-"""The first micro-batch of a run: gathering the evidence, checking the quirks, and agreeing on the plan."""
+"""The first micro-batch of a run: this rank's facts, a check of the quirks, and one plan for all ranks."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 
 from compatfix import runs
 from compatfix.errors import PatchError
-from compatfix.runtime import functions, messages
+from compatfix.runs.batches import field, is_tensor
 from compatfix.runtime.protocols import Tensor
-from compatfix.scaling import COUNT, summary
-from compatfix.scaling.library_loss import COUNTED
-from compatfix.scaling.observer import version_of
-from compatfix.scaling.plan import LEFT, Evidence, Plan, agree, decide
+from compatfix.scaling import PARTS, evidence, summary
+from compatfix.scaling.observer import Sighting, version_of
+from compatfix.scaling.plan import LEFT, Facts, Plan, agree, decide
 from compatfix.scaling.scaler import Scaler
-from compatfix.scaling.window import Batch
+from compatfix.scaling.weights import Pass
 
 
 class Deciding:
-    """An error here is only noted. It waits for the ranks' exchange, so that all of them stand aside alike."""
+    """Its methods are called in their order here."""
 
     def __init__(self, scaler: Scaler) -> None:
-        self._scaler, self._setting = scaler, scaler.setting
+        self._scaler = scaler
         self.error: Exception | None = None
-        # Set by the fix that calls an override from before 4.46. A release that drops the count needs no such fix.
-        takes_count = functions.takes(self._setting.owners.compute_loss, COUNT)
-        self.old_signature = self._setting.quirks.drops_count and not takes_count
-        self._labels_version = 0
-        self._evidence: Evidence | None = None
-        self._proposal: tuple[Plan, Plan] | None = None
+        self.proposal: Plan | None = None
+        self._facts: Facts | None = None
         self._zero: Tensor | None = None
-        self._stock = (1.0, 1.0)
-        self._reached_backward = False
+        self._released = (1.0, 1.0)  # what the release multiplies the loss by: in the gradient, and in the log
+        self._filled: list[int | None] = []  # on each rank, the micro-batches that hold a target
+        self._labels_version, self._traced = 0, False
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, inputs: object) -> None:
         """Note the micro-batch before any override has seen it."""
-        self._labels_version = version_of(batch.labels)
+        self._labels_version = version_of(field(inputs, "labels"))
 
-    def labels_are_as_drawn(self, batch: Batch, stepped: Tensor | None, prepared: Tensor | None) -> bool:
-        """Whether upstream's step was given the drawn labels, and `prepared` them by no more than moving them."""
-        if batch.labels is None or prepared is None or stepped is not batch.labels:
+    def propose(self, this: Pass, loss: Tensor, seen: list[Sighting], labels: Tensor, pass_came_first: bool) -> None:
+        """This rank's facts and plan. `labels` are those that `compute_loss` was given."""
+        scaler = self._scaler
+        if scaler.window is None or not is_tensor(loss):
+            facts = Facts(obstacle="the micro-batch is not from one of Trainer's windows")
+        else:
+            facts = evidence.gather(scaler, loss, seen, this.count, labels if self._are_drawn(this, labels) else None)
+        if scaler.owners.overridden and not pass_came_first and scaler.engine.has_gradient():
+            facts = facts._replace(obstacle=summary.OWN_BACKWARD)
+        self._facts, self.proposal = facts, decide(facts)
+        self._traced = any(call.compiled for one in seen for call in one.calls)
+
+    def _are_drawn(self, this: Pass, prepared: Tensor) -> bool:
+        """Whether upstream's step was given the window's own labels, and `prepared` them by only moving them."""
+        drawn, owners = self._scaler.window.batch.labels, self._scaler.owners
+        if prepared is None or drawn is None or id(drawn) != id(this.labels):
             return False
-        only_moves = functions.is_upstream(self._setting.trainer._prepare_inputs)
-        return prepared is stepped or only_moves or prepared.device != stepped.device
-
-    def propose(self, loss: Tensor, count: Tensor | None, batch: Batch | None, labels: Tensor | None) -> Plan:
-        """This rank's plan. `labels` are those that `compute_loss` was given, if they are the batch's own."""
-        if batch is None or not isinstance(loss, torch.Tensor):
-            plan = self._setting.left("the micro-batch is not from one of Trainer's windows")
-            self._proposal = plan, plan
-            return plan
-        scaler, owners = self._scaler, self._setting.owners
-        sighting = scaler.observer.sighting_of(loss)
-        scored = sighting.source.labels if sighting and sighting.source else None
-        unmasked = not owners.users_code or version_of(batch.labels) == self._labels_version
-        found = scaler.read(loss, sighting, batch, own_labels=labels is not None and scored is labels and unmasked)
-        counts = [count]
-        if sighting and found and found.kind == COUNTED:
-            counts += [sighting.count] if owners.library_model else [call.count for call in sighting.calls]
-        stock_count = scaler.count_is_stock and all(map(scaler.is_windows_count, counts))
-        others = scaler.observer.sightings
-        self._evidence = Evidence(batch, count, stock_count, sighting, found, others, self.old_signature)
-        self._proposal = decide(self._setting, self._evidence)
-        return self._proposal[0]
+        masked = owners.users_code and version_of(drawn) != self._labels_version
+        return not masked and (prepared is drawn or prepared.device != drawn.device or owners.only_moves_inputs)
 
     def marked(self, loss: Tensor) -> Tensor:
         """The same loss plus a zero, whose gradient will show what upstream's step multiplies by."""
-        if self._proposal is None or self._proposal[0].kind == LEFT or not loss.requires_grad:
+        if self.proposal is None or self.proposal.kind == LEFT or not loss.requires_grad:
             return loss
         self._zero = loss.new_zeros((), requires_grad=True)
         return loss + self._zero
 
-    def check(self, handed: Tensor, count: Tensor | None, divisor: int) -> None:
-        """Hold the table of quirks against what upstream's step hands to `backward`."""
-        self._reached_backward = True
-        gradient, logged = self._setting.quirks.scales(self._setting.trainer, count)
-        self._stock = gradient / divisor, logged
+    def agree(self, this: Pass | None, handed: Tensor, options: dict[str, Any]) -> Plan:
+        """The plan of all ranks. `handed` and `options` are what upstream's step gives `backward`."""
+        scaler, filled = self._scaler, None
+        try:
+            if this and self.proposal:
+                self._check_quirks(this, handed, options)
+                filled = summary.with_targets(scaler.window, self.proposal)
+        except Exception as error:
+            self.error = self.error or error
+        own = self._facts if this else None, filled, self.error and runs.describe(self.error)
+        facts, self._filled, failures = map(list, zip(*runs.from_all_ranks(scaler.trainer, own)))
+        if failure := next(filter(None, failures), None):
+            scaler.failed = True
+            runs.give_up(PARTS, failure, self.error)
+            return Plan(LEFT, failure)
+        return agree([one for one in facts if one])
+
+    def _check_quirks(self, this: Pass, handed: Tensor, options: dict[str, Any]) -> None:
+        quirks = self._scaler.quirks
+        gradient, logged = quirks.scales(quirks.setting(self._scaler.trainer, this.count))
+        self._released = gradient / self._scaler.engine.divisor(options), logged
         if self._zero is not None:
             slope = float(torch.autograd.grad(handed, self._zero, retain_graph=True)[0])
             if abs(slope / gradient - 1) > 0.01:  # bf16 rounds by less
                 raise PatchError(f"training_step multiplies the loss by {slope:.3g}, where {gradient:.3g} is expected")
 
-    def agree(self) -> tuple[Plan, str | None]:
-        """The plan of all ranks; and, if one of them met an error, that as a reason."""
-        own = self._proposal if self._reached_backward else None, self.error and runs.describe(self.error)
-        answers = runs.from_all_ranks(self._setting.trainer, own)
-        if reason := next((reason for _, reason in answers if reason), None):
-            return self._setting.left(reason), reason
-        return agree(self._setting, [proposal for proposal, _ in answers]), None
-
     def keeps_observing(self, plan: Plan) -> bool:
-        """Whether later micro-batches need the observer too."""
-        others = self._evidence.others if self._evidence else []
-        # Code that was compiled with the recorder would be compiled again without it.
-        traced = any(call.compiled for one in others for call in one.calls)
-        return (
-            traced
-            or bool(plan.added_factor)
-            or (plan.library and plan.kind != LEFT and self._setting.owners.users_code)
-        )
+        """Whether later losses are observed too. Code that was compiled with the observer would be compiled again."""
+        may_change = plan.library and plan.kind != LEFT and self._scaler.owners.users_code
+        return self._traced or bool(plan.added_factor) or may_change
 
     def tell(self, plan: Plan) -> None:
         """Say what the plan changes."""
-        try:
-            summary.tell(self._setting, plan, self._evidence, self._scaler.window, self._stock)
-        except Exception as error:  # only the message is lost, so the ranks stay alike
-            messages.say_once(f"the plan is in force, but could not be described: {runs.describe(error)}.")
+        summary.tell(self._scaler, plan, self._facts, self._released, self._filled)

@@ -1,43 +1,52 @@
-"""What the last few nodes of a loss's autograd graph show about how it was reduced.
+"""The last few nodes of a loss's autograd graph, read as a weighted sum of terms.
 
-A run's plan asks this only of a library's loss. Of a user's, only `check` does.
-
-This only looks: it runs nothing, and user code sees the same objects as without it. It cannot see into a graph
-that torch.compile has fused, or under hooks on saved tensors (activation offloading), where unpacking a tensor
-twice is an error.
+This only looks. It cannot see into a graph that torch.compile has fused, or under hooks on saved tensors (activation
+offloading), where unpacking a tensor twice is an error.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-_PASSING = ("CloneBackward", "ToCopyBackward", "AliasBackward", "ViewBackward", "NegBackward", "_DDPSinkBackward")
+_PASSING = ("Clone", "ToCopy", "Alias", "View", "Squeeze", "Unsqueeze", "Neg", "Add", "Sub", "Rsub")
+_JOINING = ("Stack", "Cat", "Gather")  # of scalars, such as the losses of DataParallel's replicas
 _MEAN, _SUM = 1, 2  # ATen's codes for `reduction`
-_DEPTH = 12
+_DEPTH = 16
 
 
 class Term(NamedTuple):
-    """One addend of a loss: the node that made it, and the scalars that it was multiplied and divided by."""
+    """One addend. Of the `scalars` that it is multiplied by, a divisor is given as its inverse."""
 
     node: Any
-    factors: tuple[Any, ...] = ()
-    divisors: tuple[Any, ...] = ()
+    scalars: tuple[float, ...] = ()
+    written: bool = True  # each of them is a number in the code, and none was computed as a tensor
+    averaged: bool = False  # a `mean()` was taken of it
+    mean: bool = False  # it is one of torch's own means
+    sum: bool = False
 
     @property
-    def kind(self) -> str:
-        """The name of the node's operation."""
-        return type(self.node).__name__
+    def weight(self) -> float:
+        """The product of its scalars."""
+        return abs(math.prod(self.scalars))
+
+
+def kind(node: Any) -> str:
+    """The operation, such as "Div0". A user's own function may be named like one of torch's, and has no kind."""
+    cls = type(node)
+    own = not getattr(cls, "_forward_cls", torch.Tensor).__module__.startswith("torch")
+    return "" if own or node is None else cls.__name__.replace("Backward", "")
 
 
 def terms(loss: Any) -> list[Term] | None:
     """The addends of a loss, or None where the graph cannot be read."""
     if getattr(loss, "grad_fn", None) is None or _saved_tensors_are_hooked():
         return None
-    found = list(_walk(Term(loss.grad_fn), loss.output_nr, _DEPTH))
-    return None if any(term.kind.startswith("CompiledFunction") for term in found) else found
+    found = list(_walk(Term(loss.grad_fn, averaged=loss.numel() > 1), loss.output_nr, _DEPTH))
+    return None if any(type(term.node).__name__.startswith("CompiledFunction") for term in found) else found
 
 
 def _saved_tensors_are_hooked() -> bool:
@@ -50,59 +59,68 @@ def _saved_tensors_are_hooked() -> bool:
         return True
 
 
-def _walk(term: Term, output: int, depth: int) -> Iterator[Term]:
-    node, kind = term.node, term.kind
-    inputs = [edge for edge in node.next_functions if edge[0] is not None]
-    if kind == "_DDPSinkBackward":
-        inputs = list(node.next_functions[output : output + 1])
-    elif kind.startswith(("MulBackward", "DivBackward")) and len(inputs) == 1:
-        first = node.next_functions[0][0] is not None
-        scalar = _saved(node, "other" if first else "self") if first or kind.startswith("Mul") else None
-        if scalar is None or (isinstance(scalar, torch.Tensor) and scalar.numel() != 1):
-            inputs = []
-        elif kind.startswith("Mul"):
-            term = Term(node, (*term.factors, scalar), term.divisors)
-        else:
-            term = Term(node, term.factors, (*term.divisors, scalar))
-    elif not kind.startswith(("AddBackward", "SubBackward", *_PASSING)):
-        inputs = []
-    if not inputs or depth == 0 or inputs[0][0] is None:
-        yield term
-        return
-    for source, number in inputs:
-        yield from _walk(Term(source, term.factors, term.divisors), number, depth - 1)
-
-
-def _saved(node: Any, name: str) -> Any:
+def saved(node: Any, name: str) -> Any:
+    """What the node keeps for the backward pass, or None."""
     if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
         return None
     try:
         return getattr(node, f"_saved_{name}")
-    except (RuntimeError, AttributeError):  # freed or changed in place; or a custom function that is named like torch's
+    except (RuntimeError, AttributeError):  # it keeps no such thing, or that was freed or changed in place
         return None
 
 
-def on_host(scalar: Any) -> float | None:
-    """The scalar's value, if reading it needs no wait for a device."""
-    if isinstance(scalar, torch.Tensor) and (scalar.device.type != "cpu" or scalar.numel() != 1):
-        return None
-    return float(scalar)
+def _walk(term: Term, output: int, depth: int) -> Iterator[Term]:
+    node, name = term.node, kind(term.node)
+    operation, inputs = name.rstrip("01"), [edge for edge in node.next_functions if edge[0] is not None]
+    if name == "Add0" and [kind(one) for one, _ in inputs] == ["Mul1", "Mul1"]:  # cross_entropy's label smoothing
+        inputs = inputs[0][0].next_functions
+    elif _is_torchs_division(node):
+        yield term._replace(mean=True)
+        return
+    elif operation == "_DDPSink":
+        inputs = list(node.next_functions[output : output + 1])
+    elif operation == "Mean":
+        term = term._replace(averaged=True)
+    elif operation in ("Mul", "Div") and len(inputs) == 1:
+        first = node.next_functions[0][0] is not None
+        other = saved(node, "other" if first else "self") if first or operation == "Mul" else None
+        if other is not None and torch.as_tensor(other).unique().numel() == 1:
+            value = float(torch.as_tensor(other).flatten()[0])
+            scalar = value if operation == "Mul" else 1 / value if value else math.inf
+            per_row = term.averaged and getattr(other, "ndim", 0) > 0  # such as a mask that happens to be all ones
+            term = term if per_row and _reduction(inputs[0][0]) is None else _times(term, scalar, other)
+        elif other is None or not term.averaged:
+            inputs = []
+    elif operation in _JOINING and term.averaged and not hasattr(node, "_saved_index"):
+        term = term._replace(averaged=False, scalars=(*term.scalars, 1 / len(node.next_functions)))
+    elif operation not in _PASSING:
+        inputs = []
+    if inputs and depth and inputs[0][0] is not None:
+        for source, number in inputs:
+            yield from _walk(term._replace(node=source), number, depth - 1)
+    else:
+        reduction = _reduction(node) or (_MEAN if term.averaged and name and depth else None)
+        yield term._replace(mean=reduction == _MEAN, sum=reduction == _SUM)
 
 
-def is_sum(found: list[Term]) -> bool:
-    """Whether the loss is a sum over its batch, so that a window's loss is not a mean of its micro-batches'."""
-    return any(
-        not term.divisors and (term.kind == "SumBackward0" or getattr(term.node, "_saved_reduction", None) == _SUM)
-        for term in found[:1]
-    )
+def _reduction(node: Any) -> int | None:
+    return _SUM if kind(node) == "Sum0" else (kind(node) and saved(node, "reduction")) or None
 
 
-def mean_cross_entropy(found: list[Term]) -> tuple[Any, int] | None:
-    """The target and the ignored index of the loss's one mean cross-entropy, if it has one without class weights."""
-    nodes = [term.node for term in found if term.kind.startswith("NllLoss")]
-    if len(nodes) != 1 or nodes[0]._saved_reduction != _MEAN or (target := _saved(nodes[0], "target")) is None:
-        return None
-    # Some releases of torch give the index back as an unsigned 64-bit number.
-    return (
-        (target, (nodes[0]._saved_ignore_index + 2**63) % 2**64 - 2**63) if _saved(nodes[0], "weight") is None else None
-    )
+def _times(term: Term, scalar: float, given: Any) -> Term:
+    """Torch keeps a number of Python's as a tensor of 64 bits on the host."""
+    wide = not isinstance(given, torch.Tensor) or (given.element_size() == 8 and given.is_cpu and given.ndim == 0)
+    return term._replace(scalars=(*term.scalars, scalar), written=term.written and wide)
+
+
+def _is_torchs_division(node: Any) -> bool:
+    """Two of torch's means are a sum over the batch size: cross_entropy with probabilities, and kl_div's batchmean."""
+    below = node.next_functions[0][0] if kind(node) in ("Div0", "Div1") else None
+    if kind(node) == "Div1":  # only torch's own code makes this kind
+        return kind(below) == "Neg0" and kind(below.next_functions[0][0]) == "Sum0"  # type: ignore[union-attr]
+    if below is None or kind(below) != "Sum0" or node.next_functions[1][0] is not None:
+        return False
+    outer = below.next_functions[0][0]
+    is_kl = {kind(outer), *(kind(one) for one, _ in outer.next_functions)} >= {"Sub0", "Mul0"}
+    divisor = saved(node, "other")
+    return is_kl and divisor is not None and [float(divisor)] == list(below._saved_self_sym_sizes[:1])

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from compatfix.core import declarations
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import functions, models
+from compatfix.runtime import code, functions, models
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module, Trainer
 
 _FLAG = "model_accepts_loss_kwargs"
 _REASSIGNED = "_compatfix_loss_kwargs_declared"
-_HOOKING = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "compatfix")
+_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "compatfix")
 _IGNORES_FLAG = Span("4.46.0", "4.48.1")  # these releases do not divide for it
 
 
@@ -25,7 +25,6 @@ class Known(NamedTuple):
     classes: tuple[str, ...]
     divides_by_count: bool = False  # otherwise it returns a plain mean
     shifts: bool | None = None
-    smooths_to_mean: bool = False  # with label smoothing it returns a plain mean, times Trainer's factor for the ranks
 
 
 _KNOWN = (
@@ -33,9 +32,6 @@ _KNOWN = (
     Known("trl", Span(fixed="0.20.0"), ("ORPOTrainer",)),
     Known("trl", Span(fixed="1.5.0"), ("DPOTrainer", "RewardTrainer")),
     Known("trl", Span("1.15.0"), ("SFTTrainer",), divides_by_count=True, shifts=True),
-    Known(
-        "swift", Span("4.6.0", "4.7.0"), ("Seq2SeqTrainer",), divides_by_count=True, shifts=True, smooths_to_mean=True
-    ),
     Known(
         "sentence_transformers",
         Span("3.0.0", "7.0.0"),
@@ -54,6 +50,8 @@ class Owners:
         self.library_model = all(map(models.computes_upstreams_loss, (model, *self.scoring)))
         self.compute_loss = trainer.compute_loss
         self.overridden = not functions.is_upstream(trainer.compute_loss)
+        self.own_step = not functions.is_upstream(trainer.training_step)
+        self.only_moves_inputs = functions.is_upstream(trainer._prepare_inputs)
         self.hooked = not all(map(_is_a_librarys_hook, model._forward_hooks.values()))
         self.users_code = self.overridden or self.hooked or not self.library_model
         self.known = _known(trainer.compute_loss)
@@ -83,13 +81,25 @@ class Owners:
         """The functions of the user's own that may compute the model's loss."""
         module = self.model._modules.get("loss_function")
         assigned = (vars(self.model).get("_loss_function"), getattr(type(self.model), "loss_function", None))
-        code = (self.model.forward, module.forward if module is not None else None, *assigned)
-        return [one for one in code if callable(one) and not functions.is_upstream(one)]
+        found = (self.model.forward, module.forward if module is not None else None, *assigned)
+        return [one for one in found if callable(one) and not functions.is_upstream(one)]
+
+
+def own_methods(instance: object, name: str | None = None) -> list[Any]:
+    """The methods, or those of one name, that an object has from classes other than a library's."""
+    members = (pair for parent in type(instance).__mro__ for pair in vars(parent).items() if name in (None, pair[0]))
+    methods = (one.fget if isinstance(one, property) else one for _, one in members)
+    return [one for one in methods if functions.innermost(one) and not functions.is_upstream(one, _LIBRARIES)]
+
+
+def runs_own_backward(trainer: Trainer) -> bool:
+    """Whether a `training_step` of the user's own calls `backward`."""
+    return any("backward" in code.words(one) for one in own_methods(trainer, "training_step"))
 
 
 def _is_a_librarys_hook(hook: Callable[..., Any]) -> bool:
     function = functions.innermost(hook)
-    return function is not None and functions.package_of(function) in _HOOKING
+    return function is not None and functions.package_of(function) in _LIBRARIES
 
 
 def _opted_out(trainer: Trainer, model: Module) -> bool:

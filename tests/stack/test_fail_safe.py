@@ -20,11 +20,11 @@ pytestmark = pytest.mark.on(transformers=("4.38.0",))
 ROWS = data.tokens(16, ragged=True)
 PLACES = [
     "scaling.scaler:Owners",
-    "scaling.engines:of",
+    "runs.engines:of",
     "scaling.deciding:decide",
     "scaling.library_loss:read",
     "scaling.quirks:Quirks.scales",
-    "scaling.observer:Observer.sighting_of",
+    "scaling.observer:find",
 ]
 
 

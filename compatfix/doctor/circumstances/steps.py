@@ -22,6 +22,7 @@ from compatfix.doctor.circumstances.answers import (
     uses,
 )
 from compatfix.doctor.runs import scale
+from compatfix.doctor.runs.history import number
 from compatfix.doctor.runs.releases import COUNTED
 from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings, table
@@ -38,6 +39,14 @@ def _cut_short(run: Run, version: str) -> Answer:
         return False
     # From 4.47 it also depends on the number of rows, which is not saved.
     return uneven(run, version) if Span(fixed="4.47.0").covers(version) else at_most(uneven(run, version))
+
+
+def _ended_short(run: Run, version: str) -> Answer:
+    planned, asked = number(run.option("max_steps")), number(run.option("num_train_epochs"))
+    if planned is None or asked is None or run.history.epoch is None:
+        return None
+    ended = run.history.step == run.history.state.get("max_steps")
+    return planned <= 0 and (run.history.epoch < 0.99 * asked if ended else at_most(uneven(run, version)))
 
 
 def _misscaled(run: Run, version: str) -> Answer:
@@ -105,6 +114,8 @@ CIRCUMSTANCES = {
     "equal-weights": _C("micro-batches hold different numbers of labels", weighs_batches_alike, DATA),
     "miscounted": _C("the first label of a row is not masked", _miscounted, DATA),
     "window-cut-short": _C("an epoch ends within an accumulation window", _cut_short, DATA),
+    "ended-short": _C("num_train_epochs sets the length, and an epoch ends within a window", _ended_short, DATA),
+    "epoch-stopped": _C("a callback stops an epoch inside a window", lambda *both: at_most(several_epochs(*both))),
     "router-loss": _C("output_router_logits is on", lambda run, _: in_config(run, "output_router_logits")),
     "label-smoothing": _C("label_smoothing_factor is above 0", uses("label_smoothing_factor")),
     "assigned-loss": _C("a module is assigned to model.loss_function"),

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import NamedTuple
 
 from compatfix.core.versions import Span
 from compatfix.doctor.runs import releases
 from compatfix.doctor.runs.releases import COUNTED, MEAN, MEAN_WITH_KWARGS
 from compatfix.doctor.runs.run import Run
-from compatfix.scaling.quirks import _CHANGES, Quirks
+from compatfix.scaling import quirks
 
 _ACCELERATE_DIVIDES = (Span(fixed="4.46.2"), Span("5.2.0", "5.5.4"))
 _SMOOTHER_COUNTS = Span("5.15.0")
@@ -20,15 +19,6 @@ class Factors(NamedTuple):
 
     gradient: float = 1
     logged: float = 1
-
-
-@cache
-def _quirks(version: str) -> Quirks:
-    quirks = Quirks()
-    for since, changes in _CHANGES.items():
-        if Span(since).covers(version):
-            quirks = quirks._replace(**changes)  # type: ignore[arg-type]
-    return quirks
 
 
 def losses(run: Run, version: str) -> frozenset[str]:
@@ -53,17 +43,12 @@ def possible(run: Run, version: str) -> set[Factors] | None:
 
 
 def _factors(run: Run, version: str, kind: str, steps: int) -> Factors:
-    quirks, accepts = _quirks(version), kind != MEAN
-    facts = accepts, accepts or not quirks.counts_only_for_model, False  # no compute_loss_func
-    gradient = logged = 1.0
-    if quirks.undoes_accelerate:
-        gradient *= steps
-    elif quirks.takes_as_mean(*facts):
-        gradient, logged = 1 / steps if quirks.divides_gradient else 1, 1 / steps
+    release, accepts = quirks.of(version), kind != MEAN
+    counted, averages = accepts or not release.counts_only_for_model, bool(run.uses("average_tokens_across_devices"))
+    setting = quirks.Setting(steps, steps, accepts, counted, averages=averages, processes=run.ranks or 1, gpus=run.gpus)
+    gradient, logged = release.scales(setting)
     if any(span.covers(version) for span in _ACCELERATE_DIVIDES):
         gradient /= steps
-    means = 1  # how many of them add up to a step's loss
-    if kind != COUNTED or quirks.drops_count:
-        replicas = run.gpus if quirks.multiplies_by_gpus and run.gpus > 1 else run.ranks or 1
-        means = steps * (replicas if run.uses("average_tokens_across_devices") and quirks.multiplies(*facts) else 1)
+    # How many of them add up to a step's loss.
+    means = steps * release.multiplier(setting) if kind != COUNTED or release.drops_count else 1
     return Factors(float(f"{gradient * means:.9g}"), float(f"{logged * means:.9g}"))

@@ -50,7 +50,8 @@ def _load_from_json(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         return state
     # Windows either span epochs or end with them. The recorded epoch says which, and that the data is the same.
     epochs, windows = divmod(state.global_step, length // steps + 1)
-    for seen in (state.global_step * steps, epochs * length + windows * steps):
+    finished = [round(state.epoch) * length] * (state.global_step == state.max_steps)  # perhaps on a short window
+    for seen in (state.global_step * steps, epochs * length + windows * steps, *finished):
         if abs(seen - state.epoch * length) < 1e-3:
             state.global_step = _Step(state.global_step)
             state.global_step.epochs, state.global_step.batches = divmod(seen, length)

@@ -20,9 +20,8 @@ from compatfix.scaling import ACCUMULATION, COUNT, SCALER
 
 def _as_a_mean(trainer: Any) -> AbstractContextManager[Any] | None:
     training = runs.kept_for(trainer, SCALER)
-    if training is not None and ACCUMULATION in training.setting.parts:
-        if deciding := getattr(training, "deciding", None):
-            deciding.old_signature = True
+    if training is not None and ACCUMULATION in training.parts:
+        training.old_signature = True
     elif trainer.model.training and trainer.args.gradient_accumulation_steps > 1:
         return None  # nothing would divide the mean: better the crash than a silently wrong scale
     return nullcontext()

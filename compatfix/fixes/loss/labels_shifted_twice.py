@@ -7,7 +7,7 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import functions
+from compatfix.runtime import functions, source
 from compatfix.runtime.patching import Patcher
 
 MODELS = {
@@ -25,7 +25,7 @@ MODELS = {
 @functions.compile_time
 def _is_aligned(model_class: type) -> bool:
     """Whether the `forward` that calls this class's loss is one in the table; a subclass's own is not."""
-    forward = functions.innermost(functions.loss_forward(model_class))
+    forward = functions.innermost(source.loss_forward(model_class))
     if forward is None or functions.package_of(forward) != "transformers":
         return False
     span = MODELS.get(forward.__qualname__.partition(".")[0])

@@ -17,6 +17,7 @@ from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
+from compatfix.runtime.source import loss_calls, loss_forward
 
 _FITS, _MISFITS = "*", "!"
 
@@ -38,7 +39,7 @@ def _fit(model_class: type, module_class: type) -> str:
 def _keywords(model_class: type, module_class: Any) -> str:
     signature = functions.signature(module_class.forward)
     passes_extras = False
-    for call in functions.loss_calls(functions.loss_forward(model_class)):
+    for call in loss_calls(loss_forward(model_class)):
         passes_extras |= any(keyword.arg is None for keyword in call.keywords)
         try:
             signature.bind(None, *call.args, **{keyword.arg: None for keyword in call.keywords if keyword.arg})

@@ -1,24 +1,74 @@
-"""Turns the run's record on."""
+"""Has Trainer leave the run's record in each checkpoint, and beside each model that it saves."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
 from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook, source
 from compatfix.core.versions import Span
 from compatfix.record import RECORD, writing
+from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import process
+
+_histories: WeakKeyDictionary[Trainer, writing.History] = WeakKeyDictionary()
 
 
 def _start(run: runs.Run) -> None:
-    if not process.on_trial:
-        writing.start(run)
+    trainer, loop = run.trainer, TrainerLoop(run.trainer)
+    if process.facts.trial or not writing.is_wanted():
+        return
+    before = _histories.get(trainer)
+    if run.resumed_from:
+        earlier = writing.parts_in(Path(run.resumed_from))
+    else:  # a second train() goes on from the first one's weights, unless the model is made anew
+        earlier = before.record(loop)["parts"] if before and not trainer.model_init else []
+        if earlier and earlier[-1]["first_step"] == earlier[-1]["last_step"] == 0:
+            earlier.pop()  # it took no step, as when auto_find_batch_size tries again
+    history = _histories[trainer] = writing.History(earlier, process.facts, bool(run.resumed_from))
+
+    def on_train_begin(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        history.first_step = loop.step
+        return stock(*args, **kwargs)
+
+    def on_save(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # For a save_model of the user's own, and before other callbacks upload the checkpoint.
+        if (checkpoint := Path(trainer.args.output_dir, f"checkpoint-{loop.step}")).is_dir():
+            writing.write(loop, history, checkpoint)
+        return stock(*args, **kwargs)
+
+    for event in (on_train_begin, on_save):
+        run.intercept(trainer.callback_handler, event.__name__, event)
+
+
+def _save_model(
+    stock: Callable[..., Any], trainer: Trainer, /, output_dir: str | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """The record comes first if the folder may be pushed to the Hub.
+
+    Otherwise it comes last, and only into a folder: a `_save` of the user's own may make that itself, or write a file.
+    """
+    folder, history = output_dir or trainer.args.output_dir, _histories.get(trainer)
+    wanted, first = writing.is_wanted() and folder, trainer.args.push_to_hub
+    with process.within(history.facts) if history else nullcontext():  # what a fix does in saving is part of the run
+        if wanted and first:
+            writing.write(TrainerLoop(trainer), history, Path(folder))
+        result = stock(trainer, output_dir, *args, **kwargs)
+        if wanted and not first and os.path.isdir(folder):
+            writing.write(TrainerLoop(trainer), history, Path(folder))
+    return result
 
 
 def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
-    patcher.wrap(trainer_module.Trainer, "save_model", writing.saving, takes=("output_dir",))
+    patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
 
 
 FIX = Fix(
@@ -26,7 +76,7 @@ FIX = Fix(
     severity="waste",
     summary="What Trainer saves does not say which faults were mended in the run.",
     symptom="Later, nobody can tell whether a checkpoint was hurt.",
-    remedy="compatfix.json is written to each checkpoint and the output folder. COMPATFIX_RECORD=0 turns it off.",
+    remedy="compatfix.json is written to each checkpoint and saved model. COMPATFIX_RECORD=0 turns it off.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],

@@ -7,8 +7,10 @@ MODULES = (
     "lomo_search",
     "rounded_token_count",
     "shifted_token_count",
-    "accumulation_window",
     "gradient_accumulation",
+    "accumulation_window",
+    "cut_window",
+    "rounded_steps",
     "router_loss_weight",
     "optimizer_train_mode",
 )

@@ -15,9 +15,12 @@ from typing import Any
 from compatfix import runs
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span, loaded_in
+from compatfix.fixes.steps import cut_window
+from compatfix.runs import engines
 from compatfix.runtime import messages
 from compatfix.runtime.protocols import Trainer
-from compatfix.scaling import WINDOW
+
+WINDOW = "accumulation-window"
 
 
 class _Window(list):  # type: ignore[type-arg]
@@ -76,8 +79,6 @@ def _draw(
 
 
 def _start(run: runs.Run) -> None:
-    from compatfix.runs import engines
-
     if engine := engines.for_fixes(run.trainer, run.fix_ids):
         engine.start(run)
         early, counts_on = (loaded_in("transformers", Span(fixed=one)) for one in ("4.52.0", "4.47.0"))
@@ -90,11 +91,11 @@ FIX = Fix(
     summary="A short last accumulation window is dropped, or runs on into the next epoch's first step.",
     symptom="When the accumulation steps do not divide an epoch, 4.46-4.51 draw batches and never train on them. "
     "Up to 5.27.0, a stream that ends in the middle of a window makes the next step hold too many batches.",
-    remedy="Trainer steps at the end of every window, short or not. The planned number of steps and the "
-    "learning-rate schedule stay as they are.",
+    remedy="Trainer steps at the end of every window, short or not.",
     upstream=issue(37777),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
     bites_if=[["accumulation", "window-cut-short"]],
-    hooks=runs.subscribe(WINDOW, _start),
+    hooks=(*runs.subscribe(WINDOW, _start), *cut_window.HOOKS),
+    requires=("rounded-steps",),
     changes_numbers=True,
 )

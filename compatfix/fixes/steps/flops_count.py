@@ -15,7 +15,7 @@ from typing import Any
 from compatfix import runs
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages, models
+from compatfix.runtime import models
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
 
@@ -52,7 +52,6 @@ def _num_parameters(stock: Callable[..., int], model: Module, /, *args: Any, **k
         return stock(model, *args, **kwargs)
     if not kept or not kept["tree"].is_unchanged():
         kept.update(number=stock(model, **kwargs), tree=_Tree(model))
-        messages.acted(_ID)
     return kept["number"]  # type: ignore[no-any-return]
 
 

@@ -14,12 +14,13 @@ FIX = Fix(
     symptom="Loss and gradient norm are multiplied by the accumulation steps (4.46.0-4.48.0, and classifiers, "
     "masked and seq2seq models from 5.0; by the ranks as well), or the gradient is divided by them twice "
     "(5.2.0-5.5.3). In every release, some models weigh micro-batches equally however many targets each holds.",
-    remedy="Each micro-batch adds its share of the window's mean. A loss whose scaling cannot be told is left as "
-    "released, with a warning; trainer.loss_is_scaled_for_ga settles it.",
+    remedy="Each micro-batch adds its share of the window's mean. A loss of your own that is plainly a mean "
+    "is divided by the steps. One whose scaling cannot be told is left as released, with a warning; "
+    "trainer.loss_is_scaled_for_ga settles it.",
     upstream=issue(37766),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["misscaled"], ["accumulation", "equal-weights"]],
     hooks=scaling.HOOKS,
-    requires=(scaling.WINDOW,),
+    requires=("accumulation-window",),
     changes_numbers=True,
 )

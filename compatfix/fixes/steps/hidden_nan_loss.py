@@ -31,8 +31,8 @@ def _start(run: runs.Run) -> None:
     losses: list[Tensor] = []
 
     def total() -> Tensor:
-        here = [one.sum() if one.ndim else one for one in losses if one.device == device]
-        losses[:] = [torch.stack(here or [torch.zeros((), device=device)]).sum(dtype=torch.float32)]
+        here = [(one.sum() if one.ndim else one).to(device) for one in losses]
+        losses[:] = [torch.stack(here).sum(dtype=torch.float32)]
         return losses[0]
 
     def training_step(stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -45,7 +45,6 @@ def _start(run: runs.Run) -> None:
 
     def look() -> None:
         if losses and not math.isfinite(total().tolist()):
-            messages.acted(_ID)
             messages.alarm(
                 "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows "
                 "the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",

@@ -62,7 +62,7 @@ def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
 
     def train(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
         to_training = not kwargs and (not args or (len(args) == 1 and args[0] is True))
-        if to_training and not is_compiling() and process.runs and untouched:
+        if to_training and not is_compiling() and process.running and untouched:
             classes = _classes_in_training_mode(model)
             if classes and only_set_flags(classes):
                 return model

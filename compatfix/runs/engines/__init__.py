@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from compatfix import runs
 from compatfix.runs.engines.base import Ddp, Engine, Fsdp
-from compatfix.runs.engines.data_parallel import DataParallel
+from compatfix.runs.engines.data_parallel import SeveralGpus
 from compatfix.runs.engines.deepspeed import DeepSpeed
 from compatfix.runs.engines.tensor_parallel import TensorParallel, tensor_ranks
-from compatfix.runtime.protocols import Trainer
+from compatfix.runtime.protocols import Module, Trainer
 
 __all__ = ["Engine", "for_fixes", "of", "unknown"]
 
@@ -37,8 +37,8 @@ def unknown(trainer: Trainer) -> str | None:
     return None
 
 
-def of(trainer: Trainer) -> Engine | None:
-    """The adapter for the trainer's engine, if there is one."""
+def of(trainer: Trainer, model: Module | None = None) -> Engine | None:
+    """The adapter for the trainer's engine, if there is one. `model` is the one that an evaluation has wrapped."""
     if unknown(trainer):
         return None
     if DeepSpeed.runs(trainer):
@@ -48,13 +48,13 @@ def of(trainer: Trainer) -> Engine | None:
     if trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False):
         return Fsdp(trainer)
     if trainer.args.n_gpu > 1:
-        return DataParallel(trainer)
+        return SeveralGpus(trainer, model)
     return Ddp(trainer) if trainer.accelerator.num_processes > 1 else Engine(trainer)
 
 
-def for_fixes(trainer: Trainer, fix_ids: Iterable[str]) -> Engine | None:
+def for_fixes(trainer: Trainer, fix_ids: Iterable[str], model: Module | None = None) -> Engine | None:
     """The same; where there is none, these fixes stand aside and say so."""
-    engine = of(trainer)
+    engine = of(trainer, model)
     if engine is None:
         reason = f"this run uses {unknown(trainer)}"
         message = f"{reason}, so the fixes to token counts and accumulation stand aside; Trainer acts as released."

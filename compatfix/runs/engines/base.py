@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from compatfix.runs import Run
+from compatfix.runs.batches import on_device_of
 from compatfix.runtime.protocols import Tensor, Trainer
 
 
@@ -27,6 +28,10 @@ class Engine:
         """What `accelerator.backward(loss, **options)` divides by. It is 1 in most releases from 4.46.2."""
         return self.trainer.accelerator.gradient_accumulation_steps
 
+    def released_divisor(self) -> int:
+        """The same for the options that the release's own step gives."""
+        return self.divisor({})
+
     def for_backward(self, loss: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         """What to give `accelerator.backward`, for the gradient of a loss that is scaled already."""
         divisor = self.trainer.accelerator.gradient_accumulation_steps
@@ -35,6 +40,15 @@ class Engine:
     def count_for_model(self, count: Tensor) -> Tensor:
         """The window's count in the form that reaches every replica."""
         return count
+
+    def has_gradient(self) -> bool:
+        """Whether a backward pass has left one since the last step, as far as that can be seen."""
+        return self.whole_tensors and any(one.is_sparse or one.any() for one in self.gradients())
+
+    def rescale(self, factor: Any) -> None:
+        """Multiply the gradient so far."""
+        for gradient in self.gradients():
+            gradient.mul_(on_device_of(gradient, factor))
 
     def gradients(self) -> list[Tensor]:
         """What has been accumulated so far."""

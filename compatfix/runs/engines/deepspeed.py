@@ -61,6 +61,10 @@ class DeepSpeed(Engine):
         divides = options.get("scale_wrt_gas", True) if forced is None else forced
         return engine.gradient_accumulation_steps() if divides else 1
 
+    def released_divisor(self) -> int:
+        """The same for the options that the release's own step gives."""
+        return self.divisor({"scale_wrt_gas": loaded_in("transformers", Span(fixed="4.49.0"))})
+
     def for_backward(self, loss: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         """Some versions divide at the model's outputs, which would miss a part of the loss that is taken earlier.
 

@@ -49,6 +49,29 @@ def test_data_parallel(case):
     assert "DataParallel" in compatfix.status().plan
 
 
+@pytest.mark.on(transformers=("4.46.2",))
+@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize("loss", ["smoothed", "a function", "of an 8-bit model", "of an 8-bit classifier"])
+def test_several_gpus_with_a_loss_that_is_not_made_by_each(loss, averaged):
+    def function(outputs, labels, num_items_in_batch):
+        logits = outputs["logits"][:, :-1].flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+    def forward(wrapper, input_ids, **rest):
+        return {"logits": torch.cat([wrapper.module(part).logits for part in input_ids.chunk(2)])}
+
+    compatfix.apply(strict=True)
+    make, rows, objective = CASES["classifier" if "classifier" in loss else "llama"]
+    rows = data.tokens(24, ragged=True, prompt=1) if loss == "a function" else rows
+    torch.nn.DataParallel.forward, smoothing, model = forward, 0.2 * (loss == "smoothed"), make()
+    arguments = replay.sgd(label_smoothing_factor=smoothing, **averaging(averaged))
+    arguments._n_gpu, model.is_loaded_in_8bit = 2, "8-bit" in loss
+    trainer = replay.train(model, arguments, rows, **({"compute_loss_func": function} if loss == "a function" else {}))
+    objective = partial(objective, label_smoothing=smoothing)
+    assert replay.largest_error(trainer, model.parameters(), make(), rows, objective) < 1e-3
+    assert ("DataParallel" in compatfix.status().plan) != model.is_loaded_in_8bit
+
+
 def test_data_parallel_is_wrong_without_the_fixes():
     assert error_under_data_parallel("masked") > 0.01
 

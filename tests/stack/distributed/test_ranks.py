@@ -88,6 +88,23 @@ def test_a_routers_loss_in_training_and_evaluation():
     assert ranks.on_two_ranks(run) == (None, pytest.approx(1, rel=1e-4))
 
 
+@pytest.mark.on(transformers=("5.19.0",))
+def test_the_factor_that_is_said_leaves_out_a_rank_without_labels(said):
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *args):
+            return range(16)
+
+    def run():
+        rows = [data.tokens(16, prompt=data.WIDTH * (number // 2 % 2))[number] for number in range(16)]
+        options = {"gradient_accumulation_steps": 4, "max_steps": 1, **averaging(True)}
+        return training.record(CASES["masked"][0](), rows, InOrder, **options)[0].gradient.norm().item(), said("×")
+
+    stock, _ = ranks.on_two_ranks(run)
+    compatfix.apply()
+    norm, (message,) = ranks.on_two_ranks(run)
+    assert stock / norm == pytest.approx(4, rel=1e-4) and "gradient was 4× too large" in message
+
+
 def test_no_collective_is_added_to_a_steady_step_without_averaging():
     def collectives_in(steps):
         options = {"gradient_accumulation_steps": 2, "max_steps": steps, **averaging(False)}

@@ -10,7 +10,7 @@ import transformers
 
 import compatfix
 from compatfix.probes.kit import data, models, training
-from compatfix.probes.kit.training import same_position
+from compatfix.probes.kit.training import next_token, same_position
 
 from ..steps.test_ownership import mean, uncounted
 
@@ -56,13 +56,31 @@ def test_a_classifiers_factor_is_named_with_the_line_that_mends_it():
 
 
 @pytest.mark.on(transformers=("4.46.0",))
-def test_the_advice_settles_a_plain_mean():
+def test_the_advice_settles_a_mean_that_is_taken_by_hand():
     compatfix.apply()
-    trainer = trainer_for(models.llama(), data.tokens(8), uncounted(mean))
+    by_hand = uncounted(
+        lambda _, model, inputs, count: next_token(model, inputs, reduction="sum") / inputs["labels"].numel()
+    )
+    trainer = trainer_for(models.llama(), data.tokens(8), by_hand)
+    trainer.train()
     verdict = compatfix.check(trainer)
     assert (verdict.outcome, verdict.loss_factor) == ("off by a factor", pytest.approx(4, rel=1e-3))
+    assert verdict.unmended[0] == "gradient-accumulation"
     exec(verdict.advice.partition("with: ")[2])
-    assert compatfix.check(trainer).ok
+    verdict = compatfix.check(trainer)
+    assert verdict.ok and not verdict.unmended
+
+
+def test_it_answers_when_the_loss_scaler_skips_the_first_steps():
+    class Overflows(transformers.Trainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-40)
+
+    compatfix.apply()
+    model = models.llama()
+    model.lm_head.register_forward_hook(lambda module, inputs, output: output * 1000)
+    assert compatfix.check(trainer_for(model, data.tokens(8), Overflows)).ok
 
 
 def test_a_mean_of_means_is_off_in_direction_until_its_shift_is_declared():
@@ -81,13 +99,14 @@ def class_weighted(self, model, inputs, count):
 
 @newest
 def test_what_the_advice_mends_is_told_apart_from_what_is_inherent():
-    compatfix.apply()
     trainer = trainer_for(models.llama("ForSequenceClassification"), data.classes(8), uncounted(class_weighted))
     first = compatfix.check(trainer)
     assert (first.outcome, first.scale_factor) == ("off by a factor", pytest.approx(4, rel=1e-3))
     assert abs(first.remaining_factor - 1) > 0.01 and "inherent" in first.detail
     exec(first.advice.partition("with: ")[2])
     second = compatfix.check(trainer)
+    trainer.loss_is_scaled_for_ga = None
+    assert compatfix.check(trainer).outcome == second.outcome  # it is taken for a mean without the declaration too
     assert second.ok and "inherent" in second.outcome
     assert (second.scale_factor, second.gradient_factor) == pytest.approx((1, first.remaining_factor), rel=1e-3)
 

@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,9 @@ def record_in(folder):
 def test_it_is_beside_all_that_is_saved_and_names_nothing_private(tmp_path):
     compatfix.apply(strict=True)
     run(tmp_path, hub_token="hf_secret", run_name="private-name").save_model(str(tmp_path / "final"))
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-4", "final"]
     assert not list(tmp_path.rglob(".compatfix*"))
-    for folder, step in ((".", 4), ("checkpoint-2", 2), ("checkpoint-4", 4), ("final", 4)):
+    for folder, step in (("checkpoint-2", 2), ("checkpoint-4", 4), ("final", 4)):
         record = record_in(tmp_path / folder)
         assert (record["schema"], record["compatfix"], record["warnings"]) == (1, compatfix.__version__, [])
         assert record["packages"]["transformers"] == transformers.__version__
@@ -67,7 +69,7 @@ def test_an_earlier_part_without_a_readable_record_is_marked_unknown(earlier, tm
         (tmp_path / "checkpoint-2" / "compatfix.json").write_text(earlier)
     compatfix.apply()
     run(tmp_path, "checkpoint-2")
-    assert [part["compatfix"] for part in reading.read(tmp_path / "compatfix.json")["parts"]] == [
+    assert [part["compatfix"] for part in reading.read(tmp_path / "checkpoint-4" / "compatfix.json")["parts"]] == [
         None,
         compatfix.__version__,
     ]
@@ -99,7 +101,39 @@ def test_an_attempt_that_took_no_step_is_no_part(tmp_path):
     model.lm_head.register_forward_pre_hook(too_large)
     compatfix.apply(strict=True)
     run(tmp_path, model=model, per_device_train_batch_size=4, auto_find_batch_size=True, max_steps=2)
-    assert [part["last_step"] for part in record_in(tmp_path)["parts"]] == [2]
+    assert [part["last_step"] for part in record_in(tmp_path / "checkpoint-2")["parts"]] == [2]
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_run_inside_another_keeps_its_own_facts(in_a_thread, tmp_path, said):
+    def inner():
+        run(tmp_path / "inner", model=models.llama().bfloat16(), learning_rate=1e-6, gradient_accumulation_steps=1)
+
+    class Nests(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 1:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(inner).result() if in_a_thread else inner()
+
+    compatfix.apply(strict=True)
+    run(tmp_path / "outer", parts={"callbacks": [Nests()]})
+    outer, nested = (record_in(tmp_path / name / "checkpoint-4")["parts"][0] for name in ("outer", "inner"))
+    assert (outer["warnings"], outer["loss"]["over"]) == ([], "labels") and "Bert" in compatfix.status().plan
+    assert "not change" in nested["warnings"][0] and "gradient-accumulation" not in nested["mended"]
+
+
+@pytest.mark.on(transformers=("5.19.0",))
+def test_a_fix_is_named_only_if_it_changed_a_number(tmp_path):
+    def mended(rows):
+        saving = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 2, "max_steps": 2}
+        model, cls = models.bert("ForMaskedLM"), type("InOrder", (transformers.Trainer,), {})
+        model.accepts_loss_kwargs, cls._get_train_sampler = False, lambda *args: range(8)
+        training.trainer_for(model, rows, cls, gradient_accumulation_steps=2, **saving).train()
+        return record_in(tmp_path / "checkpoint-2")["mended"]
+
+    compatfix.apply(strict=True)
+    assert mended(data.tokens(8)) == []
+    assert mended(data.tokens(4) + data.tokens(4, ragged=True)) == ["gradient-accumulation"]  # in the second step
 
 
 def test_the_variable_turns_it_off(tmp_path):

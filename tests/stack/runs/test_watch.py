@@ -81,6 +81,13 @@ def test_a_broken_invariant_gets_one_warning(case, said):
     assert all(word in warning for word in words) and len(said(warning)) == 1
 
 
+def test_a_second_run_is_warned_too(said):
+    compatfix.apply()
+    cut_after_the_body()
+    cut_after_the_body()
+    assert len(said("no gradient")) == 2
+
+
 def test_it_is_excluded_by_its_id():
     compatfix.apply(exclude=["watch"])
     cut_after_the_body()
@@ -96,21 +103,6 @@ def test_ranks_that_drift_apart(past_the_wrapper):
     compatfix.apply(strict=True)
     warnings = ranks.on_two_ranks(lambda: run(cls=Calls) and compatfix.status().warnings)
     assert ["differ between ranks" in one for one in warnings] == [True] * past_the_wrapper
-
-
-@pytest.mark.on(transformers=("4.51.0",))
-def test_a_parameter_that_loading_leaves_uninitialised_is_named_or_has_its_value(tmp_path):
-    class Gated(transformers.LlamaForCausalLM):
-        def __init__(self, config):
-            super().__init__(config)
-            self.gate = torch.nn.Parameter(torch.full((64,), 0.25))
-
-    models.llama().save_pretrained(tmp_path)
-    compatfix.apply(strict=True)
-    transformers.LlamaForSequenceClassification.from_pretrained(tmp_path)
-    assert compatfix.status().warnings == ()
-    has_its_value = bool((Gated.from_pretrained(tmp_path).gate == 0.25).all())
-    assert ["gate" in one for one in compatfix.status().warnings] == [True] * (not has_its_value)
 
 
 def frozen_body():
@@ -190,9 +182,30 @@ def skipped_first_steps():
     assert 2.0**55 < scale < 2.0**127  # some steps were skipped, and some taken
 
 
+def skipped_by_a_fused_optimizer():
+    """The overflow is in one value that the watch does not sample, and accelerate does not see the skip."""
+
+    class Scaled(transformers.Trainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            self.accelerator.scaler = torch.amp.GradScaler("cpu")
+
+    model, overflows = models.llama(), iter([torch.inf] * 4)
+    spike = torch.zeros(model.lm_head.weight.numel()).index_fill(0, torch.tensor(-1 % 768), 1).view(data.WORDS, 16)
+    model.lm_head.weight.register_hook(lambda gradient: gradient.masked_fill(spike > 0, next(overflows, 0.0)))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    trainer = run(model, cls=Scaled, parts={"optimizers": (optimizer, None)}, max_steps=8)
+    assert trainer.accelerator.scaler.get_scale() == 2.0**12
+
+
 HEALTHY = {
     "a warm-up from zero": partial(run, warmup_steps=1000),
     "a rate of zero": partial(run, learning_rate=0.0),
+    "experts that warm up from zero": lambda: [
+        run(models.mixtral(num_local_experts=32, num_experts_per_tok=1), seed=seed, warmup_steps=50)
+        for seed in range(3)
+    ],
+    "a fused optimizer that skips by itself": skipped_by_a_fused_optimizer,
     "unused experts": lambda: run(models.mixtral(num_local_experts=32, num_experts_per_tok=1)),
     "an unused pooler": unused_pooler,
     "a frozen body": frozen_body,

@@ -195,23 +195,6 @@ def test_a_routers_loss_is_averaged_over_the_window():
     assert training.deviation(step, twin, loss) is None
 
 
-def test_the_plan_stays_and_a_short_one_is_warned_of(said):
-    def plan():
-        trainer = training.trainer_for(
-            models.llama(), data.tokens(22), gradient_accumulation_steps=4, num_train_epochs=2
-        )
-        trainer.train()
-        return [
-            entry["learning_rate"] for entry in trainer.state.log_history if "loss" in entry
-        ], trainer.state.max_steps
-
-    rates, steps = plan()
-    compatfix.apply()
-    patched_rates, patched_steps = plan()
-    assert (patched_steps, len(patched_rates), patched_rates[: len(rates)]) == (steps, steps, rates)
-    assert len(said("ends short")) == (steps < 6)
-
-
 def test_a_steady_step_reads_no_more_values_from_the_device_than_stock():
     from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -63,10 +63,9 @@ class Bag(torch.nn.Embedding):
 
 
 AMBIGUOUS = {
-    "a plain mean": (models.llama, uncounted(mean)),
+    "a sum over its size": (models.llama, uncounted(lambda _, *args: next_token(*args[:2], reduction="sum") / 18)),
     "divided by hand": (models.llama, uncounted(lambda *args: mean(*args) / 4)),
     "upstream's, divided in place": (models.llama, uncounted(halved_in_place)),
-    "a forward that ignores the count": (Bag, None),
     "a forward that divides": (partial(Bag, 4), None),
 }
 
@@ -274,7 +273,7 @@ def test_a_model_that_asks_for_the_count_by_name_is_not_taken_for_a_mean():
 
 
 def test_batches_whose_parts_disagree_on_the_rows_weigh_equally():
-    from compatfix.scaling.window import rows_in
+    from compatfix.runs.batches import rows_in
 
     assert rows_in({"nodes": torch.ones(9, 2), "labels": torch.ones(3)}) is None
     assert rows_in({"pixel_values": torch.ones(1, 2), "labels": [torch.ones(5)]}) == 1
@@ -367,8 +366,11 @@ def test_a_summed_ctc_loss_is_not_taken_for_a_mean():
     assert loss() == stock
 
 
-def test_a_hidden_nan_is_warned_of_once_and_a_finite_loss_never(said):
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"])  # a tensor's device is not equal to the second, as on MPS
+def test_a_hidden_nan_is_warned_of_once_and_a_finite_loss_never(device, said):
     compatfix.apply()
+    setup = transformers.TrainingArguments.device.fget
+    transformers.TrainingArguments.device = property(lambda arguments: setup(arguments) and torch.device(device))
     model = models.llama()
     training.record(model, EVEN, max_steps=2)
     assert not said("NaN")

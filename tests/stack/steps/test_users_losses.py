@@ -23,11 +23,24 @@ HAS_COUNT = Span("4.46.0").covers(STACK["transformers"])
 DIVIDES_NOTHING = Span("4.46.0", "4.48.1").covers(STACK["transformers"])
 IN_TRAINER = ["override", "override with **kwargs", "around upstream's"]
 IN_MODEL = ["forward", "forward with **kwargs", "subclass of Llama"]
+BY_HAND = {
+    "a quotient": lambda loss, steps: loss / steps,
+    "a product": lambda loss, steps: (1 / steps) * loss,
+    "in place": lambda loss, steps: loss.clone().div_(steps),
+    "by a tensor": lambda loss, steps: loss / torch.tensor(float(steps)),
+    "by a tensor of one row": lambda loss, steps: (loss * torch.full((1,), 1 / steps)).sum(),
+    "by two roots": lambda loss, steps: loss / steps**0.5 / steps**0.5,
+    "by a multiple": lambda loss, steps: 3 * loss / (3 * steps),
+    "as a mean among zeros": lambda loss, steps: torch.stack([loss, *torch.zeros(steps - 1)]).mean(),
+    "as a difference": lambda loss, steps: loss - loss * (1 - 1 / steps),
+    "in other precision": lambda loss, steps: (loss.double() / steps).float().mean(),
+}
 
 
 class Case(NamedTuple):
     place: str
     reduction: str
+    division: str  # if it is by hand
     extra: float  # the weight of a second term
     masks: bool  # the labels, in place
     branches: bool  # on the data
@@ -43,13 +56,16 @@ class Case(NamedTuple):
         reduction = "sum" if self.reduction in ("sum", "counted") else "mean"
         loss = cross_entropy(scored[0].flatten(0, 1), scored[1].flatten(), reduction=reduction)
         loss = loss + self.extra * logits.square().mean() if self.extra else loss
-        return loss / {"by hand": self.steps, "counted": count or 1}.get(self.reduction, 1)
+        if self.reduction == "by hand":
+            return BY_HAND[self.division](loss, self.steps)
+        return loss / (count or 1) if self.reduction == "counted" else loss
 
 
 cases = st.builds(
     Case,
     place=st.sampled_from(IN_TRAINER + IN_MODEL),
-    reduction=st.sampled_from(["mean", "sum", "by hand", *["counted"] * HAS_COUNT]),
+    reduction=st.sampled_from(["mean", "sum", "by hand", "by hand", *["counted"] * HAS_COUNT]),
+    division=st.sampled_from(list(BY_HAND)),
     extra=st.sampled_from([0, 0.1, 1000]),
     masks=st.booleans(),
     branches=st.booleans(),
@@ -144,7 +160,7 @@ def hold_against_stock(case, world):
             assert factor == pytest.approx(1, rel=1e-4)
 
 
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=80, phases=[Phase.generate])
 @given(cases)
 def test_on_one_rank(case):
     hold_against_stock(case, 1)

@@ -1,0 +1,69 @@
+"""Losses that a user's `training_step` gives the count and takes the gradient of itself, as in adversarial training.
+
+Each is changed by as much as the loss of upstream's step is. So they keep the proportion that they have as released,
+whatever the user does to them on the way to `backward`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from compatfix.runs.batches import field, is_tensor
+from compatfix.runtime.patching import Shadow, intercept
+from compatfix.runtime.protocols import Module, Tensor
+from compatfix.scaling import ACCUMULATION, COUNT, observer
+from compatfix.scaling.scaler import Scaler
+from compatfix.scaling.weights import Pass
+
+
+class FurtherPasses:
+    """`observed` and `scaled` are those of `step.Training`."""
+
+    def __init__(self, scaler: Scaler, observed: Callable[..., Tensor], scaled: Callable[..., Any]) -> None:
+        self._scaler, self._observed, self._scaled = scaler, observed, scaled
+        self._planned = self.came_first = False  # one came before there was a plan
+
+    @contextmanager
+    def scaled_alike(self, model: Module) -> Iterator[None]:
+        """For the length of a micro-batch."""
+        with intercept(self._scaler.trainer, "compute_loss", self._compute_loss), observer.hooked(model, self._left):
+            yield
+
+    def catch_up(self) -> None:
+        """Now that there is a plan, rescale the gradient of the passes that came before it."""
+        self._planned = True
+        if self.came_first and self._scaler.engine.local_gradients:
+            self._scaler.engine.rescale(self._alike(Pass(self._scaler.window.count), torch.ones(())))
+
+    def _is_further(self, count: Any) -> bool:
+        return count is not None and not self._scaler.in_upstreams_step and self._scaler.is_windows_count(count)
+
+    def _compute_loss(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        this = Pass(args[3] if len(args) > 3 else kwargs.get(COUNT))
+        rest: list[Any] = []  # the model's outputs, if they are asked for
+        if not self._is_further(this.count):
+            return method(*args, **kwargs)
+
+        def loss_alone(*args: Any, **kwargs: Any) -> Tensor:
+            result = method(*args, **kwargs)
+            rest.extend(result[1:] if isinstance(result, tuple) else ())
+            return result[0] if isinstance(result, tuple) else result
+
+        with Shadow(self._scaler, "in_upstreams_step", True):  # so that the model's own loss is not scaled as well
+            loss = self._observed(this, loss_alone, *args, **kwargs) if self._planned else loss_alone(*args, **kwargs)
+        return (self._alike(this, loss), *rest) if rest else self._alike(this, loss)
+
+    def _left(self, model: Module, args: object, kwargs: dict[str, Any], outputs: Any) -> None:
+        if self._is_further(kwargs.get(COUNT)) and field(outputs, "loss") is not None:
+            outputs["loss"] = self._alike(Pass(kwargs[COUNT]), outputs["loss"])
+
+    def _alike(self, this: Pass, loss: Tensor) -> Tensor:
+        scaler, self.came_first = self._scaler, self.came_first or not self._planned
+        gradient = scaler.quirks.scales(scaler.quirks.setting(scaler.trainer, this.count))[0]
+        divisor = scaler.engine.released_divisor() if ACCUMULATION in scaler.parts else 1
+        scaled = is_tensor(loss) and self._scaled(this, loss * gradient, divisor)
+        return scaled[0] * (divisor / gradient) if scaled else loss
