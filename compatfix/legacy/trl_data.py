@@ -113,8 +113,8 @@ def _sft(call: Call) -> None:
     call.prepare_with(lambda dataset: dataset)
     call.shadow(config, "packing", False)
     messages.say_once(
-        "SFTTrainer is called as before trl 0.15, so its data is prepared as then: formatting_func gets a batch, no "
-        f"EOS is added to an unpacked text, and packing joins texts and cuts them into rows of {length} tokens."
+        "SFTTrainer is called as before trl 0.15, so its data is prepared as then: formatting_func gets a batch, and "
+        f"packing joins texts and cuts them into rows of {length} tokens."
     )
 
     def finish() -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import datasets
 
+from compatfix.legacy import text_ends
 from compatfix.legacy.restored.text import ConstantLengthDataset
 
 Row = dict[str, Any]
@@ -72,7 +73,9 @@ class Texts:
     def _encode(self, batch: Row) -> Row:
         options = {"add_special_tokens": self.add_special_tokens, "truncation": True, "max_length": self.length}
         encoded = self.tokenizer(self._texts(batch), return_attention_mask=True, **options)
-        return {name: encoded[name] for name in ("input_ids", "attention_mask")}
+        rows = {name: encoded[name] for name in ("input_ids", "attention_mask")}
+        ending = self.add_special_tokens and self.append_concat_token
+        return text_ends.ended(rows, self.tokenizer, self.length) if ending else rows
 
     def _packed(self, data: Any) -> Any:
         names = ("num_of_sequences", "chars_per_token", "add_special_tokens", "append_concat_token")

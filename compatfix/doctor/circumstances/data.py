@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from compatfix.doctor.circumstances.answers import (
+    BY_TOKEN,
     DATA,
     Answer,
     Circumstance,
@@ -10,6 +11,7 @@ from compatfix.doctor.circumstances.answers import (
     every,
     grouped,
     in_config,
+    negated,
     uses,
 )
 from compatfix.doctor.runs.run import Run
@@ -24,6 +26,14 @@ def _masked_prompts(run: Run, _: str) -> Answer:
     """Left unset, completion_only_loss follows the data."""
     off = run.option("completion_only_loss") is False
     return run.uses("completion_only_loss", "assistant_only_loss") or at_most(not off)
+
+
+def _sft(run: Run, _: str) -> Answer:
+    return at_most(run.trainer in (None, "SFT"))
+
+
+def _by_row(run: Run, _: str) -> Answer:
+    return at_most(negated(run.is_a(*BY_TOKEN, "ForSequenceClassification")))
 
 
 def _data_seed(run: Run, _: str) -> Answer:
@@ -41,6 +51,8 @@ CIRCUMSTANCES = {
     "flattened-rows": _C("rows are flattened without flash attention"),
     "eos-is-padding": _C("pad_token is eos_token"),
     "own-labels": _C("DataCollatorForLanguageModeling is given rows with labels of their own"),
+    "texts-without-eos": _C("SFTTrainer is given texts that do not end with eos", _sft, DATA),
+    "labels-by-row": _C("the labels are a list with an entry for each row", _by_row, DATA),
     "uneven-targets": _C("rows have different numbers of labels", look=DATA),
     "foreign-tokenizer": _C("the tokenizer names another family's class", _foreign_tokenizer, "tokenizer_config.json"),
 }

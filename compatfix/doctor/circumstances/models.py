@@ -81,6 +81,21 @@ def _head_apart(run: Run, _: str) -> Answer:
     return at_most(any("lm_head" in name or "embed" in name for name in saved))
 
 
+def _on_tied_layer(run: Run, _: str) -> Answer:
+    targets = run.folder.adapter.get("target_modules")
+    ends = ("head", "emb", "wte", "shared", "proj_out", "decoder")
+    return at_most(not isinstance(targets, list) or any(end in name for name in strings(targets) for end in ends))
+
+
+def _token_dropped(run: Run, _: str) -> Answer:
+    return at_most(any(run.folder.config.get(f"{name}_token_id") is None for name in ("bos", "eos", "pad")))
+
+
+def _generates(run: Run, _: str) -> Answer:
+    """Only Seq2SeqTrainingArguments have this option."""
+    return at_most(run.option("predict_with_generate") is not None) if run.has_arguments else None
+
+
 def _frozen_inputs(run: Run, version: str) -> Answer:
     """An adapter without a head of its own would have crashed."""
     if Span("5.0.0").covers(version) and run.is_a(*BY_TOKEN, "ForSequenceClassification"):
@@ -134,6 +149,11 @@ CIRCUMSTANCES = {
         "the adapter has no task_type",
         lambda run, _: bool(run.folder.adapter) and not run.folder.adapter.get("task_type"),
     ),
+    "base-changed": _C("a tensor beside the adapter is trained, drawn at random or merged into"),
+    "tied-layer-merged": _C("an adapter on a tied head or embeddings is merged", _on_tied_layer),
+    "compiled-by-hand": _C("the script calls torch.compile on the model or its layers"),
+    "tokenizer-lacks-token": _C("the tokenizer lacks a special token of the config", _token_dropped, LOG),
+    "seq2seq-trainer": _C("the trainer is Seq2SeqTrainer", _generates),
     "trained-adapter": _C("the adapter was trained before"),
     "dpo": _C("the trainer is DPOTrainer", _trainer("DPO")),
     "preference-trainer": _C("the trainer is DPOTrainer or its like", _trainer("DPO", "CPO", "KTO", "ORPO", "GRPO")),

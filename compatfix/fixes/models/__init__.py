@@ -15,4 +15,9 @@ MODULES = (
     "gemma3_token_types",
     "encoder_decoder_count",
     "adapter_reference",
+    "adapter_omissions",
+    "merge_tied_head",
+    "compiled_names",
+    "dropped_token_ids",
+    "unsaved_tensors",
 )

@@ -1,12 +1,14 @@
 """transformers 4 ties by the config on loading, so a head that was trained apart from the embeddings is lost.
 
-The saved config is made to say what the weights are, so the folder loads right without compatfix.
+The saved config is made to say what the weights are, so the folder loads right without compatfix. In T5 the same
+option also scales the decoder's output, so the saved head takes over that factor.
 """
 
 from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
@@ -18,6 +20,11 @@ from compatfix.runtime.patching import Patcher, Shadow
 from compatfix.runtime.protocols import Module
 
 _ID = "saved-untied-head"
+# Encoder-decoder models in which the option only ties, and those in which it also scales.
+_PLAIN = ("bart", "mbart", "pegasus", "m2m_100", "marian", "blenderbot", "whisper")
+_SCALING = ("t5", "mt5", "umt5", "longt5")
+
+_in_checkpoint: ContextVar[bool] = ContextVar("in_checkpoint", default=False)
 
 
 def _wrongly_tied(model: Module) -> list[Any]:
@@ -37,23 +44,54 @@ def _wrongly_tied(model: Module) -> list[Any]:
     if text is not None and not getattr(text, "tie_word_embeddings", False):  # the language model's word counts
         return []
     if getattr(model.config, "is_encoder_decoder", False):
-        # There the same option also scales the decoder's output, or ties the encoder's embeddings to the decoder's.
-        messages.say_once(
+        kind = model.config.model_type
+        # Trainer copies a checkpoint into a model whose config still says tied, which would scale the head again.
+        if kind in _PLAIN or (kind in _SCALING and not _in_checkpoint.get()):
+            return tying
+        messages.alarm(
             "the head differs from the embeddings but the config says tied, so from_pretrained will lose one of them. "
-            "Keep the adapter unmerged, or restore the saved tensors with load_state_dict into a model that is untied."
+            + ("Resuming is right, and so is what save_model writes." if kind in _SCALING else "Keep them unmerged.")
         )
         return []
     own_rule = getattr(type(model).tie_weights, "__module__", "") != base.__module__  # type: ignore[attr-defined]
     return [] if own_rule and text is None else tying
 
 
+def _untied_tensors(model: Module, given: dict[str, Any] | None) -> dict[str, Any]:
+    """What an encoder-decoder needs once nothing is tied: the embeddings under each name, and the head's factor."""
+    tensors, table = dict(given or model.state_dict()), model.get_input_embeddings().weight
+    names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is table]
+    tensors.update({name: tensors[name].clone() for name in names[1:] if name in tensors})
+    if model.config.model_type in _SCALING:
+        tensors["lm_head.weight"] = tensors["lm_head.weight"] * model.config.d_model**-0.5
+    return tensors
+
+
 def _save(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         with deciding(_ID):
-            for config in _wrongly_tied(model):
+            configs = _wrongly_tied(model)
+            if configs and getattr(model.config, "is_encoder_decoder", False):
+                if len(args) > 2:
+                    args = (*args[:2], _untied_tensors(model, args[2]), *args[3:])
+                else:
+                    kwargs["state_dict"] = _untied_tensors(model, kwargs.get("state_dict"))
+            for config in configs:
                 stack.enter_context(Shadow(config, "tie_word_embeddings", False))
                 messages.acted(_ID, "a head of its own was saved as tied", "the saved config now says that it is not")
         return stock(model, *args, **kwargs)
+
+
+def _save_checkpoint(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = _in_checkpoint.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _in_checkpoint.reset(token)
+
+
+def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
+    patcher.wrap(trainer_module.Trainer, "_save_checkpoint", _save_checkpoint)
 
 
 def _patch(patcher: Patcher, modeling: Any) -> None:
@@ -65,10 +103,10 @@ FIX = Fix(
     severity="lost-work",
     summary="A head that was trained apart from tied embeddings is lost on saving and loading.",
     symptom="No message is printed. The merged model is good, and the one loaded from its folder is not.",
-    remedy="The saved config says tie_word_embeddings=False. An encoder-decoder model gets a warning instead.",
+    remedy="The saved config says tie_word_embeddings=False. T5's head is saved with the factor that tying implied.",
     upstream=issue(45127),
     affects=({"transformers": Span("4.38.0", "5.0.0")},),
     bites_if=[["head-trained-apart"]],
-    hooks=(Hook("transformers.modeling_utils", _patch),),
+    hooks=(Hook("transformers.modeling_utils", _patch), Hook("transformers.trainer", _patch_trainer)),
     only_if="the head of a tied model gets its own weights, as with PEFT's modules_to_save and merge_and_unload",
 )

@@ -117,4 +117,7 @@ PREFERRING = (dpo, dpo_smoothed, dpo_on_a_trained_adapter)
 CASES = {case.__name__: case for case in (*TRAINING, *PREFERRING, masks, chat_format)}
 
 if __name__ == "__main__":
+    import compatfix
+
+    compatfix.apply(only=["sft-end-of-text", "eos-as-padding"])
     Path(__file__).with_suffix(".json").write_text(json.dumps({name: case() for name, case in CASES.items()}) + "\n")

@@ -17,7 +17,7 @@ from ..conftest import STACK
 
 pytestmark = pytest.mark.on(trl=("0.8.0",), peft=())
 refactored = pytest.mark.on(trl=("0.29.0",))
-# Written by TRL 0.8.6, where the matrix runs the same test against upstream's own code.
+# Written by TRL 0.8.6 with eos trained, where the matrix runs the same test against upstream's own code.
 WANTED = json.loads((Path(__file__).parent / "script_for_trl_0_8.json").read_text())
 
 if STACK["trl"] and STACK["peft"]:  # once for all forks

@@ -80,3 +80,20 @@ def test_a_precomputed_reference_trains_as_a_reference_model_does(remove_unused_
     trainers = (preferences.without_reference(models.llama(), precompute_ref_log_probs=on, **options) for on in (0, 1))
     live, precomputed = (trainer.train().training_loss for trainer in trainers)
     assert precomputed == pytest.approx(live, rel=1e-4)
+
+
+@pytest.mark.on(trl=("0.12.0", "0.16.0"))
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_text_gets_one_eos_unless_it_was_cut(packing):
+    import datasets
+    import trl
+
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply(strict=True)
+    texts = ["t4 t5", "t4 t5 </s>", "t4 t5 t6 t7 t8"] if not packing else ["t4 t5 t6"] * 2
+    table = datasets.Dataset.from_dict({"text": texts})
+    arguments = training.arguments(cls=trl.SFTConfig, max_seq_length=4, packing=packing, remove_unused_columns=True)
+    trainer = trl.SFTTrainer(models.llama(), arguments, train_dataset=table, processing_class=preferences.tokenizer())
+    wanted = [[4, 5, 6, 2]] * 2 if packing else [[4, 5, 2], [4, 5, 2], [4, 5, 6, 7]]
+    assert trainer.train_dataset["input_ids"] == wanted

@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 import transformers
-from accelerate import data_loader
+from accelerate import Accelerator, data_loader
 
 import compatfix
 from compatfix.core import catalogue
@@ -115,9 +115,19 @@ def collator_labels():
     around(transformers.DataCollatorForLanguageModeling, "torch_call", collate)
 
 
+def nested_labels():
+    Accelerator.gather_for_metrics = lambda accelerator, data, use_gather_object=False: data
+
+
+def seq2seq_rows():
+    transformers.Seq2SeqTrainer.predict = lambda trainer, rows: Trainer.predict(trainer, rows)
+    transformers.Seq2SeqTrainer.prediction_step = Trainer.prediction_step
+
+
 MENDS = """
     resize_untied_head own_model_buffers own_model_parameters own_model_init rope_settings checkpointing_frozen_inputs
-    tokenizer_pipeline prediction_order stale_eval_set sampler_epoch eos_as_padding collator_labels
+    tokenizer_pipeline prediction_order stale_eval_set sampler_epoch eos_as_padding collator_labels nested_labels
+    seq2seq_rows
 """
 
 

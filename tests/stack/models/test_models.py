@@ -18,7 +18,6 @@ from compatfix.probes.models.encoder_decoder_count import captioner
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 v5 = pytest.mark.on(transformers=("5.0.0",))
-v4 = pytest.mark.on(transformers=(None, "5.0.0"))
 BATCH = data.collate(data.tokens(2))
 SEQ2SEQ = {"vocab_size": data.WORDS, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
 
@@ -93,13 +92,6 @@ def test_a_head_of_its_own_is_saved_so_that_it_loads_without_compatfix(make):
     folder = folders.saved(model)
     compatfix.revert()
     assert model.config.tie_word_embeddings and not folders.changed(model, type(model).from_pretrained(folder))
-
-
-@v4
-def test_t5s_config_is_saved_as_it_is_since_tying_also_scales_its_output(said):
-    compatfix.apply()
-    folder = folders.saved(with_own_head(models.build("T5ForConditionalGeneration", transformers.T5Config(**SEQ2SEQ))))
-    assert transformers.T5Config.from_pretrained(folder).tie_word_embeddings and said("will lose one of them")
 
 
 @v5

@@ -1,0 +1,65 @@
+"""Before 0.16 SFTTrainer adds no eos to a text, unless it packs; and in 0.15 not even then."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from typing import Any
+
+from compatfix.core.record import Fix, Hook
+from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.legacy import text_ends
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Trainer
+
+_ID = "sft-end-of-text"
+_LOOKED_AT = 1000  # rows of a stream
+
+
+def _ended(rows: Any, tokenizer: Any, limit: int | None) -> Any:
+    with deciding(_ID):
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        markers = text_ends.markers_of(tokenizer)
+        some = itertools.islice(rows, None if hasattr(rows, "__len__") else _LOOKED_AT)
+        if any(text_ends.is_open(row["input_ids"], tokenizer, limit, markers) for row in some):
+            rows = rows.map(text_ends.ended, batched=True, fn_kwargs={"tokenizer": tokenizer, "limit": limit})
+            messages.acted(_ID, "SFTTrainer gave the texts no eos", "each that is not cut now ends with one")
+    return rows
+
+
+def _patch(patcher: Patcher, sft: Any) -> None:
+    signature = functions.signature(sft.SFTTrainer._prepare_dataset)
+
+    def prepare(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(trainer, *args, **kwargs).arguments
+        rows, tokenizer = given["dataset"], given.get("processing_class", given.get("tokenizer"))
+        texts = hasattr(rows, "column_names") and "input_ids" not in (rows.column_names or next(iter(rows)))
+        declined = not (given.get("add_special_tokens", True) and given.get("append_concat_token", True))
+        if not texts or declined or given.get("skip_prepare_dataset") or (given["packing"] and "args" not in given):
+            return stock(trainer, *args, **kwargs)
+        if not given["packing"]:
+            limit = given["args"].max_seq_length if "args" in given else given["max_seq_length"]
+            return _ended(stock(trainer, *args, **kwargs), tokenizer, limit)
+        uncut = copy.copy(given["args"])
+        uncut.max_seq_length = None
+        rows = _ended(stock(**{**given, "args": uncut, "packing": False}), tokenizer, None)
+        return stock(**{**given, "dataset": rows, "formatting_func": None})
+
+    patcher.wrap(sft.SFTTrainer, "_prepare_dataset", prepare, takes=("dataset", "packing"))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-training",
+    summary="SFTTrainer never trains the end of a plain text.",
+    symptom="No message is printed. The fine-tuned model does not stop generating.",
+    remedy="A text that is not cut, and does not end with a special token, gets an eos, as from TRL 0.16.",
+    upstream="https://github.com/huggingface/trl/issues/1623",
+    affects=({"trl": Span("0.8.0", "0.16.0")},),
+    bites_if=[["texts-without-eos"]],
+    hooks=(Hook("trl.trainer.sft_trainer", _patch),),
+    changes_numbers=True,
+    only_if="your texts do not end with the eos token",
+)

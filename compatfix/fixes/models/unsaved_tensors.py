@@ -1,0 +1,97 @@
+"""Compares what Trainer has written with what the run has changed.
+
+What an adapter's file can hold, `adapter-omissions` has added by then. For the rest no file has a place: loading reads
+no non-persistent buffer, and a state dict that the user's code has filtered is the user's choice.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from compatfix import runs
+from compatfix.core.record import SERVICE, Fix, Hook
+from compatfix.core.versions import Span
+from compatfix.fixes.guard import deciding
+from compatfix.fixes.models import files, samples
+from compatfix.fixes.models.samples import Held, Sample
+from compatfix.runtime import messages, models
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Module, Trainer
+
+_ID = "unsaved-tensors"
+_RECOMPUTED = ("cache", "inv_freq")  # parts of the names of tables that `forward` makes again when it needs to
+
+# By module: its tensors when it was first trained.
+_at_start: WeakKeyDictionary[Module, dict[str, Sample | None]] = WeakKeyDictionary()
+
+
+def _may_be_state(one: Held) -> bool:
+    upstreams = type(one.module).__module__.startswith(("transformers.", "peft."))
+    return one.is_persistent or not (upstreams or any(part in one.name for part in _RECOMPUTED))
+
+
+def _tensors(trainer: Trainer) -> list[Held]:
+    model = models.without_torch_wrappers(trainer.model)
+    adapted = hasattr(model, "peft_config")
+    return [one for one in samples.held(model) if _may_be_state(one) and not (adapted and one.is_persistent)]
+
+
+def _start(run: runs.Run) -> None:
+    if run.trainer.args.should_save:
+        for one in _tensors(run.trainer):
+            if one.name not in _at_start.setdefault(one.module, {}):
+                _at_start[one.module][one.name] = Sample.of(one.tensor, one.module)
+
+
+def _changed(one: Held) -> bool:
+    before = _at_start.get(one.module, {}).get(one.name)
+    # A buffer that has grown is a table, not something learned.
+    return before is not None and before.shape == one.tensor.shape and before.became(Sample.of(one.tensor, one.module))
+
+
+def _absent(tensors: list[Held], written: dict[str, int]) -> list[Held]:
+    """The persistent tensors that are in the files under none of their names."""
+    written = {name.replace("_orig_mod.", ""): size for name, size in written.items()}
+    paths = {one.path.replace("_orig_mod.", ""): one for one in tensors if one.is_persistent}
+    found = {id(one.tensor) for path, one in paths.items() if path in written}
+    absent = {id(one.tensor): one for one in paths.values() if id(one.tensor) not in found}
+    # Saving may rename, split or join tensors. That keeps the number of their values.
+    renamed = sum(size for name, size in written.items() if name not in paths)
+    if not renamed:
+        return list(absent.values())
+    lacking = sum(one.tensor.numel() for one in absent.values()) - renamed
+    return [one for one in absent.values() if one.tensor.numel() == lacking]
+
+
+def _save_model(stock: Any, trainer: Trainer, /, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+    result = stock(trainer, output_dir, *args, **kwargs)
+    with deciding(_ID):
+        if _at_start and trainer.args.should_save:
+            tensors, written = _tensors(trainer), files.names(output_dir or trainer.args.output_dir)
+            suspects = [one for one in tensors if not one.is_persistent]
+            suspects += [] if written is None else _absent(tensors, written)
+            if lost := [one.path for one in suspects if _changed(one)]:
+                messages.alarm(
+                    f"training has changed {samples.listed(lost)}, which the saved files lack, so the model will not "
+                    "load as it is now. A buffer needs persistent=True to be saved, and a place in the state dict."
+                )
+    return result
+
+
+def _patch(patcher: Patcher, trainer_module: Any) -> None:
+    patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="lost-work",
+    summary="A tensor that training changes can be left out of every checkpoint without a word.",
+    symptom="No message is printed. The model that is loaded differs from the one that was saved.",
+    remedy="Trainer's first save names each tensor that the run has changed and the files lack.",
+    upstream="https://github.com/huggingface/peft/issues/876",
+    affects=({"transformers": Span("4.38.0")},),
+    bites_if=[["always"]],
+    hooks=(*runs.subscribe(_ID, _start), Hook("transformers.trainer", _patch)),
+    kind=SERVICE,
+)

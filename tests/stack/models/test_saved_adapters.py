@@ -1,0 +1,194 @@
+"""An adapter that is saved or merged gives, without compatfix, the outputs of the model that was trained."""
+
+import functools
+import tempfile
+
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix.fixes.models import files
+from compatfix.probes.kit import data, folders, models, training
+
+from ..conftest import STACK
+from .test_saving import SAVING, takes_parts, wrapped
+
+pytestmark = pytest.mark.on(peft=("0.10.0",), transformers=("4.38.0",))
+TEXT = {"input_ids": data.collate(data.tokens(2))["input_ids"]}
+
+if STACK["peft"]:  # once for all forks
+    import peft
+    import transformers.models.llama.modeling_llama
+    import transformers.trainer
+
+
+def loader(model, cls=None):
+    return functools.partial((cls or type(model)).from_pretrained, folders.saved(model))
+
+
+def lora(*targets, **options):
+    return peft.LoraConfig(target_modules=list(targets or ["q_proj"]), **{"init_lora_weights": False, **options})
+
+
+def adapted(model, config=None):
+    return peft.get_peft_model(model, config or lora())
+
+
+def trained(model, **options):
+    trainer = training.trainer_for(model, data.tokens(8), max_steps=2, **{**SAVING, **options})
+    trainer.train()
+    return trainer
+
+
+def logits(model, batch=TEXT):
+    return model.eval()(**batch).logits
+
+
+def loads_as(model, load, folder=None, batch=TEXT):
+    wanted, folder = logits(model, batch), folder or folders.saved(model)
+    compatfix.revert()
+    return torch.allclose(logits(peft.PeftModel.from_pretrained(load(), folder), batch), wanted, atol=1e-5)
+
+
+def test_trained_biases_and_a_norm_that_was_frozen_again_are_kept_also_by_a_second_save():
+    compatfix.apply(strict=True)
+    load = loader(models.llama(attention_bias=True))
+    model = adapted(load(), lora(bias="lora_only"))
+    model.get_base_model().model.norm.requires_grad_(True)
+    trained(model)
+    model.requires_grad_(False)
+    assert loads_as(model, load, folders.saved(peft.PeftModel.from_pretrained(load(), folders.saved(model))))
+
+
+def test_running_statistics_are_kept():
+    compatfix.apply(strict=True)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    load, batch = (
+        loader(models.build("ResNetForImageClassification", config)),
+        {"pixel_values": torch.randn(2, 3, 8, 8)},
+    )
+    model = adapted(load(), lora("convolution"))
+    model.train()(**batch)
+    assert loads_as(model, load, batch=batch)
+
+
+@pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
+def test_a_frozen_layer_that_the_script_has_put_in_is_kept(before):
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    inner = load()
+    model = None if before else adapted(inner)
+    inner.lm_head = torch.nn.Linear(16, data.WORDS, bias=False).requires_grad_(False)
+    assert loads_as(model or adapted(inner), load)
+
+
+@pytest.mark.on(peft=("0.17.0",))
+def test_prompt_tuning_keeps_a_new_pooler():
+    compatfix.apply(strict=True)
+    load = loader(models.bert("ForMaskedLM"), transformers.BertForSequenceClassification)
+    assert loads_as(adapted(load(), peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)), load)
+
+
+def test_an_adapter_that_the_model_itself_was_given_keeps_a_trained_norm():
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    model = load()
+    model.add_adapter(lora())
+    model.model.norm.requires_grad_(True)
+    folder = f"{trained(model).args.output_dir}/checkpoint-2"
+    assert loads_as(model, load, folder)
+    assert torch.allclose(logits(type(model).from_pretrained(folder)), logits(model), atol=1e-5)
+
+
+def test_a_merged_adapter_is_kept_under_the_next_unless_the_merged_model_was_saved():
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    merged = adapted(load(), lora("v_proj")).merge_and_unload()
+    folders.saved(merged)
+    assert all("lora_" in name for name in files.names(folders.saved(adapted(merged))))
+    assert loads_as(adapted(adapted(load(), lora("v_proj")).merge_and_unload()), load)
+
+
+@pytest.mark.on(peft=("0.13.0",))
+@pytest.mark.parametrize("options", [{}, {"init_lora_weights": "pissa"}, {"use_dora": True}], ids=str)
+def test_an_adapter_that_lacked_nothing_is_saved_as_before(options, said):
+    def names():
+        model = adapted(load(), lora("v_proj", modules_to_save=["norm"], task_type="CAUSAL_LM", **options))
+        model.add_adapter("other", lora())
+        trained(model)
+        model.to(torch.bfloat16).merge_adapter()
+        model.unmerge_adapter()
+        folder = folders.saved(model.float())
+        return files.names(folder), files.names(f"{folder}/other")
+
+    load = loader(models.llama(tie_word_embeddings=True))
+    stock = names()
+    compatfix.apply(strict=True)
+    assert names() == stock and not said("adapter")
+
+
+def test_what_the_call_leaves_out_stays_out(said):
+    compatfix.apply(strict=True)
+    model, folder = adapted(loader(models.llama())()), tempfile.mkdtemp()
+    model.get_input_embeddings().requires_grad_(True)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    assert all("lora_" in name for name in files.names(folder)) and not said("")
+    model.save_pretrained(folder, state_dict={name: one for name, one in model.state_dict().items() if "lora_" in name})
+    assert all("lora_" in name for name in files.names(folder)) and said("saved without")
+
+
+def test_a_release_that_saves_the_pooler_itself_is_left_alone(said):
+    from compatfix.probes.models import adapter_omissions
+
+    def mended(model, state_dict=None, **options):
+        pooler = {name: one for name, one in model.state_dict().items() if "pooler" in name}
+        return {**stock(model, state_dict, **options), **pooler}
+
+    stock, peft.peft_model.get_peft_model_state_dict = peft.peft_model.get_peft_model_state_dict, mended
+    compatfix.apply(strict=True)
+    assert not adapter_omissions.probe().broken and not said("adapter")
+
+
+@pytest.mark.parametrize(
+    "inside", [False, pytest.param(True, marks=takes_parts)], ids=["adapter-compiled", "base-compiled"]
+)
+def test_a_compiled_adapter_loads_afresh_and_resumes(inside):
+    def made():
+        torch.manual_seed(0)
+        return adapted(wrapped(load())) if inside else wrapped(adapted(load()))
+
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    whole, rest = made(), made()
+    folder = trained(whole, save_steps=1).args.output_dir
+    trainer = training.trainer_for(rest, data.tokens(8), max_steps=2, **SAVING)
+    trainer.train(training.without_rng_state(f"{folder}/checkpoint-1"))
+    assert not folders.changed(whole, rest) and loads_as(whole, load, f"{folder}/checkpoint-2")
+
+
+TIED = [
+    (["lm_head"], {}),
+    (["embed_tokens"], {}),
+    (["lm_head", "embed_tokens"], {}),
+    pytest.param(["embed_tokens"], {"ensure_weight_tying": True}, marks=pytest.mark.on(peft=("0.19.0",))),
+]
+
+
+@pytest.mark.parametrize(("targets", "options"), TIED, ids=str)
+def test_merging_on_tied_layers_keeps_the_outputs_also_after_saving(targets, options):
+    compatfix.apply(strict=True)
+    model = adapted(loader(models.llama(tie_word_embeddings=True))(), lora(*targets, **options))
+    trained(model)
+    wanted, merged = logits(model), model.merge_and_unload()
+    merged.tie_weights()
+    folder = folders.saved(merged)
+    compatfix.revert()
+    for one in (merged, type(merged).from_pretrained(folder)):
+        assert torch.allclose(logits(one), wanted, atol=1e-4)
+
+
+def test_merging_elsewhere_leaves_the_head_tied():
+    compatfix.apply(strict=True)
+    merged = adapted(models.llama(tie_word_embeddings=True)).merge_and_unload()
+    assert merged.lm_head.weight is merged.model.embed_tokens.weight and merged.config.tie_word_embeddings
