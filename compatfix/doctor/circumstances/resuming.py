@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from compatfix.core.versions import Span
 from compatfix.doctor.circumstances.answers import (
     CODE,
@@ -19,6 +21,7 @@ from compatfix.doctor.circumstances.answers import (
     uneven,
 )
 from compatfix.doctor.runs import scale
+from compatfix.doctor.runs.folder import ADAPTER
 from compatfix.doctor.runs.history import number
 from compatfix.doctor.runs.releases import COUNTED, MEAN_WITH_KWARGS
 from compatfix.doctor.runs.run import Run
@@ -77,12 +80,38 @@ def _global_shuffle(run: Run, version: str) -> Answer:
     return table(run.option("accelerator_config")).get("use_seedable_sampler") is False or grouped(run, version)
 
 
+def _other_batch_size(run: Run, _: str) -> Answer:
+    saved, asked = number(run.history.state.get("train_batch_size")), number(run.option("per_device_train_batch_size"))
+    return at_most(saved != asked * run.gpus) if saved and asked else None
+
+
+def _named_adapters(run: Run, _: str) -> Answer:
+    found = (file for pattern in ("", "checkpoint-*/") for file in Path(run.folder.path).glob(f"{pattern}*/{ADAPTER}"))
+    return at_most(any(not file.parent.name.startswith("checkpoint-") for file in found))
+
+
 _C = Circumstance
 CIRCUMSTANCES = {
     "resumed": _C("the run is resumed with resume_from_checkpoint", resumed, LOG),
     "resumed-within-later-epoch": _C("resume_from_checkpoint starts within a later epoch", _resumed_late, LOG),
     "uneven-epochs": _C("an epoch is not a whole number of accumulation windows", _misplaced, DATA),
     "global-shuffle": _C("group_by_length is on or use_seedable_sampler off", _global_shuffle),
+    "random-data": _C("the collator or dataset draws random numbers"),
+    "stream-repeated": _C(
+        "a stream was resumed after its first pass",
+        lambda run, version: at_most(every([run.history.streamed, several_epochs(run, version)])),
+        LOG,
+    ),
+    "other-batch-size": _C("the batch size was changed at the resume", _other_batch_size),
+    "named-adapters": _C('an adapter is not named "default"', _named_adapters),
+    "own-reference": _C("no ref_model is given", lambda run, _: at_most(not run.folder.adapter)),
+    "cut-checkpoint": _C("the last checkpoint is damaged", lambda run, _: bool(run.folder.cut)),
+    "rotated-among-others": _C(
+        "save_total_limit met the checkpoints of another run",
+        lambda run, _: at_most(run.uses("save_total_limit")),
+        "whether the folder holds this run's last checkpoint",
+    ),
+    "own-loop": _C("the training loop is your own", lambda run, _: False),  # doctor reads Trainer's folders
     "best-model-loaded": _C("the run comes to its end with load_best_model_at_end on", _best_loaded),
     "best-step-unsaved": _C("the best score falls between two saves, or save_strategy is best", _best_missed, LOG),
     "evaluated": _C("the model is evaluated", _evaluated),

@@ -8,5 +8,12 @@ MODULES = (
     "resume_shuffle",
     "resume_sharded_optimizer",
     "resume_config",
+    "resume_stream",
+    "resume_batch_size",
+    "resume_adapters",
+    "resume_reference",
+    "resume_cut_checkpoint",
+    "load_state_order",
+    "rotation_order",
     "best_checkpoint",
 )

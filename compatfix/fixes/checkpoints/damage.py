@@ -32,7 +32,7 @@ def of(checkpoint: str) -> str | None:
     folder = Path(checkpoint)
     if not (folder / STATE).is_file():
         return f"it has no {STATE}"
-    checks = {STATE: _is_json, "*.safetensors": _has_its_tensors, **dict.fromkeys(_BY_TORCH, _is_closed)}
+    checks = {STATE: _is_json, "*.safetensors": _has_its_tensors, **dict.fromkeys(_BY_TORCH, is_closed)}
     cut = (file for pattern, is_whole in checks.items() for file in sorted(folder.glob(pattern)) if not is_whole(file))
     return next((f"its {file.name} is cut short" for file in cut), None)
 
@@ -63,7 +63,9 @@ def _has_its_tensors(file: Path) -> bool:
             return False
 
 
-def _is_closed(file: Path) -> bool:
+def is_closed(file: Path) -> bool:
     """torch writes a zip file, whose directory comes last."""
+    if not file.is_file():
+        return False
     with file.open("rb") as stream:
         return not b"PK".startswith(stream.read(2)) or zipfile.is_zipfile(stream)

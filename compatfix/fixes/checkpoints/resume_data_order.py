@@ -9,6 +9,7 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
+from compatfix.fixes.data import loaders
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
@@ -17,7 +18,7 @@ def _skip_first_batches(stock: Any, /, dataloader: Any, *args: Any, **kwargs: An
     skipped = stock(dataloader, *args, **kwargs)
     before, after = (getattr(loader, "dataloader", loader) for loader in (dataloader, skipped))  # XLA wraps them
     if hasattr(before, "iteration") and hasattr(after, "iteration"):
-        if after.iteration != before.iteration:
+        if after.iteration != before.iteration and any(hasattr(one, "set_epoch") for one in loaders.samplers(before)):
             messages.acted("resume-data-order")
         after.iteration = before.iteration
     return skipped

@@ -6,29 +6,16 @@ allowed for the length of that one load.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
+from compatfix.fixes.checkpoints import random_state
 from compatfix.runtime.patching import Patcher
 
 
-@contextmanager
-def _numpy_arrays_allowed(trainer: Any) -> Iterator[None]:
-    import numpy
-    from torch import serialization
-
-    array: Any = numpy.zeros(1, numpy.uint32)
-    needed = [array.__reduce__()[0], numpy.ndarray, numpy.dtype, type(array.dtype)]
-    # Leaving the context takes its types off the list, also those that the user had put there.
-    with serialization.safe_globals([one for one in needed if one not in serialization.get_safe_globals()]):
-        yield
-
-
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_load_rng_state", _numpy_arrays_allowed)
+    patcher.around(trainer_module.Trainer, "_load_rng_state", lambda trainer: random_state.numpy_arrays_allowed())
 
 
 FIX = Fix(

@@ -1,69 +1,82 @@
-"""Length grouping, and the plain random sampler, shuffle with the global random state at the start of an epoch. A
-checkpoint has only the state at its own step, so a resume in the middle of a later epoch draws another order.
-
-The first epoch is left as it is: it starts from `seed` in both runs, and checkpoints on disk rely on that order.
+"""Length grouping, the plain random sampler and many collators draw from the global random state. Where they do,
+rng_state.pth gets what `passes` has noted, and a resume in the middle of an epoch draws the same again.
 """
 
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from compatfix.core.record import Fix, Hook
+from compatfix import runs
+from compatfix.core.record import Fix
 from compatfix.core.versions import Span
-from compatfix.fixes.data import loaders
+from compatfix.fixes.checkpoints import passes, random_state
 from compatfix.fixes.guard import deciding
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
 _ID = "resume-shuffle"
-_SHUFFLING = ("LengthGroupedSampler", "RandomSampler")
-
-# For each sampler that Trainer made itself: the seed of its run, and the generator that it gets.
-_seeded: WeakKeyDictionary[Any, tuple[int, Any]] = WeakKeyDictionary()
 
 
-def _train_sampler(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    sampler = stock(trainer, *args, **kwargs)
-    with deciding(_ID):
-        if type(sampler).__name__ in _SHUFFLING and sampler.generator is None:
-            seed = trainer.args.seed if trainer.args.data_seed is None else trainer.args.data_seed
-            _seeded[sampler] = seed, sys.modules["torch"].Generator()
-    return sampler
+def _saved_in(trainer: Trainer, checkpoint: str) -> passes.Saved:
+    """Upstream finds and reads this rank's file. The state stays the checkpoint's only if a pass goes on from it."""
+    before = random_state.capture()
+    with random_state.loading() as found:
+        sys.modules["transformers.trainer"].Trainer._load_rng_state(trainer, checkpoint)
+    saved: passes.Saved = found[0] if found else {}
+    if not saved.get("start"):
+        random_state.restore(before)
+    return saved
 
 
-def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
-    stock(loader, epoch)
-    with deciding(_ID):
-        inside = loaders.samplers(loader) if epoch and _seeded else []
-        for sampler in (one for one in inside if type(one).__name__ in _SHUFFLING and one in _seeded):
-            seed, generator = _seeded[sampler]
-            if sampler.generator is None or sampler.generator is generator:
-                sampler.generator = generator.manual_seed(seed + epoch)
-                messages.acted(_ID)
+def _start(run: runs.Run) -> None:
+    trainer, handler = run.trainer, run.trainer.callback_handler
+    checkpoint = None if trainer.args.ignore_data_skip else run.resumed_from
+    reads_on = False  # whether batches will have drawn from the checkpoint's state before Trainer loads it
 
+    def save(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        saved: passes.Saved = {}
+        with deciding(_ID):
+            saved = passes.describe(handler.train_dataloader)
+        with (
+            random_state.saving_beside("python", saved)
+            if saved.get("start") or saved.get("generators")
+            else nullcontext()
+        ):
+            return stock(*args, **kwargs)
 
-def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "_get_train_sampler", _train_sampler)
+    def on_epoch_begin(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal checkpoint, reads_on
+        control = stock(*args, **kwargs)
+        folder, checkpoint = checkpoint, None
+        with deciding(_ID):
+            if folder and (saved := _saved_in(trainer, folder)):
+                passes.resume(handler.train_dataloader, saved, _ID)
+                reads_on = bool(saved.get("ahead"))
+        return control
 
+    def load(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with random_state.preserved() if reads_on else nullcontext():
+            return stock(*args, **kwargs)
 
-def _patch_loaders(patcher: Patcher, data_loader: Any) -> None:
-    for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
-        patcher.wrap(loader_class, "set_epoch", _set_epoch, takes=("epoch",))
+    run.intercept(trainer, "_save_rng_state", save)
+    if checkpoint:
+        run.intercept(handler, "on_epoch_begin", on_epoch_begin)
+        run.intercept(trainer, "_load_rng_state", load)
 
 
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="Under length grouping, a resume in the middle of a later epoch draws other batches.",
-    symptom="No message is printed. In the resumed epoch some samples are seen twice and others never.",
-    remedy="From the second epoch on, Trainer's own sampler shuffles by the seed and the epoch.",
+    summary="A resume in the middle of an epoch draws another order under length grouping, and other random masks.",
+    symptom="No message is printed. In the resumed epoch some samples are seen twice and others never, or the "
+    "collator's random choices are not those of an unbroken run.",
+    remedy="rng_state.pth also keeps the states that the order and the next batch were drawn from. An unbroken run "
+    "does not change.",
     upstream="https://github.com/huggingface/accelerate/issues/2823",
-    affects=({"transformers": Span("4.38.0"), "accelerate": Span("0.24.0")},),
-    bites_if=[["resumed-within-later-epoch", "global-shuffle"]],
-    hooks=(Hook("transformers.trainer", _patch_trainer), Hook("accelerate.data_loader", _patch_loaders)),
+    affects=({"transformers": Span("4.38.0")},),
+    bites_if=[["resumed-within-later-epoch", "global-shuffle"], ["resumed", "random-data"]],
+    hooks=(*runs.subscribe(_ID, _start), passes.HOOK),
     changes_numbers=True,
-    only_if="you group by length or turn use_seedable_sampler off",
+    only_if="you group by length or turn use_seedable_sampler off, or the collator or dataset draws random numbers",
 )

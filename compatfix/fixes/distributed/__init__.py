@@ -5,6 +5,7 @@ MODULES = (
     "eval_loss_ranks",
     "evaluate_before_train",
     "evaluate_before_compiled_train",
+    "plateau_per_rank",
     "xla_state",
     "nvidia_smi_once",
     "xla_checkpoint_cache",

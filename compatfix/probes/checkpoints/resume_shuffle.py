@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compatfix.fixes.checkpoints.random_state import numpy_arrays_allowed
 from compatfix.probes import Finding
 from compatfix.probes.kit import data, scoring, training
 
@@ -11,6 +12,7 @@ def probe() -> Finding:
     whole = training.trainer_for(scoring.Echo(), rows, save_strategy="steps", save_steps=4, **options)
     whole.train()
     resumed = training.trainer_for(scoring.Echo(), rows, **options)
-    resumed.train(training.without_rng_state(f"{whole.args.output_dir}/checkpoint-4"))
+    with numpy_arrays_allowed():  # without which some releases have another fault
+        resumed.train(f"{whole.args.output_dir}/checkpoint-4")
     seen, wanted = resumed.model.seen, whole.model.seen[16:]
     return Finding(seen != wanted, f"the resumed run goes on with rows {seen[:4]}, the unbroken run with {wanted[:4]}")

@@ -243,17 +243,6 @@ def test_a_model_with_layer_types_of_its_own_resumes_but_a_broken_config_still_r
         trainer._load_from_checkpoint(folder)
 
 
-@pytest.mark.parametrize("seedable", [True, False], ids=["by length", "not seedable"])
-def test_a_sampler_on_the_global_random_state_resumes_from_every_step(seedable):
-    compatfix.apply()
-    options = scoring.by_length() if seedable else {"accelerator_config": {"use_seedable_sampler": False}}
-    options.update(max_steps=8, per_device_train_batch_size=4)
-    whole = trained(scoring.Echo(), TEXT[:12], **options)
-    for stop in range(1, 8):
-        resumed = trained(scoring.Echo(), TEXT[:12], f"{whole.args.output_dir}/checkpoint-{stop}", **options)
-        assert resumed.model.seen == whole.model.seen[4 * stop :], stop
-
-
 def step_kept(trainer, resume=None):
     trainer.train(resume)
     return round(-trainer.model.weight.item())

@@ -1,0 +1,99 @@
+"""`save_state` keeps nothing of a data loader, and the copy that `skip_first_batches` makes counts its epochs apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from compatfix.core.record import Fix, Hook
+from compatfix.core.versions import Span
+from compatfix.fixes.checkpoints import passes, random_state
+from compatfix.fixes.data import loaders
+from compatfix.fixes.guard import deciding
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher
+
+_ID = "load-state-order"
+
+
+def _save_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    saved = []
+    with deciding(_ID):
+        saved = [passes.describe(loader) for loader in accelerator._dataloaders]
+    if not any(saved):
+        return stock(accelerator, *args, **kwargs)
+    with random_state.saving_beside("random_state", saved):
+        return stock(accelerator, *args, **kwargs)
+
+
+def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # A loader that has finished an epoch, or was told one, is where the script wants it.
+    fresh = [getattr(loader, "iteration", None) == 0 for loader in accelerator._dataloaders]
+    with random_state.numpy_arrays_allowed(), random_state.loading() as found:
+        result = stock(accelerator, *args, **kwargs)
+    with deciding(_ID):
+        for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found[0] if found else ()):
+            if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
+                passes.resume(loader, saved, _ID)
+                _move(loader, saved["epoch"])
+    return result
+
+
+def _move(loader: Any, epoch: int) -> None:
+    """The loader tells its sampler and dataset when it is next read, but misses a sampler that it has wrapped."""
+    if loader.iteration < epoch:
+        loader.iteration = epoch
+        samplers = loaders.samplers(loader)
+        for sampler in (one for one in samplers if type(one).__name__ == "SeedableRandomSampler"):
+            sampler.set_epoch(epoch)
+        if any(hasattr(one, "set_epoch") for one in (*samplers, loader.dataset)):
+            messages.acted(_ID)
+
+
+def _skipping(stock: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    copy = stock(dataloader, *args, **kwargs)
+    if hasattr(copy, "iteration") and hasattr(dataloader, "iteration"):
+        copy.iteration = copy.iteration or dataloader.iteration
+    return copy
+
+
+def _iterate(stock: Any, reader: Any, /) -> Any:
+    return _then_move_on(stock(reader), reader) if reader in passes.copies else stock(reader)
+
+
+def _then_move_on(batches: Iterator[Any], copy: Any) -> Iterator[Any]:
+    yield from batches
+    loader = passes.copies[copy][0]
+    loader.iteration = max(loader.iteration, copy.iteration)
+
+
+def _patch_accelerator(patcher: Patcher, module: Any) -> None:
+    patcher.wrap(module.Accelerator, "save_state", _save_state)
+    patcher.wrap(module.Accelerator, "load_state", _load_state)
+
+
+def _patch_loaders(patcher: Patcher, data_loader: Any) -> None:
+    patcher.wrap_everywhere(data_loader, "skip_first_batches", _skipping, ("accelerate", "transformers"))
+    for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
+        patcher.wrap(loader_class, "__iter__", _iterate)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="wrong-training",
+    summary="After Accelerator.load_state or skip_first_batches, a data loader shuffles unlike the unbroken run's.",
+    symptom="No message is printed. Earlier epochs' orders come again, and in a resumed epoch some samples are seen "
+    "twice and others never.",
+    remedy="The file of random states also keeps each loader's epoch and what it drew. An epoch that skipped batches "
+    "counts as an epoch.",
+    upstream="https://github.com/huggingface/accelerate/issues/3996",
+    affects=({"accelerate": Span("0.24.0")},),
+    bites_if=[["own-loop"]],
+    hooks=(
+        Hook("accelerate.accelerator", _patch_accelerator),
+        passes.HOOK,
+        Hook("accelerate.data_loader", _patch_loaders),
+    ),
+    changes_numbers=True,
+    only_if="a training loop of your own resumes",
+)

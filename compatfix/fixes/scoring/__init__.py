@@ -1,0 +1,3 @@
+"""Evaluating and predicting."""
+
+MODULES = ("eval_concatenation",)
