@@ -111,6 +111,7 @@ CIRCUMSTANCES = {
         lambda run, _: at_most(run.uses("save_total_limit")),
         "whether the folder holds this run's last checkpoint",
     ),
+    "on-the-cpu": _C("the ranks run on the CPU", lambda run, _: run.runs_on("MULTI_CPU")),
     "own-loop": _C("the training loop is your own", lambda run, _: False),  # doctor reads Trainer's folders
     "best-model-loaded": _C("the run comes to its end with load_best_model_at_end on", _best_loaded),
     "best-step-unsaved": _C("the best score falls between two saves, or save_strategy is best", _best_missed, LOG),

@@ -8,6 +8,7 @@ MODULES = (
     "resume_shuffle",
     "resume_sharded_optimizer",
     "resume_config",
+    "resume_cpu_ranks",
     "resume_stream",
     "resume_batch_size",
     "resume_adapters",

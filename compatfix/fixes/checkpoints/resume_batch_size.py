@@ -19,7 +19,8 @@ _ID = "resume-batch-size"
 
 def _take_the_new_size(run: runs.Run, saved: dict[str, Any]) -> None:
     """If that leaves a step with the rows that it had. Otherwise Trainer's way repeats the unbroken run."""
-    trainer, args = run.trainer, run.trainer.args
+    trainer: Any = run.trainer
+    args = trainer.args
     per_step = saved["epoch"] * len(trainer.train_dataset) / saved["global_step"]
     size = per_step / args.gradient_accumulation_steps / args.world_size
     if abs(args.train_batch_size - size) < abs(saved["train_batch_size"] - size):

@@ -29,7 +29,7 @@ _PATIENCE = 5  # seconds, once: another node may write to a disk of its own
 def _last_checkpoint(stock: Any, /, folder: Any, *args: Any, **kwargs: Any) -> Any:
     last = stock(folder, *args, **kwargs)
     with deciding(_ID):
-        cut = []
+        cut: list[str] = []
         for checkpoint in damage.newest_first(folder) if last and damage.of(last) else ():
             if not (found := damage.of(checkpoint)):
                 messages.acted(

@@ -21,7 +21,7 @@ def _patch_container(patcher: Patcher, trainer_module: Any) -> None:
 
     from compatfix.fixes.scoring import joining
 
-    class Joined(trainer_module.EvalLoopContainer):  # type: ignore[misc, name-defined]
+    class Joined(trainer_module.EvalLoopContainer):
         def __init__(self, do_nested_concat: bool = True, *args: Any, **kwargs: Any) -> None:
             super().__init__(False, *args, **kwargs)
             self.joins = do_nested_concat

@@ -7,8 +7,10 @@ from compatfix.probes.kit import data, scoring, training
 
 
 def probe() -> Finding:
-    rows, saving = data.tokens(16), {"save_strategy": "steps", "save_steps": 2}
-    whole = training.trainer_for(scoring.Echo(), rows, num_train_epochs=1, per_device_train_batch_size=4, **saving)
+    rows = data.tokens(16)
+    whole = training.trainer_for(
+        scoring.Echo(), rows, num_train_epochs=1, per_device_train_batch_size=4, save_strategy="steps", save_steps=2
+    )
     whole.train()
     checkpoint, left = training.without_rng_state(f"{whole.args.output_dir}/checkpoint-2"), whole.model.seen[8:]
 

@@ -1,0 +1,40 @@
+"""On several ranks the optimizer's state is loaded onto the rank's device, and torch cannot load onto "cpu:0"."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from compatfix.core.record import Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime import messages
+from compatfix.runtime.patching import Patcher, intercept
+
+_ID = "resume-cpu-ranks"
+
+
+def _load(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if str(kwargs.get("map_location")).startswith("cpu:"):
+        kwargs["map_location"] = "cpu"
+        messages.acted(_ID)
+    return stock(*args, **kwargs)
+
+
+def _patch(patcher: Patcher, trainer_module: Any) -> None:
+    torch = sys.modules["torch"]
+    patcher.around(trainer_module.Trainer, "_load_optimizer_and_scheduler", lambda _: intercept(torch, "load", _load))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="crash",
+    summary="On several CPU ranks, resuming crashes on optimizer.pt.",
+    symptom='"don\'t know how to restore data location of torch.storage.UntypedStorage (tagged with cpu:0)".',
+    errors=["how to restore data location of torch.storage.UntypedStorage"],
+    remedy="The state is loaded onto the CPU.",
+    upstream=source("transformers", "5.17.0", "trainer.py"),
+    affects=({"transformers": Span(fixed="5.18.0"), "accelerate": Span("0.29.0")},),
+    bites_if=[["resumed", "several-ranks", "on-the-cpu"]],
+    hooks=(Hook("transformers.trainer", _patch),),
+    only_if="you train on several ranks without an accelerator",
+)
