@@ -49,7 +49,9 @@ def _as_mapping(model: Any, reason: str) -> None:
 
 
 def _convert_list(model: Any) -> None:
-    if isinstance(getattr(model, "_tied_weights_keys", None), (list, tuple)):
+    # Saving asks every module, and a module's failed lookup is slow.
+    keys = vars(model).get("_tied_weights_keys", getattr(type(model), "_tied_weights_keys", None))
+    if isinstance(getattr(model, "_tied_weights_keys", None) if isinstance(keys, property) else keys, (list, tuple)):
         _as_mapping(model, "has a list as _tied_weights_keys")
 
 

@@ -32,7 +32,7 @@ def _uncompiled(model: Module) -> Iterator[bool]:
         (module._modules, name, child)
         for module in model.modules()
         for name, child in module._modules.items()
-        if _inner(child) is not child
+        if child is not None and _INNER in child._modules
     ]
     for children, name, child in places:
         children[name] = _inner(child)

@@ -31,7 +31,9 @@ def held(model: Module) -> Iterator[Held]:
     """Each tensor under each module that holds it."""
     for prefix, module in model.named_modules():
         if module._parameters or module._buffers:
-            start = "".join(f"{part}." for part in prefix.split(".") if part and part not in _UNNAMED)
+            start = f"{prefix}." if prefix else ""
+            for wrapper in _UNNAMED:
+                start = start.replace(f"{wrapper}.", "")
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None and name != "_flat_param":
                     yield Held(start + name, module, name, tensor)
@@ -54,7 +56,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, module: Module) -> Sample | None:
         """None unless the tensor is whole. Of embeddings, where single rows change, every row is sampled."""
-        if not is_whole(tensor):
+        if not is_whole(tensor) or (tensor.is_floating_point() and tensor.element_size() == 1):  # float8 is quantized
             return None
         values = tensor.detach()
         if values.ndim == 2 and hasattr(module, "num_embeddings"):

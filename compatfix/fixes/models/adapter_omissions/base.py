@@ -21,12 +21,18 @@ _first: WeakKeyDictionary[Module, dict[str, Sample | None]] = WeakKeyDictionary(
 _apart: WeakKeyDictionary[Module, set[str]] = WeakKeyDictionary()
 
 
+def _is_quantized(module: Module) -> bool:
+    """Such a layer may have a bias that no checkpoint holds, and that is always zero."""
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return any(one is not None and one.ndim > 1 and not one.is_floating_point() for one in tensors)
+
+
 def note_loading(model: Module, lacking: Iterable[str]) -> None:
     """`from_pretrained` has returned this model."""
     modules = dict(model.named_modules())
     _loaded[model] = _Loading(WeakSet(modules.values()), {})
     for holder, _, name in (path.rpartition(".") for path in lacking):
-        if holder in modules:
+        if holder in modules and not _is_quantized(modules[holder]):
             _loaded[model].drawn.setdefault(name, WeakSet()).add(modules[holder])
 
 
