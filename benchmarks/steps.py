@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import peft
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,14 +31,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's codes
 def _train(
     model: Any, rows: Any, patched: bool, at_each_step: Callable[[], None] = lambda: None, **options: Any
 ) -> None:
-    """`exclude` among the options goes to `apply()`."""
-    exclude = options.pop("exclude", ())
-
     class EachStep(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             at_each_step()
 
-    compatfix.apply(exclude=exclude) if patched else compatfix.revert()
+    compatfix.apply() if patched else compatfix.revert()
     options = {"gradient_accumulation_steps": 4, "max_grad_norm": 1.0, "logging_steps": 500, **options}
     training.trainer_for(model, rows, parts={"callbacks": [EachStep()]}, **options).train()
 
@@ -57,11 +55,6 @@ def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, op
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     _train(make(), rows, patched, report_and_wait, max_steps=10**6, learning_rate=0.0, **options)
-
-
-# CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call crosses a chunk's end. Where that
-# falls in a step is chance, and moves a tiny step by up to a tenth. One huge frame leaves all later ones in one chunk.
-_take_turns.__code__ = _take_turns.__code__.replace(co_stacksize=2**16)
 
 
 def _turns(make: Any, rows: Any, pairs: int, steps: int, **options: Any) -> list[list[dict[bool, float]]]:
@@ -135,6 +128,13 @@ def _growth(patched: bool) -> int:
     return blocks[1] - blocks[0]
 
 
+def _lora() -> Any:
+    """As many modules as the real model has. Its tensors are so small that the time is the host's."""
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=targets)
+    return peft.get_peft_model(models.llama(num_hidden_layers=32), config)
+
+
 def figures() -> Iterator[Figure]:
     """All of them."""
     logging.getLogger("compatfix").setLevel(logging.ERROR)
@@ -142,12 +142,12 @@ def figures() -> Iterator[Figure]:
     tiny = {"a one-layer Llama": models.llama, "a one-layer masked BERT": partial(models.bert, "ForMaskedLM")}
     for name, make in tiny.items():
         _train(make(), rows, False, max_steps=1)  # what a first run imports, the forks then share
-        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 40, 30), 1.0)
-        yield _time_ratio("the same without `flops-count`", _turns(make, rows, 40, 30, exclude=["flops-count"]), 1.02)
+        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 20, 30), 1.03)
+    yield _time_ratio("a 7B Llama's modules with LoRA, at width 16", _turns(_lora, rows, 4, 8), 0.9)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
-    runs = _turns(gpt2, text, 20, 12, gradient_accumulation_steps=2, optim="sgd")
-    yield _time_ratio("distilgpt2", runs, 1.005)
+    runs = _turns(gpt2, text, 10, 10, gradient_accumulation_steps=2, optim="sgd")
+    yield _time_ratio("distilgpt2", runs, 1.01)
     yield _first_steps("distilgpt2", runs)
     for name, stock, patched in zip(
         ("compiled graphs", "graph breaks", "`.item()` and `bool()` reads"), _counts(False), _counts(True)

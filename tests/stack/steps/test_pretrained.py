@@ -36,3 +36,11 @@ def test_the_example_fine_tunes_a_compiled_model(tmp_path):
     plain, losses = runpy.run_path(str(example))["main"]()
     assert losses[0] == pytest.approx(plain, rel=1e-3)
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+def test_the_readmes_losses_are_what_the_example_prints():
+    root = Path(__file__).parents[3]
+    released, patched, plain = runpy.run_path(str(root / "examples" / "same_losses.py"))["main"]().values()
+    assert patched == pytest.approx(plain, abs=1e-3) and released[0] == pytest.approx(2 * plain[0], rel=1e-3)
+    assert " ".join(f"{one:.3f}" for one in plain) in (root / "README.md").read_text()

@@ -174,3 +174,33 @@ def test_a_scripts_own_classes_are_hashed_and_pickled_without_compatfix():
     saved = dill.dumps(Mine, recurse=True)
     assert b"compatfix.runtime" not in saved and b"compatfix.fixes" not in saved
     assert training.arguments(cls=dill.loads(saved), width=made.width + 1).width == 9
+
+
+@pytest.mark.on(sentence_transformers=("5.0.0",))
+@pytest.mark.parametrize("kind", ["CrossEncoder", "SparseEncoder"])
+def test_the_other_trainers_of_sentence_transformers(kind, tmp_path):
+    import datasets
+    import sentence_transformers as library
+
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply(strict=True)
+    crosses = kind == "CrossEncoder"
+    losses = importlib.import_module(f"sentence_transformers.{'cross' if crosses else 'sparse'}_encoder.losses")
+    models.bert("ForSequenceClassification" if crosses else "ForMaskedLM", num_labels=1).save_pretrained(tmp_path)
+    preferences.tokenizer().save_pretrained(tmp_path)
+    table = {"one": [f"t{4 + n} t9" for n in range(7)], "other": ["t5 t6"] * 7, "score": [n / 8 for n in range(7)]}
+
+    def loss(batch):
+        model = getattr(library, kind)(str(tmp_path), device="cpu")
+        sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch, "max_steps": 1}
+        arguments = training.arguments(cls=getattr(library, f"{kind}TrainingArguments"), **sizes)
+        if crosses:
+            scores = losses.MSELoss(model)
+        else:
+            scores = losses.SpladeLoss(model, losses.SparseCosineSimilarityLoss(model), document_regularizer_weight=0.0)
+        parts = {"train_dataset": datasets.Dataset.from_dict(table), "loss": scores}
+        return getattr(library, f"{kind}Trainer")(model=model, args=arguments, **parts).train().training_loss
+
+    assert loss(2) == pytest.approx(loss(8), rel=1e-4)
+    assert "weigh their rows (it is a library's)" in compatfix.status().plan
