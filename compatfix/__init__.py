@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from compatfix.errors import CompatfixError, NotRestoredError, OldArgumentError, PatchError, UnknownFixError
+from compatfix.errors import (
+    BrokenInvariantError,
+    CompatfixError,
+    NotRestoredError,
+    OldArgumentError,
+    PatchError,
+    UnknownFixError,
+)
 from compatfix.report import FixStatus, Report
 from compatfix.verdict import Verdict
 
 __version__ = "1.2.0"
 __all__ = [
+    "BrokenInvariantError",
     "CompatfixError",
     "FixStatus",
     "NotRestoredError",
@@ -30,8 +38,9 @@ def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = Non
     """Patch the faults that this stack has: now, or when the module that holds one is imported.
 
     Calls add up. `only` adds those fixes and the ones they require; without it every fix is added. `exclude` and
-    COMPATFIX_EXCLUDE take fixes out, with those that require them. A patch that cannot be installed is rolled
-    back and warned of; under `strict` it raises PatchError, here or from the import that triggers it.
+    COMPATFIX_EXCLUDE take fixes out, with those that require them, or silence an invariant of the watch. A patch that
+    cannot be installed is rolled back and warned of; under `strict` it raises PatchError, here or from the import that
+    triggers it. Under `strict` a broken invariant raises too.
     """
     from compatfix.runtime import activation
 

@@ -19,3 +19,7 @@ class NotRestoredError(CompatfixError, RuntimeError):
 
 class OldArgumentError(CompatfixError, ValueError, TypeError):
     """An argument of an earlier release contradicts its successor, or cannot be honoured."""
+
+
+class BrokenInvariantError(CompatfixError, RuntimeError):
+    """Under `strict`, the watch found that the run breaks an invariant."""

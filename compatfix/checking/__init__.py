@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from compatfix.checking import advice, sample, trial
+from compatfix.checking import advice, generating, sample, trial
 from compatfix.checking.sample import CannotTell
 from compatfix.checking.trial import Difference, Reference
 from compatfix.core import catalogue
@@ -18,6 +18,7 @@ from compatfix.core.record import CLASH, FAULT
 from compatfix.report import APPLIED, PENDING
 from compatfix.runs import engines
 from compatfix.runs.batches import field
+from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime import activation, functions, source
 from compatfix.runtime.patching import Shadow
 from compatfix.runtime.protocols import Trainer
@@ -26,18 +27,26 @@ from compatfix.scaling import ACCUMULATION
 from compatfix.scaling.owners import Owners, runs_own_backward
 from compatfix.scaling.plan import INFERRED
 from compatfix.verdict import BROKEN_INVARIANT, CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, INHERENT, Verdict
+from compatfix.watch import watching
+from compatfix.watch.seen import Seen
 
 
 def check(trainer: Trainer) -> Verdict:
     """See `compatfix.check`."""
+    return examine(trainer)[0]
+
+
+def examine(trainer: Trainer) -> tuple[Verdict, Seen]:
+    """The verdict, and what the watch saw on the way to it."""
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"check() takes a transformers.Trainer, not a {type(trainer).__name__}")
     warnings: list[str] = []
+    watched = [Seen(TrainerLoop(trainer))]
     facts = Facts(trial=True)
     try:
         _refuse_what_cannot_be_undone(trainer)
         with process.within(facts):
-            verdict = _compare(trainer, warnings)
+            verdict = _compare(trainer, warnings, watched)
     except CannotTell as reason:
         verdict = Verdict(CANNOT_TELL, str(reason))
     except Exception as error:  # the user's code can raise anything, and the check must not end their run
@@ -47,7 +56,7 @@ def check(trainer: Trainer) -> Verdict:
     with process.within(facts):  # what stood aside for this trainer as it is now, and not in an earlier run
         left = [one.id for one in activation.status() if one.affected and one.state not in (APPLIED, PENDING)]
     unmended = tuple(one for one in left if catalogue.BY_ID[one].kind in (FAULT, CLASH))
-    return dataclasses.replace(verdict, unmended=unmended, warnings=tuple(warnings))
+    return dataclasses.replace(verdict, unmended=unmended, warnings=tuple(warnings)), watched[-1]
 
 
 def _refuse_what_cannot_be_undone(trainer: Trainer) -> None:
@@ -64,12 +73,13 @@ def _refuse_what_cannot_be_undone(trainer: Trainer) -> None:
         raise CannotTell("the trainer has no train_dataset.")
 
 
-def _compare(trainer: Trainer, warnings: list[str]) -> Verdict:
+def _compare(trainer: Trainer, warnings: list[str], watched: list[Seen]) -> Verdict:
     batch_size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
     parts = 1 if batch_size == steps == 1 else max(steps, 2)
     rows = max(batch_size // parts, 1) * max(trainer.args.n_gpu, 1)
-    whole, micro_batches = sample.take(trainer, parts, rows)
-    warnings += trial.breaches(trainer, micro_batches)
+    whole, micro_batches = (generating if generating.generates(trainer) else sample).take(trainer, parts, rows)
+    watched.append(trial.watched(trainer, micro_batches))
+    warnings += watching.breaches(watched[-1])
     if parts == 1:
         raise CannotTell("with one row a step, there is nothing to split without using more memory than your run.")
 

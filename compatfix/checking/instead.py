@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.checking import check
+from compatfix.checking import examine, showing
 from compatfix.runtime import messages
 from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import process
@@ -15,7 +15,8 @@ def train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: 
     """Wraps `Trainer.train`, through which the check's own trial steps come too."""
     if process.facts.trial:
         return stock(trainer, *args, **kwargs)
-    verdict = check(trainer)
+    verdict, seen = examine(trainer)
     if messages.on_main_rank():
+        showing.one_row(seen)
         print(verdict, flush=True)
     raise SystemExit(0 if verdict.ok else 1)

@@ -12,7 +12,7 @@ import torch
 from compatfix.checking.preserving import keep_loader, preserved, reseed
 from compatfix.runs.batches import rows_in
 
-_IN_THIS_PROCESS = {
+IN_THIS_PROCESS = {
     "dataloader_num_workers": 0,
     "dataloader_persistent_workers": False,
     "dataloader_prefetch_factor": None,
@@ -43,7 +43,7 @@ def take(trainer: Any, parts: int, rows: int) -> tuple[Any, list[Any]]:
     """One batch of `parts * rows` rows, and the same rows as `parts` micro-batches."""
     total = parts * rows
     with (
-        preserved(trainer, per_device_train_batch_size=total // max(trainer.args.n_gpu, 1), **_IN_THIS_PROCESS),
+        preserved(trainer, per_device_train_batch_size=total // max(trainer.args.n_gpu, 1), **IN_THIS_PROCESS),
         ExitStack() as stack,
     ):
         reseed(0)
@@ -61,7 +61,7 @@ def take(trainer: Any, parts: int, rows: int) -> tuple[Any, list[Any]]:
         # A random collator, such as the one for masked language models, must mask both sides alike.
         if examples and len(examples) == total and _same(whole, collator(copy.deepcopy(examples))):
             return whole, [collator(copy.deepcopy(examples[start : start + rows])) for start in starts]
-        return whole, [_rows(whole, total, slice(start, start + rows)) for start in starts]
+        return whole, [rows_of(whole, total, slice(start, start + rows)) for start in starts]
 
 
 def _copied(thing: Any, required: bool = False) -> Any:
@@ -84,13 +84,14 @@ def _same(one: Any, other: Any) -> bool:
     return one is other or (one == other) is True
 
 
-def _rows(batch: Any, total: int, wanted: slice) -> Any:
+def rows_of(batch: Any, total: int, wanted: Any) -> Any:
+    """Those of a batch of `total` rows that a slice or an index picks."""
     if isinstance(batch, Mapping):
-        return {key: _rows(value, total, wanted) for key, value in batch.items()}
+        return {key: rows_of(value, total, wanted) for key, value in batch.items()}
     if isinstance(batch, torch.Tensor) and batch.dim():
         if batch.shape[0] != total:
             raise CannotTell("the collator is random, and its batches cannot be split by rows.")
         return batch[wanted]
     if isinstance(batch, (list, tuple)) and any(isinstance(part, torch.Tensor) for part in batch):
-        return type(batch)(_rows(part, total, wanted) for part in batch)
-    return batch[wanted] if isinstance(batch, list) and len(batch) == total else batch
+        return type(batch)(rows_of(part, total, wanted) for part in batch)
+    return batch[wanted] if isinstance(batch, list) and len(batch) == total and isinstance(wanted, slice) else batch

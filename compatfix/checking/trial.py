@@ -14,6 +14,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from compatfix import runs
+from compatfix.checking import generating
 from compatfix.checking.preserving import preserved, reseed
 from compatfix.checking.sample import CannotTell
 from compatfix.runs.loop import Listener
@@ -21,7 +22,7 @@ from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime import models
 from compatfix.runtime.patching import Shadow, intercept
 from compatfix.scaling import graph
-from compatfix.watch import watching
+from compatfix.watch.seen import Seen
 from compatfix.watch.watching import Sampler
 
 _CHECKPOINTING = ("gradient", "activation")
@@ -91,11 +92,13 @@ class Reference:
         loss, constants = _step(self._trainer, batches, seed, measure)
         if not all(map(math.isfinite, (*figures, loss))):
             raise CannotTell(f"the accumulated step has the loss {loss} and a gradient x{figures[0]}.")
-        return Difference(figures[0], loss / self.loss if self.loss else 1 + loss, figures[1], constants)
+        # A policy's loss is zero but for rounding.
+        logged = loss / self.loss if abs(self.loss) > 1e-5 else 1 + loss - self.loss
+        return Difference(figures[0], logged, figures[1], constants)
 
 
-def breaches(trainer: Any, batches: list[Any]) -> list[str]:
-    """The watch's warnings for a step on these micro-batches, as far as they can be known without moving a weight."""
+def watched(trainer: Any, batches: list[Any]) -> Seen:
+    """What the watch sees of a step on these micro-batches, as far as that goes without moving a weight."""
     optimizer, arguments = trainer.optimizer, trainer.args
     sampler = Sampler(TrainerLoop(trainer), lambda: optimizer)
     _step(trainer, batches, 0, lambda gradients: None, sampler)
@@ -108,7 +111,8 @@ def breaches(trainer: Any, batches: list[Any]) -> list[str]:
         and "adamw_torch" in arguments.optim
     ):
         step.optimizer, step.peak_rate = "torch.optim.AdamW", arguments.learning_rate
-    return watching.breaches([step], runs.from_all_ranks(trainer, sampler.fingerprint(step)))
+    sampler.seen.steps, sampler.seen.ranks = [step], runs.from_all_ranks(trainer, {**sampler.note(step), "batches": []})
+    return sampler.seen
 
 
 def _dense(gradient: Any) -> Any:
@@ -164,6 +168,7 @@ def _step(
         stack.enter_context(preserved(trainer, **steps, **_ONE_QUIET_STEP))
         stack.enter_context(register_optimizer_step_pre_hook(refuse_others))
         stack.enter_context(_without_dropout(trainer.model))
+        generating.as_generated(trainer, len(batches))
         _isolate(trainer, Taking(weights, lr=0.0), copy.deepcopy(batches))
         reseed(seed)
         stack.enter_context(intercept(trainer.callback_handler, "on_train_begin", on_train_begin))

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from importlib import import_module
 
+from compatfix.core.invariants import INVARIANTS
 from compatfix.core.record import Fix
 from compatfix.errors import UnknownFixError
 from compatfix.fixes import SUBJECTS
@@ -25,8 +26,8 @@ def find(fix_id: str) -> Fix:
     if isinstance(fix_id, str) and fix_id in BY_ID:
         return BY_ID[fix_id]
     text = str(fix_id).lower().replace("_", "-")
-    holding = [known for known in BY_ID if text in known]
-    closest = difflib.get_close_matches(text, holding or BY_ID, n=1, cutoff=0)[0]
+    holding = [known for known in (*BY_ID, *INVARIANTS) if text in known]
+    closest = difflib.get_close_matches(text, holding or [*BY_ID, *INVARIANTS], n=1, cutoff=0)[0]
     raise UnknownFixError(f"unknown fix id {fix_id!r}; did you mean {closest!r}?")
 
 
@@ -35,14 +36,14 @@ def with_requirements(fix_ids: Iterable[str]) -> set[str]:
     return {one for fix_id in fix_ids for one in (fix_id, *with_requirements(BY_ID[fix_id].requires))}
 
 
-def ids(given: Iterable[str]) -> list[str]:
-    """Checked fix ids, from a collection or from a string that lists them."""
+def ids(given: Iterable[str], invariants: bool = False) -> list[str]:
+    """Checked fix ids, and if wanted the names of `invariants`, from a collection or a string that lists them."""
     names = given.replace(",", " ").split() if isinstance(given, str) else given
-    return [find(name).id for name in names]
+    return [name if invariants and name in INVARIANTS else find(name).id for name in names]
 
 
 def excluded_by_environment() -> dict[str, str]:
-    """The fixes that COMPATFIX_DISABLE and COMPATFIX_EXCLUDE turn off, each with the reason."""
+    """The fixes and invariants that COMPATFIX_DISABLE and COMPATFIX_EXCLUDE turn off, each with the reason."""
     if os.environ.get("COMPATFIX_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
         return dict.fromkeys(BY_ID, "by COMPATFIX_DISABLE")
-    return dict.fromkeys(ids(os.environ.get("COMPATFIX_EXCLUDE", "")), "by COMPATFIX_EXCLUDE")
+    return dict.fromkeys(ids(os.environ.get("COMPATFIX_EXCLUDE", ""), invariants=True), "by COMPATFIX_EXCLUDE")

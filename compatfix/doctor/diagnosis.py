@@ -32,7 +32,7 @@ def diagnose(stack: Stack) -> list[Diagnosis]:
 def _turned_off(stack: Stack) -> dict[str, str]:
     """For each fix that a variable turns off, or that requires such a one, the reason."""
     excluded = catalogue.excluded_by_environment()
-    needed = {one for one in excluded if catalogue.BY_ID[one].affected(stack) is not False}
+    needed = {one for one in excluded.keys() & catalogue.BY_ID if catalogue.BY_ID[one].affected(stack) is not False}
     causes = {fix_id: sorted(needed & catalogue.with_requirements([fix_id])) for fix_id in catalogue.BY_ID}
     return {fix_id: f"{off[0]} is excluded {excluded[off[0]]}." for fix_id, off in causes.items() if off}
 

@@ -2,33 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-from compatfix.runs.engines import Engine
 from compatfix.runtime.protocols import Accelerator, Module, Tensor
+
+
+def innermost(optimizer: Any) -> Any:
+    """Torch's optimizer, under the wrappers of accelerate and DeepSpeed."""
+    return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def model_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a forward pass by name. Whole numbers that come first are the tokens."""
+    tokens = bool(args) and hasattr(args[0], "is_floating_point") and not args[0].is_floating_point()
+    return {**{"input_ids" if tokens and not place else str(place): one for place, one in enumerate(args)}, **kwargs}
 
 
 class Listener:
     """Is told of the parts of each optimizer step, in this order. Each method may be left as it is."""
 
     def micro_batch(self, batch: Any) -> AbstractContextManager[Any]:
-        """A micro-batch is about to run. Its forward and backward passes do so inside the context."""
+        """A micro-batch is about to run. Its forward pass does so inside the context."""
         return nullcontext()
+
+    def forward(self, inputs: Mapping[str, Any]) -> None:
+        """What the model is given for it."""
+
+    def before_backward(self) -> None:
+        """Only a loop that is written by hand tells of this."""
 
     def loss(self, loss: Tensor) -> None:
         """What the micro-batch adds to the step's loss."""
 
     def gradients(self) -> None:
-        """The step's last backward pass has run. The gradients are on the model's parameters, not yet clipped."""
+        """The step's last backward pass has run. Trainer has not yet clipped the gradients, unless DeepSpeed runs."""
 
     def update(self, skipped: bool, last: bool) -> None:
         """The optimizer has stepped, or the loss scaler has `skipped` that. No step follows the `last`."""
 
 
 class Loop(Protocol):
-    """`trainer_loop.TrainerLoop` is one."""
+    """`trainer_loop` and `accelerate_loop` each have one."""
+
+    name: str
 
     @property
     def accelerator(self) -> Accelerator: ...
@@ -43,8 +61,20 @@ class Loop(Protocol):
     @property
     def optimizer(self) -> Any: ...
     @property
-    def engine(self) -> Engine | None:
-        """None if it has no adapter."""
+    def optimizers(self) -> int: ...
+    @property
+    def engine(self) -> str | None:
+        """The name of its adapter, if it has one."""
+
+    @property
+    def loader(self) -> Any: ...
+    @property
+    def tokenizer(self) -> Any:
+        """Or a processor, or None."""
+
+    @property
+    def scores_with_model(self) -> bool:
+        """Whether the loss is the one that the model makes of its labels."""
 
     @property
     def step(self) -> int:

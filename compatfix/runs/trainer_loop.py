@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from compatfix.runs import engines
-from compatfix.runs.loop import Listener
-from compatfix.runtime import models
+from compatfix.runs.batches import field
+from compatfix.runs.loop import Listener, innermost, model_inputs
+from compatfix.runtime import functions, models
+from compatfix.runtime.hooking import hooked
 from compatfix.runtime.patching import intercept
 from compatfix.runtime.protocols import Accelerator, Module, Tensor, Trainer
+from compatfix.runtime.state import process
 
 
 class TrainerLoop:
     """A `loop.Loop`. Trainer makes or replaces most of these after a run starts, so each is looked up when needed."""
+
+    name, optimizers = "Trainer", 1
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -36,8 +42,25 @@ class TrainerLoop:
         return self._trainer.optimizer
 
     @property
-    def engine(self) -> engines.Engine | None:
-        return engines.of(self._trainer)
+    def engine(self) -> str | None:
+        engine = engines.of(self._trainer)
+        return engine.name if engine else None
+
+    @property
+    def loader(self) -> Any:
+        return self._trainer.callback_handler.train_dataloader
+
+    @property
+    def tokenizer(self) -> Any:
+        held = vars(self._trainer)  # the names that it once had are properties that warn
+        return (
+            held.get("processing_class") or held.get("tokenizer") or getattr(held["data_collator"], "tokenizer", None)
+        )
+
+    @property
+    def scores_with_model(self) -> bool:
+        stock = functions.is_upstream(self._trainer.compute_loss, ("transformers", "trl"))
+        return bool(process.facts.loss.get("library")) or (stock and not vars(self._trainer).get("compute_loss_func"))
 
     @property
     def step(self) -> int:
@@ -57,15 +80,34 @@ class TrainerLoop:
 
     def listen(self, listener: Listener) -> Callable[[], None]:
         trainer, scale = self._trainer, 0.0
+        steps_in_backward = self.engine == "DeepSpeed"
 
         def training_step(stock: Callable[..., Tensor], model: Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal scale
-            with listener.micro_batch(inputs):
+            told: set[str] = set()
+            # Trainer takes the labels out for its label smoother, which scores them as the model would.
+            labels = {"labels": field(inputs, "labels")} if trainer.label_smoother is not None else {}
+
+            def forward(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+                if "forward" not in told and sys.modules["torch"].is_grad_enabled():
+                    told.add("forward")
+                    listener.forward({**labels, **model_inputs(args, kwargs)})
+
+            def gradients(*_: object) -> None:
+                if "gradients" not in told:
+                    told.add("gradients")
+                    listener.gradients()
+
+            with ExitStack() as stack:
+                stack.enter_context(listener.micro_batch(inputs))
+                stack.enter_context(hooked(model, forward, before=True))
+                if steps_in_backward and hasattr(innermost(self.optimizer), "register_step_pre_hook"):
+                    stack.enter_context(innermost(self.optimizer).register_step_pre_hook(gradients))
                 loss = stock(model, inputs, *args, **kwargs)
             listener.loss(loss)
-            if trainer.accelerator.sync_gradients:
+            if trainer.accelerator.sync_gradients and not steps_in_backward:
                 scale = loss_scale(trainer.accelerator)
-                listener.gradients()
+                gradients()
             return loss
 
         def on_step_end(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,8 @@ def apply(only: Iterable[str] | None, exclude: Iterable[str] | None, strict: boo
     """See `compatfix.apply`."""
     declarations.validate()
     chosen = catalogue.with_requirements(catalogue.BY_ID if only is None else catalogue.ids(only))
-    excluded = dict.fromkeys(catalogue.ids(exclude or ()), "by exclude=") | catalogue.excluded_by_environment()
+    excluded = dict.fromkeys(catalogue.ids(exclude or (), invariants=True), "by exclude=")
+    excluded |= catalogue.excluded_by_environment()
     _await(hook.module for fix in catalogue.FIXES for hook in fix.hooks)
     with process.lock:
         if not process.wanted:
@@ -33,6 +34,7 @@ def apply(only: Iterable[str] | None, exclude: Iterable[str] | None, strict: boo
             _uninstall()  # wrappers must nest in the catalogue's order, so a new choice starts afresh
         process.wanted = wanted
         process.excluded.update(excluded)
+        process.silenced = (set() if only is None else process.silenced) | (set(excluded) - set(catalogue.BY_ID))
         if strict:
             process.strict.update(chosen)
         _settle()

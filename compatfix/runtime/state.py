@@ -60,6 +60,7 @@ class Process:
         self.live: dict[str, list[Fix]] = {}  # by hooked module, the wanted fixes that suit the stack `settled_for`
         self.settled_for: dict[str, str | None] = {}
         self.strict: set[str] = set()
+        self.silenced: set[str] = set()  # invariants
         self.excluded: dict[str, str] = {}  # these two hold the reason, by fix id
         self.failed: dict[str, str] = {}
         self.applied: dict[str, list[Patcher]] = {}

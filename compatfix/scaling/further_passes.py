@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from compatfix.runs.batches import field, is_tensor
+from compatfix.runtime.hooking import hooked
 from compatfix.runtime.patching import Shadow, intercept
 from compatfix.runtime.protocols import Module, Tensor
-from compatfix.scaling import ACCUMULATION, COUNT, observer
+from compatfix.scaling import ACCUMULATION, COUNT
 from compatfix.scaling.scaler import Scaler
 from compatfix.scaling.weights import Pass
 
@@ -30,7 +31,7 @@ class FurtherPasses:
     @contextmanager
     def scaled_alike(self, model: Module) -> Iterator[None]:
         """For the length of a micro-batch."""
-        with intercept(self._scaler.trainer, "compute_loss", self._compute_loss), observer.hooked(model, self._left):
+        with intercept(self._scaler.trainer, "compute_loss", self._compute_loss), hooked(model, self._left):
             yield
 
     def catch_up(self) -> None:

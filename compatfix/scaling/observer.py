@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 
 from compatfix.runs.batches import field
 from compatfix.runtime import functions, models
+from compatfix.runtime.hooking import hooked
 from compatfix.runtime.patching import Patcher, Proxy, Shadow
 from compatfix.runtime.protocols import Module, Tensor, Trainer
 from compatfix.runtime.state import process
@@ -159,25 +159,6 @@ class Observer:
         """Those of the forward pass that is running."""
         earlier = sum(len(one.calls) for one in self._sightings if not one.through_trainer)
         return tuple(Call(*one) for one in self.calls[earlier:])
-
-
-@contextmanager
-def hooked(model: Module, hook: Callable[..., Any], first: bool = False) -> Iterator[None]:
-    """A forward hook that a copy of the model does not get. One that is compiled in place gets none at all."""
-
-    def state() -> dict[str, Any]:
-        kept = dict(earlier())
-        kept.pop("__getstate__", None)
-        for name in ("_forward_hooks", "_forward_hooks_with_kwargs"):
-            kept[name] = OrderedDict((key, value) for key, value in kept[name].items() if key != handle.id)
-        return kept
-
-    with ExitStack() as stack:
-        if getattr(model, "_compiled_call_impl", None) is None:
-            earlier = vars(model).get("__getstate__") or partial(getattr(type(model), "__getstate__", vars), model)
-            handle = stack.enter_context(model.register_forward_hook(hook, with_kwargs=True, prepend=first))
-            stack.enter_context(Shadow(model, "__getstate__", state))
-        yield
 
 
 # From here on, the code runs inside a model's `forward`, so torch.compile must be able to trace it.

@@ -1,3 +1,3 @@
-"""The invariants of a training run, one a file. They only look, and only the user is told."""
+"""The invariants of a training run, one a file, which `core.invariants` lists. They only look and tell."""
 
 WATCH = "watch"

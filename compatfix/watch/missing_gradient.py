@@ -14,6 +14,7 @@ import torch
 
 from compatfix.runtime.protocols import Module
 from compatfix.watch.sample import Call, StepSample, differ, listed
+from compatfix.watch.seen import Seen
 
 _MORE_THAN_A_POOLER = 3  # modules
 
@@ -40,8 +41,10 @@ def tracing(model: Module, calls: list[Call]) -> Iterator[None]:
         yield
 
 
-def breach(steps: list[StepSample]) -> str | None:
+def breach(seen: Seen) -> str | None:
     """The warning, for layers that got no gradient in any step."""
+    if not (steps := seen.steps):
+        return None
     graded = set().union(*(step.with_gradient for step in steps))
     if not graded:
         return _none_at_all(steps)
@@ -58,7 +61,7 @@ def _none_at_all(steps: list[StepSample]) -> str | None:
     return (
         f"the trainable tensors have no gradient when the optimizer steps, and do not change: {listed(names)}. The "
         "loss is cut off from the model, or the gradient is cleared too early. Return the loss as it was computed, "
-        "without `detach()`, `item()`, `argmax` or a new `torch.tensor`, and take `zero_grad()` out of training_step."
+        "without `detach()`, `item()`, `argmax` or a new `torch.tensor`, and call `zero_grad()` only after the step."
     )
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from compatfix.watch.sample import StepSample
+from compatfix.watch.seen import Seen
 
 
-def breach(steps: list[StepSample]) -> str | None:
+def breach(seen: Seen) -> str | None:
     """The warning, unless the loss gets a gradient from something other than the labels."""
-    learns = any(values.gradient.nan_to_num().any() for step in steps for values in step.values.values())
-    if learns or not all(step.labelled is False for step in steps):
+    learns = any(values.gradient.nan_to_num().any() for step in seen.steps for values in step.values.values())
+    if learns or {step.labelled for step in seen.steps} != {False}:
         return None
     return (
         "no label is scored: `labels` is -100 everywhere in the first steps, so nothing is learned. The answers are "

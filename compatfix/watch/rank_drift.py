@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from compatfix.watch.sample import StepSample, listed
+from compatfix.watch.seen import Seen
 
 _TENSORS, _VALUES = 32, 32
 
@@ -22,9 +23,9 @@ def fingerprint(step: StepSample, not_shared: set[str]) -> Fingerprint:
     return found
 
 
-def breach(ranks: list[Fingerprint]) -> str | None:
+def breach(seen: Seen) -> str | None:
     """The warning, for tensors that are further apart than a small part of a step: devices can round differently."""
-    apart = []
+    ranks, apart = [one["weights"] for one in seen.ranks] or [{}], []
     for name, (values, moved) in ranks[0].items():
         others = [other[name][0] for other in ranks[1:] if name in other]
         if moved and any(abs(one - two) > 0.1 * moved for other in others for one, two in zip(values, other)):
@@ -33,6 +34,6 @@ def breach(ranks: list[Fingerprint]) -> str | None:
         return None
     return (
         f"the weights differ between ranks, so each trains a model of its own: {listed(apart)}. Gradients are not "
-        "reduced, as happens when an override goes past the DDP wrapper. In compute_loss and training_step, call the "
-        "`model` that is passed in: `model(**inputs)`, not `self.model(**inputs)`."
+        "reduced, as happens when a call goes past the DDP wrapper. Call the model that `prepare` returns; in "
+        "compute_loss and training_step, the one that is passed in: `model(**inputs)`, not `self.model(**inputs)`."
     )

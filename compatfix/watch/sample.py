@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compatfix.runs.loop import innermost
 from compatfix.runtime.protocols import Tensor
 
 _VALUES, _TENSORS = 256, 256  # so a step's sample stays under 1 MiB
@@ -45,10 +46,19 @@ class StepSample:
     rate: float = 0  # the largest among the groups
     peak_rate: float = 0
     labelled: bool | None = None  # whether any label was scored; None without labels
+    ends_data: bool = False
+    # Where a loop tells of its backward passes: their number, and whether the first found the last step's gradient.
+    passes: int = 0
+    carried: bool = False
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a distributed tensor."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
 
 
 def _positions(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().view(-1)
+    flat = _local(tensor).view(-1)
     return flat[:: (len(flat) // _VALUES - 1) | 1 if len(flat) > 2 * _VALUES else 1][:_VALUES]  # odd, to cross columns
 
 
@@ -58,16 +68,22 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def _readable(tensor: Tensor) -> bool:
+    tensor = _local(tensor) if hasattr(tensor, "to_local") else tensor
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return plain and tensor.is_floating_point() and not tensor.is_meta and tensor.is_contiguous()
 
 
-def before_step(sample: StepSample, weights: dict[str, Tensor], optimizer: Any) -> None:
-    """Fill in what is there once the window's last backward pass has run."""
-    while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
-        optimizer = optimizer.optimizer
+def has_gradient(weights: list[Tensor]) -> bool:
+    """Whether some of these hold a gradient other than zero."""
+    gradients = (weight.grad for weight in weights[:: len(weights) // 32 + 1])
+    return any(_positions(one).any() for one in gradients if one is not None and _readable(one))
+
+
+def before_step(sample: StepSample, weights: dict[str, Tensor], optimizer: Any, named: bool) -> None:
+    """Fill in what is there once the last backward pass has run. The weights may be `named` as in the model."""
+    optimizer = innermost(optimizer)
     graded = [name for name, weight in weights.items() if weight.requires_grad and weight.grad is not None]
-    sample.with_gradient = set(graded)
+    sample.with_gradient |= set(graded) if named else set()
     if not graded:
         trainable = [name for name, weight in weights.items() if weight.requires_grad and _readable(weight)]
         sample.idle = {name: on_host(weights[name]) for name in _spread(trainable, _TENSORS)}

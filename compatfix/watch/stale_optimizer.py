@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from compatfix.watch.sample import StepSample, differ, listed
+from compatfix.watch.sample import differ, listed
+from compatfix.watch.seen import Seen
 
 
-def breach(steps: list[StepSample]) -> str | None:
+def breach(seen: Seen) -> str | None:
     """The warning, unless something else moves those tensors, as a second optimizer would."""
+    if not (steps := seen.steps):
+        return None
     last = steps[-1]
     names = [name for name in last.unheld if all(name in step.unheld for step in steps)]
     sampled = [[step.values[name] for step in steps if name in step.values] for name in names]

@@ -6,16 +6,17 @@ import torch
 
 from compatfix.runtime.protocols import Tensor
 from compatfix.watch.sample import StepSample, Values, listed
+from compatfix.watch.seen import Seen
 
 # Other optimizers may keep finer copies or carry the rounding error over, and then a rare change is right.
 _PLAIN = ("torch.optim.", "transformers.optimization.", "bitsandbytes.optim.")
 _ENOUGH = 64  # values with a gradient
 
 
-def breach(steps: list[StepSample]) -> str | None:
+def breach(seen: Seen) -> str | None:
     """The warning, if every step shows it."""
-    found = [_in_step(step) for step in steps]
-    return found[-1] if all(found) else None
+    found = [_in_step(step) for step in seen.steps]
+    return found[-1] if found and all(found) else None
 
 
 def _in_step(step: StepSample) -> str | None:

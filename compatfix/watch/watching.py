@@ -1,64 +1,96 @@
-"""Looks at the first optimizer steps of a loop, and then takes itself off."""
+"""Looks at the first optimizer steps of a loop, holds them to the invariants, and takes itself off."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 from compatfix import runs
+from compatfix.core.invariants import INVARIANTS
+from compatfix.errors import BrokenInvariantError
 from compatfix.runs.batches import IGNORED, field
+from compatfix.runs.board import Board
 from compatfix.runs.loop import Listener, Loop
 from compatfix.runtime import messages
 from compatfix.runtime.protocols import Tensor
-from compatfix.watch import WATCH, missing_gradient, no_labels, rank_drift, sample, stale_optimizer, unchanged_weights
+from compatfix.runtime.state import process
+from compatfix.watch import WATCH, missing_gradient, rank_drift, rows, sample, shards
 from compatfix.watch.sample import StepSample
+from compatfix.watch.seen import Seen
 
-_INVARIANTS = (no_labels, missing_gradient, stale_optimizer, unchanged_weights)
 _STEPS = 3  # that were really taken, at a rate above zero
 _PATIENCE = 30  # steps in all, since fp16 skips its first ones
+_BATCHES, _TOKENS = 64, 2**17  # that are kept
+_LONGEST = 4096  # micro-batches, for a loop whose steps are not seen
+
+
+def breaches(seen: Seen) -> list[str]:
+    """The warning of each invariant that is broken, with its name."""
+    seen.text = rows.text_of(seen.loop)
+    names = [name for name in INVARIANTS if name not in process.silenced]
+    found = ((name, import_module(f"compatfix.watch.{name.replace('-', '_')}").breach(seen)) for name in names)
+    return [f"{name}: {warning}" for name, warning in found if warning]
 
 
 class Sampler(Listener):
-    """Makes one StepSample an optimizer step. An error of its own is kept, never raised."""
+    """Fills `seen`, and one StepSample an optimizer step. An error of its own is kept, never raised."""
 
     def __init__(self, loop: Loop, optimizer: Callable[[], Any]) -> None:
         self.loop, self._optimizer = loop, optimizer
-        self.step = StepSample()
+        self.seen, self.step = Seen(loop), StepSample()
         self.error: Exception | None = None
-        self._traces = True
+        self._traces, self._tokens = True, 0
+        self._weights: dict[str, Tensor] = {}  # at the latest step
+        self._held: list[Tensor] = []  # those of them that the optimizer holds
 
-    def weights(self) -> dict[str, Tensor]:
-        """Under every name, since a tied tensor's modules each know it by their own."""
-        return dict(self.loop.model.named_parameters(remove_duplicate=False))
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = error
 
     def micro_batch(self, batch: Any) -> AbstractContextManager[Any]:
-        try:
+        stack = ExitStack()
+        with self._guarded():
             labels = field(batch, "labels")
             if labels is not None and not self.step.labelled:
                 self.step.labelled = bool(labels.ne(IGNORED).any())
-            traces, self._traces = self._traces, False
-            if traces and not self.loop.compiled:  # a hook would make torch.compile trace again
-                return missing_gradient.tracing(self.loop.model, self.step.calls)
-        except Exception as error:
-            self.error = error
-        return nullcontext()
+            if len(self.seen.batches) < _BATCHES:
+                self.seen.batches.append(rows.digest(batch))
+            if self._traces and shards.can_be_traced(self.loop):
+                stack.enter_context(missing_gradient.tracing(self.loop.model, self.step.calls))
+            stack.enter_context(shards.noting_gradients(self.loop, self.step.with_gradient))
+            self._traces = False
+        return stack
+
+    def forward(self, inputs: Mapping[str, Any]) -> None:
+        with self._guarded():
+            new = rows.of(inputs, _TOKENS - self._tokens)
+            self.seen.rows += new
+            self._tokens += sum(len(row.ids) for row in new)
+
+    def before_backward(self) -> None:
+        with self._guarded():
+            if not self.step.passes:
+                self.step.carried = sample.has_gradient(self._held)
+            self.step.passes += 1
 
     def gradients(self) -> None:
-        try:
-            sample.before_step(self.step, self.weights(), self._optimizer())
-        except Exception as error:
-            self.error = error
+        with self._guarded():
+            self.step.ends_data = self.loop.accelerator.gradient_state.end_of_dataloader
+            self._weights = shards.weights(self.loop)
+            sample.before_step(self.step, self._weights, self._optimizer(), self.loop.engine != "DeepSpeed")
+            unheld = set(self.step.unheld)
+            self._held = [weight for name, weight in self._weights.items() if name not in unheld]
 
-    def fingerprint(self, step: StepSample) -> rank_drift.Fingerprint:
-        """See `rank_drift`."""
-        return rank_drift.fingerprint(step, set(getattr(self.loop.model, "_ddp_params_and_buffers_to_ignore", ())))
-
-
-def breaches(steps: list[StepSample], ranks: list[rank_drift.Fingerprint]) -> list[str]:
-    """The warning of each invariant that these steps break."""
-    found = [*(invariant.breach(steps) for invariant in _INVARIANTS if steps), rank_drift.breach(ranks)]
-    return [warning for warning in found if warning]
+    def note(self, step: StepSample) -> dict[str, Any]:
+        """What the other ranks are told."""
+        not_shared = set(getattr(self.loop.model, "_ddp_params_and_buffers_to_ignore", ()))
+        weights = rank_drift.fingerprint(step, not_shared) if self.loop.engine == "DDP" else {}
+        return {"batches": self.seen.batches, "weights": weights}
 
 
 class Watch(Sampler):
@@ -66,39 +98,38 @@ class Watch(Sampler):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop, lambda: loop.optimizer)
-        self._steps: list[StepSample] = []
-        self._seen = 0
+        self._board, self._updates, self._micro_batches = Board(type(loop.model).__name__), 0, 0
         self.stop = loop.listen(self)
 
-    def update(self, skipped: bool, last: bool) -> None:
-        fingerprint = self._finish_step(skipped)
-        self._seen += 1
-        done = len(self._steps) >= _STEPS or self._seen >= _PATIENCE or last
-        answers = runs.from_all_ranks(self.loop, (done, self.error and runs.describe(self.error), fingerprint))
-        reason = next((reason for _, reason, _ in answers if reason), None)
-        if reason or any(done for done, _, _ in answers):
+    def micro_batch(self, batch: Any) -> AbstractContextManager[Any]:
+        self._micro_batches += 1
+        if self._micro_batches > _LONGEST:
             self.stop()
-            self._judge([one for _, _, one in answers], reason)
+        return super().micro_batch(batch)
 
-    def _finish_step(self, skipped: bool) -> rank_drift.Fingerprint:
-        step, self.step = self.step, StepSample()
-        try:
-            sample.after_step(step, self.weights())
+    def update(self, skipped: bool, last: bool) -> None:
+        step, self.step, self._updates = self.step, StepSample(), self._updates + 1
+        with self._guarded():
+            sample.after_step(step, self._weights)
             finite = all(one.gradient.isfinite().all() for one in step.values.values())
-            if not skipped and (step.rate > 0 or not step.peak_rate) and (finite or step.labelled is False):
-                self._steps.append(step)
-            self._traces = not self._steps  # which experts run differs by step, so the calls are of one that counts
-            return self.fingerprint(step)
-        except Exception as error:
-            self.error = error
-            return {}
+            counts = not skipped and (step.rate > 0 or not step.peak_rate) and (finite or step.labelled is False)
+            self.seen.steps += [step] * counts
+            self._traces = not self.seen.steps  # which experts run differs by step, so the calls are of one that counts
+            if self._updates <= _STEPS:
+                self._board.post(self._updates, self.note(step))
+                self.seen.ranks = self._board.read(self._updates) if last or self._updates == _STEPS else []
+        if self.error or last or len(self.seen.steps) >= _STEPS or self._updates >= _PATIENCE:
+            self.stop()
+            self._judge()
 
-    def _judge(self, ranks: list[rank_drift.Fingerprint], reason: str | None) -> None:
-        steps, self._steps = self._steps, []
-        try:
-            for warning in () if reason else breaches(steps, ranks):
-                messages.alarm(warning)
-        except Exception as error:
-            reason, self.error = runs.describe(error), error
-        if reason:
-            runs.give_up([WATCH], reason, self.error)
+    def _judge(self) -> None:
+        warnings: list[str] = []
+        with self._guarded():
+            warnings = [] if self.error else breaches(self.seen)
+        self.seen, self._weights, self._held = Seen(self.loop), {}, []
+        if self.error:
+            runs.give_up([WATCH], runs.describe(self.error), self.error)
+        for warning in warnings:
+            messages.alarm(warning)
+        if warnings and WATCH in process.strict:
+            raise BrokenInvariantError(" ".join(warnings))

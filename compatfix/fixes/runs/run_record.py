@@ -1,4 +1,4 @@
-"""Has Trainer leave the run's record in each checkpoint, and beside each model that it saves."""
+"""Has Trainer and Accelerate leave the run's record in each checkpoint, and beside each saved model."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook, source
 from compatfix.core.versions import Span
 from compatfix.record import RECORD, writing
+from compatfix.runs import accelerate_loop
+from compatfix.runs.accelerate_loop import AccelerateLoop
 from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
+from compatfix.runtime.protocols import Accelerator, Trainer
 from compatfix.runtime.state import process
 
-_histories: WeakKeyDictionary[Trainer, writing.History] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[Any, writing.History] = WeakKeyDictionary()  # by trainer, or by accelerate's loop
 
 
 def _start(run: runs.Run) -> None:
@@ -67,6 +69,44 @@ def _save_model(
     return result
 
 
+def _history_of(loop: AccelerateLoop) -> writing.History:
+    return _histories.setdefault(loop, writing.History([], loop.facts, False))
+
+
+def _write_for(accelerator: Accelerator, folder: Any) -> None:
+    loop = accelerate_loop.of(accelerator)
+    if loop and not process.running and writing.is_wanted() and folder and os.path.isdir(folder):
+        writing.write(loop, _history_of(loop), Path(folder))
+
+
+def _save_state(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
+    folder = stock(accelerator, *args, **kwargs)
+    _write_for(accelerator, folder)
+    return folder
+
+
+def _save_weights(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
+    result = stock(accelerator, *args, **kwargs)
+    _write_for(accelerator, args[1] if len(args) > 1 else kwargs.get("save_directory"))
+    return result
+
+
+def _load_state(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
+    result, folder = stock(accelerator, *args, **kwargs), args[0] if args else kwargs.get("input_dir")
+    if loop := accelerate_loop.of(accelerator):
+        earlier = writing.parts_in(Path(folder)) if folder else [{"compatfix": None}]
+        history = _histories[loop] = writing.History(earlier, loop.facts, True)
+        last = earlier[-1].get("last_step")
+        history.first_step = loop.step = last if isinstance(last, int) else 0
+    return result
+
+
+def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
+    patcher.wrap(module.Accelerator, "save_state", _save_state)
+    patcher.wrap(module.Accelerator, "load_state", _load_state)
+    patcher.wrap(module.Accelerator, "save_model", _save_weights, takes=("save_directory",))
+
+
 def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
     patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
 
@@ -80,6 +120,11 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
-    hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(RECORD, _start)),
+    hooks=(
+        accelerate_loop.HOOK,
+        Hook(accelerate_loop.HOOK.module, _patch_accelerate),
+        Hook("transformers.trainer", _patch),
+        *runs.subscribe(RECORD, _start),
+    ),
     kind=SERVICE,
 )

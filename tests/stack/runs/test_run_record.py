@@ -115,7 +115,7 @@ def test_a_run_inside_another_keeps_its_own_facts(in_a_thread, tmp_path, said):
                 with ThreadPoolExecutor(1) as pool:
                     pool.submit(inner).result() if in_a_thread else inner()
 
-    compatfix.apply(strict=True)
+    compatfix.apply()
     run(tmp_path / "outer", parts={"callbacks": [Nests()]})
     outer, nested = (record_in(tmp_path / name / "checkpoint-4")["parts"][0] for name in ("outer", "inner"))
     assert (outer["warnings"], outer["loss"]["over"]) == ([], "labels") and "Bert" in compatfix.status().plan

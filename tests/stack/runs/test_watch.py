@@ -74,11 +74,52 @@ FAULTS = {
 
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_broken_invariant_gets_one_warning(case, said):
-    compatfix.apply(strict=True)
+    compatfix.apply()
     action, *words = FAULTS[case]
     action()
     (warning,) = compatfix.status().warnings
     assert all(word in warning for word in words) and len(said(warning)) == 1
+
+
+def test_an_invariant_is_named_silenced_alone_and_stops_a_strict_run():
+    def both():
+        model = models.llama().bfloat16()
+        model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
+        return run(model, learning_rate=1e-6, max_steps=9)
+
+    def names():
+        both()
+        return [warning.partition(":")[0] for warning in compatfix.status().warnings]
+
+    compatfix.apply()
+    assert names() == ["missing-gradient", "unchanged-weights"]
+    compatfix.apply(exclude=["missing-gradient"])
+    assert names() == ["unchanged-weights"]
+    compatfix.apply(strict=True, exclude=["unchanged-weights"])
+    with pytest.raises(compatfix.BrokenInvariantError, match="missing-gradient"):
+        both()
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_each_rank_watches_its_own_shard_under_fsdp(version):
+    def names(callbacks, rows):
+        arguments = training.arguments(max_steps=4)
+        ranks.as_if_on_gpus(
+            FSDP_VERSION=version,
+            FSDP_USE_ORIG_PARAMS="true",
+            **{"FSDP_RESHARD_AFTER_FORWARD": "true"} if version == "2" else {},
+        )
+        transformers.Trainer(models.llama(), arguments, data.collate, rows, callbacks=callbacks).train()
+        return [one.partition(":")[0] for one in compatfix.status().warnings], compatfix.status()["watch"].state
+
+    compatfix.apply()
+    shifted = [{**row, "labels": row["labels"].roll(-1)} for row in ROWS]
+    assert ranks.on_two_ranks(partial(names, [], ROWS)) == ([], "applied")
+    assert ranks.on_two_ranks(partial(names, [ClearsTheGradient()], shifted))[0] == [
+        "labels-shifted",
+        "unchanged-weights",
+    ]
 
 
 def test_a_second_run_is_warned_too(said):
@@ -100,7 +141,7 @@ def test_ranks_that_drift_apart(past_the_wrapper):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             return (self.model if past_the_wrapper else model)(**inputs).loss
 
-    compatfix.apply(strict=True)
+    compatfix.apply()
     warnings = ranks.on_two_ranks(lambda: run(cls=Calls) and compatfix.status().warnings)
     assert ["differ between ranks" in one for one in warnings] == [True] * past_the_wrapper
 

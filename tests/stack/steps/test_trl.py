@@ -70,6 +70,24 @@ def test_check_works_on_sft():
     assert verdict.ok, verdict
 
 
+@pytest.mark.on(trl=("0.17.0",))
+def test_grpo_is_watched_in_silence_and_can_be_checked():
+    import datasets
+    import trl
+
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply(strict=True)
+    options = {"num_generations": 4, "max_completion_length": 6, "bf16": False, "gradient_checkpointing": False}
+    arguments = training.arguments(cls=trl.GRPOConfig, gradient_accumulation_steps=4, max_steps=3, beta=0.0, **options)
+    prompts = datasets.Dataset.from_list([{"prompt": f"t{4 + n} t9"} for n in range(8)])
+    reward = lambda completions, **_: [float(sum(map(ord, one)) % 7) for one in completions]  # noqa: E731
+    trainer = trl.GRPOTrainer(models.llama(), reward, arguments, prompts, processing_class=preferences.tokenizer())
+    verdict = compatfix.check(trainer)
+    assert verdict.outcome != "cannot tell" and verdict.gradient_factor == pytest.approx(1, rel=0.2), verdict
+    trainer.train()
+
+
 def with_peft(kind):
     import peft
 

@@ -1,0 +1,44 @@
+"""One row as the model gets it, for a person to read."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from compatfix.doctor.terminal import show
+from compatfix.runs.batches import IGNORED
+from compatfix.watch.rows import Row
+from compatfix.watch.seen import Seen
+
+_COLOURS = {"scored": "green", "masked": "yellow", "padding": "red", "input": ""}
+_TOKENS, _RUNS = 120, 24  # that are shown of one run, and the runs of a row
+
+
+def one_row(seen: Seen) -> None:
+    """Print the row with the most padding: each run of scored, masked or padding tokens, decoded."""
+    tokenizer = getattr(seen.loop.tokenizer, "tokenizer", seen.loop.tokenizer)
+    if not seen.rows:
+        return
+    row = max(seen.rows, key=lambda one: one.mask.count(0))
+    runs = _runs(row)
+    show(f"One row as the model gets it, of {len(row.ids)} tokens:", colour="bold")
+    for kind, tokens in runs[:_RUNS]:
+        parts = [tokens] if len(tokens) <= _TOKENS else [tokens[: _TOKENS // 2], tokens[-_TOKENS // 2 :]]
+        decodes = hasattr(tokenizer, "decode")
+        text = " [...] ".join(tokenizer.decode(one) if decodes else " ".join(map(str, one)) for one in parts)
+        show(f"{kind:7} {len(tokens):4}  {text}", 2, _COLOURS[kind], 14)
+    if len(runs) > _RUNS:
+        show(f"and {len(runs) - _RUNS} more runs of tokens", 2)
+    print()
+
+
+def _runs(row: Row) -> list[tuple[str, list[int]]]:
+    aligned = len(row.labels) == len(row.ids)
+
+    def kind(place: int) -> str:
+        if aligned and row.labels[place] != IGNORED:
+            return "scored"
+        return "padding" if row.mask and not row.mask[place] else "masked" if aligned else "input"
+
+    runs = [(name, [row.ids[place] for place in places]) for name, places in groupby(range(len(row.ids)), kind)]
+    answer = [] if aligned else [label for label in row.labels if label != IGNORED]  # an encoder-decoder's
+    return [*runs, ("scored", answer)] if answer else runs
