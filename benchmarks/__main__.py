@@ -1,4 +1,4 @@
-"""python -m benchmarks [startup] [commands] [loading] [resume] [steps]: prints a table; exits 1 on a missed target."""
+"""python -m benchmarks [GROUP ...]: prints a table; exits 1 on a missed target."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-GROUPS = ("startup", "commands", "loading", "resume", "steps")
+GROUPS = ("startup", "commands", "loading", "saving", "resume", "predicting", "steps")
 
 
 def main() -> int:

@@ -11,7 +11,7 @@ from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span
 
 _ROOT = Path(__file__).parents[1]
-TORCH = "torch==2.13.0"
+TORCH, NEWEST_TORCH = "torch==2.13.0", "torch==2.16.0"
 _ACCELERATE_OF_ITS_TIME = {
     "4.40.0": "0.28.0",  # for transformers before 4.40.0
     "4.45.0": "0.33.0",
@@ -130,6 +130,10 @@ _BOUNDARIES = [
     *_with("trl", "0.16.1 0.17.0 0.18.2 0.19.1 0.20.0", "4.53.3", "packing-drops-masks", "answer-header"),
     *_with("trl", "0.19.0 0.23.1 0.24.0", "4.57.6", "answer-header"),
     *_with("trl", "0.28.0 0.29.0", "4.57.6", "adapter-reference"),
+    *_with("trl", "0.12.2 0.15.2 0.16.0", "4.46.3", "sft-end-of-text"),
+    *_clash("sft-end-of-text", "trl", "0.8.0/4.40.2"),
+    *_with("peft", "0.10.0", "4.40.2", "adapter-omissions", "merge-tied-head"),
+    *_with("peft", "0.22.0", "5.27.1", "adapter-omissions", "merge-tied-head"),
     *_clash("old-peft-names", "peft", "0.9.0/4.40.2 0.10.0/4.40.2"),
     *_clash("peft-missing-names", "peft", "0.13.2/4.42.4 0.14.0/4.42.4"),
     *_clash("peft-missing-names", "peft", "0.14.0/4.43.0/0.31.0 0.15.0/4.43.0/0.31.0 0.15.0/4.43.0/0.32.0"),
@@ -179,7 +183,7 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
-_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs"
+_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models labels saving"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
@@ -188,17 +192,22 @@ ENVIRONMENTS = [
     _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim"),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
-    _env("hf4402", "4.40.2", _files("probes accumulation waste data old_code old_names"), "accelerate==0.30.1"),
-    _env("hf4513", "4.51.3", _files("ownership resume")),
-    _env("hf4576", "4.57.6", _files("engines models"), "liger-kernel==0.6.4"),
+    _env("hf4402", "4.40.2", _files("probes accumulation epochs waste data old_code old_names"), "accelerate==0.30.1"),
+    _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
+    _env("hf4576", "4.57.6", _files("engines models labels saving"), "liger-kernel==0.6.4"),
     _env("hf530", "5.3.0", _files("probes users_losses models resume")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
     _env("hf4470", "4.47.0", PROBES),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
     _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}"),
-    _env("trlnewest", _NEWEST, f"{_OLD_TRL} {_DOCTOR_ON_PEFT} {_WITH_TRL}", _TRL_NEWEST),
-    _env("trl0191", "4.53.3", _files("adapters old_trl"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env(
+        "trlnewest",
+        _NEWEST,
+        f"{_OLD_TRL} {_files('saved_adapters resume_adapters')} {_DOCTOR_ON_PEFT} {_WITH_TRL}",
+        _TRL_NEWEST,
+    ),
+    _env("trl0191", "4.53.3", _files("adapters saved_adapters old_trl"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),
     _env("llamafactory", "5.3.0", _files("frameworks"), _FOR_LLAMA_FACTORY)._replace(alone="llamafactory==0.9.5"),
     _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),
@@ -212,7 +221,7 @@ ENVIRONMENTS = [
     _env("clashloader-probes", "4.39.3", _PAIRS, "accelerate==1.0.1"),
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
     _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
-    _env("py314-newest", _NEWEST, f"{_files('probes fail_safe')} {_NOT_ALONE}"),
+    _env("py314-newest", _NEWEST, _files("probes fail_safe plain_means"), NEWEST_TORCH),
     Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
     Environment("py314-core", (), CORE),
 ]

@@ -10,6 +10,7 @@ import transformers
 import compatfix
 from compatfix.probes.kit import data, models, ranks
 from compatfix.probes.kit.training import next_token, same_position
+from compatfix.runs.loop import innermost
 
 from .. import replay
 from .test_ranks import averaging
@@ -66,7 +67,7 @@ def error_under_zero(stage, case, cls=transformers.Trainer, rows=None, **options
         model, twin = make(), make()
         trainer = replay.train(model, with_zero(stage, **options), rows or usual_rows, cls)
         assert compatfix.status().warnings == ()
-        assert not {"watch", "resume-weights"} & set(compatfix.status().ids("applied"))
+        assert [compatfix.status()[one].state for one in ("watch", "resume-weights")] == ["applied", "excluded"]
         return replay.largest_error(trainer, weights_of(trainer), twin, rows or usual_rows, objective)
 
     return ranks.on_two_ranks(run)
@@ -77,6 +78,24 @@ def error_under_zero(stage, case, cls=transformers.Trainer, rows=None, **options
 def test_each_step_is_its_windows_mean(stage, case, averaged):
     compatfix.apply(strict=True)
     assert error_under_zero(stage, case, **averaging(averaged)) < 1e-3
+
+
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=zero_3)])
+def test_the_watch_sees_batches_gradients_and_its_own_shard(stage):
+    class Undoes(transformers.TrainerCallback):
+        def on_train_begin(self, *args, optimizer, **kwargs):
+            innermost(optimizer).step = lambda: [
+                hook() for hook in innermost(optimizer)._optimizer_step_pre_hooks.values()
+            ]
+
+    def run():
+        model, rows = models.llama(), [{**row, "labels": row["labels"].roll(-1)} for row in data.tokens(24)]
+        model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
+        transformers.Trainer(model, with_zero(stage), data.collate, rows, callbacks=[Undoes()]).train()
+        return [warning.partition(":")[0] for warning in compatfix.status().warnings]
+
+    compatfix.apply()
+    assert ranks.on_two_ranks(run) == ["labels-shifted", "missing-gradient", "unchanged-weights"]
 
 
 def test_without_the_fixes_a_step_is_wrong():
