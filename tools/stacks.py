@@ -183,7 +183,7 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
-_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models labels saving"
+_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
@@ -207,7 +207,7 @@ ENVIRONMENTS = [
         f"{_OLD_TRL} {_files('saved_adapters resume_adapters')} {_DOCTOR_ON_PEFT} {_WITH_TRL}",
         _TRL_NEWEST,
     ),
-    _env("trl0191", "4.53.3", _files("adapters saved_adapters old_trl"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env("trl0191", "4.53.3", _files("adapters saved_adapters resume_adapters old_trl"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),
     _env("llamafactory", "5.3.0", _files("frameworks"), _FOR_LLAMA_FACTORY)._replace(alone="llamafactory==0.9.5"),
     _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),

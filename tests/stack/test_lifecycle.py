@@ -143,7 +143,7 @@ def test_run_checks_a_script_in_place_of_training_it(flags, status, words, tmp_p
         from compatfix.probes.kit import data, models, training
         class Mine(transformers.Trainer):
             def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-                return training.next_token(model, inputs)
+                return training.next_token(model, inputs, reduction="sum") / inputs["labels"].numel()
         training.trainer_for(models.llama(), data.tokens(8), Mine, gradient_accumulation_steps=4).train()
         print("trained")
     """
