@@ -11,43 +11,32 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
+from compatfix.errors import PatchError
 from compatfix.runtime.patching import Patcher
 
 _evaluating: ContextVar[bool] = ContextVar("evaluating", default=False)
 
 
 def _patch_container(patcher: Patcher, trainer_module: Any) -> None:
-    from transformers.trainer_pt_utils import nested_concat
+    from compatfix.fixes.scoring.joining import Results
 
-    from compatfix.fixes.scoring import joining
+    stock = trainer_module.EvalLoopContainer
+    if unknown := {name for name in vars(stock) if name[0] != "_"} - {"add", "to_cpu_and_numpy", "get_arrays"}:
+        raise PatchError(f"EvalLoopContainer has a new member, {min(unknown)}")
 
-    class Joined(trainer_module.EvalLoopContainer):
-        def __init__(self, do_nested_concat: bool = True, *args: Any, **kwargs: Any) -> None:
-            super().__init__(False, *args, **kwargs)
-            self.joins = do_nested_concat
+    class Container(Results):
+        to_cpu_and_numpy, get_arrays = Results.leave_the_device, Results.whole
 
-        def add(self, tensors: Any) -> None:
-            super().add(joining.copied(tensors) if self.joins else tensors)
+    def container(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        made = stock(*args, **kwargs)
+        return Container(made.padding_index) if made.do_nested_concat else made
 
-        def get_arrays(self) -> Any:
-            batches = super().get_arrays()
-            if not self.joins or not batches:
-                return batches
-            self.arrays = [joining.joined(batches, self.padding_index, nested_concat)]
-            return self.arrays[0]
-
-    patcher.set(trainer_module, "EvalLoopContainer", Joined)
-
-
-class _Batches(list[Any]):
-    """Stands for the tensors so far, between the loop's two functions."""
+    patcher.wrap(trainer_module, "EvalLoopContainer", container)
 
 
 def _patch_functions(patcher: Patcher, trainer_module: Any) -> None:
-    """Before 4.40 the loop has no container."""
-    from transformers.trainer_pt_utils import nested_concat, nested_numpify
-
-    from compatfix.fixes.scoring import joining
+    """Before 4.40 the loop has no container, so one stands for the tensors between its two functions."""
+    from compatfix.fixes.scoring.joining import Results
 
     @contextmanager
     def evaluating(trainer: Any) -> Iterator[None]:
@@ -60,15 +49,15 @@ def _patch_functions(patcher: Patcher, trainer_module: Any) -> None:
     def concatenate(stock: Any, /, tensors: Any, new_tensors: Any, padding_index: int = -100) -> Any:
         if not _evaluating.get():
             return stock(tensors, new_tensors, padding_index)
-        batches = tensors if isinstance(tensors, _Batches) else _Batches([joining.copied(tensors)])
-        batches.append(joining.copied(new_tensors))
-        return batches
+        results = tensors
+        if not isinstance(results, Results):
+            results = Results(padding_index)
+            results.add(tensors)
+        results.add(new_tensors)
+        return results
 
     def numpify(stock: Any, /, tensors: Any) -> Any:
-        if not isinstance(tensors, _Batches):
-            return stock(tensors)
-        tensors[:] = map(nested_numpify, tensors)
-        return joining.joined(tensors, -100, nested_concat)
+        return tensors.whole() if isinstance(tensors, Results) else stock(tensors)
 
     patcher.around(trainer_module.Trainer, "evaluation_loop", evaluating)
     patcher.wrap(trainer_module, "nested_concat", concatenate)

@@ -2,20 +2,64 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Mapping
 from functools import reduce
+from math import prod
 from typing import Any
 
 import numpy
 import torch
+from transformers.trainer_pt_utils import nested_concat, nested_numpify
+
+_BLOCK = 64  # batches
 
 
-def copied(batch: Any) -> Any:
+class Results:
+    """One kind of result, batch after batch.
+
+    Thousands of small arrays would scatter the heap, which does not shrink. So they are gathered into blocks with
+    memory of their own, each of which goes back to the system as soon as it is copied into the whole.
+    """
+
+    def __init__(self, padding: int) -> None:
+        self._padding = padding
+        self._tensors: list[Any] = []
+        self._arrays: list[Any] = []
+        self._blocks: list[Any] = []
+
+    def add(self, batch: Any) -> None:
+        """Keep a copy of one batch's tensors."""
+        if len(self._tensors) + len(self._arrays) == _BLOCK:
+            self.leave_the_device()
+            self._blocks.append(_joined(self._arrays, self._padding, _mapped))
+            self._arrays = []
+        self._tensors.append(_copied(batch))
+
+    def leave_the_device(self) -> None:
+        """Turn the tensors into arrays."""
+        self._arrays += map(nested_numpify, self._tensors)
+        self._tensors = []
+
+    def whole(self) -> Any:
+        """All batches as one; None if there were none."""
+        self.leave_the_device()
+        self._blocks, self._arrays = self._blocks + self._arrays, []
+        if self._blocks:
+            self._blocks = [_joined(self._blocks, self._padding, numpy.empty)]
+        return self._blocks[0] if self._blocks else None
+
+
+def _mapped(shape: tuple[int, ...], dtype: Any) -> Any:
+    return numpy.ndarray(shape, dtype, mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1)))
+
+
+def _copied(batch: Any) -> Any:
     """A result can be a small view of a large tensor, or a buffer that the next batch overwrites."""
     if isinstance(batch, (list, tuple)):
-        return type(batch)(map(copied, batch))
+        return type(batch)(map(_copied, batch))
     if isinstance(batch, Mapping):
-        return type(batch)({key: copied(value) for key, value in batch.items()})  # type: ignore[call-arg]
+        return type(batch)({key: _copied(value) for key, value in batch.items()})  # type: ignore[call-arg]
     return batch.clone() if isinstance(batch, torch.Tensor) else batch
 
 
@@ -26,25 +70,26 @@ def _form(batch: Any) -> Any:
     return type(batch), list(batch) if isinstance(batch, Mapping) else len(batch)
 
 
-def joined(batches: list[Any], padding: int, concatenate: Callable[..., Any]) -> Any:
-    """Takes the arrays out of the list as it goes. Batches of several forms are left to upstream's `concatenate`."""
-    first, form = batches[0], _form(batches[0])
+def _joined(batches: list[Any], padding: int, allocate: Callable[..., Any]) -> Any:
+    """Takes the arrays out of the list as it goes. Batches of several forms are left to upstream."""
+    kind: Any = type(batches[0])
+    form = _form(batches[0])
     if len(batches) == 1 or any(_form(one) != form for one in batches):
-        return reduce(lambda so_far, one: concatenate(so_far, one, padding_index=padding), batches)
-    if isinstance(first, numpy.ndarray):
-        return _stacked(batches, padding)
-    keys = list(first) if isinstance(first, Mapping) else range(len(first))
+        return reduce(lambda so_far, one: nested_concat(so_far, one, padding_index=padding), batches)
+    if issubclass(kind, numpy.ndarray):
+        return _stacked(batches, padding, allocate)
+    keys = list(batches[0]) if issubclass(kind, Mapping) else range(len(batches[0]))
     columns = {key: [one[key] for one in batches] for key in keys}
     batches.clear()
-    parts = {key: joined(column, padding, concatenate) for key, column in columns.items()}
-    return type(first)(parts if isinstance(first, Mapping) else parts.values())
+    parts = {key: _joined(column, padding, allocate) for key, column in columns.items()}
+    return kind(parts if issubclass(kind, Mapping) else parts.values())
 
 
-def _stacked(arrays: list[Any], padding: int) -> Any:
+def _stacked(arrays: list[Any], padding: int, allocate: Callable[..., Any]) -> Any:
     """Along the first axis, with the second padded to the longest."""
     arrays[:] = map(numpy.atleast_1d, arrays)
     end, widest = sum(map(len, arrays)), max(one.shape[1:] for one in arrays)
-    whole = numpy.empty((end, *widest), arrays[0].dtype)
+    whole = allocate((end, *widest), arrays[0].dtype)
     while arrays:
         array = arrays.pop()
         rows, end = whole[end - len(array) : end], end - len(array)

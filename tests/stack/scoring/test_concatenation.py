@@ -42,7 +42,7 @@ def predicted(result, rows, **options):
 
 @pytest.mark.parametrize("case", RESULTS)
 def test_the_results_are_equal(case):
-    settings = [(rows, {"eval_accumulation_steps": steps}) for rows, steps in ((11, None), (11, 2), (2, None))]
+    settings = [(rows, {"eval_accumulation_steps": steps}) for rows, steps in ((271, None), (135, 5), (2, None))]
     stock = [predicted(RESULTS[case], rows, **options) for rows, options in settings]
     compatfix.apply(only=["eval-concatenation"])
     assert [predicted(RESULTS[case], rows, **options) for rows, options in settings] == stock
