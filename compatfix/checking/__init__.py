@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import math
 from contextlib import suppress
@@ -123,20 +122,13 @@ def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Dif
     steps = trainer.args.gradient_accumulation_steps
     if not reference.compare([whole], seed=1).within(trial.tolerance(trainer)):
         raise CannotTell("the loss is random even without dropout: the same batch gave two different gradients.")
-    in_step = runs_own_backward(trainer) and _divides_by(trainer.training_step, steps)
+    in_step = runs_own_backward(trainer) and source.divides_by(trainer.training_step, steps)
     if steps > 1 and (in_step or steps in found.constants & reference.constants) and advice.has_own_code(trainer):
         raise CannotTell(
             f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "
             "it. Set `trainer.loss_is_scaled_for_ga = True` if that is its scaling for accumulation, and False if it "
             "is part of the loss itself."
         )
-
-
-def _divides_by(function: Any, number: int) -> bool:
-    """Whether the function's source divides something by this literal."""
-    operations = [(one.op, one.right) for one in source.nodes(function, ast.BinOp)]
-    operations += [(one.op, one.value) for one in source.nodes(function, ast.AugAssign)]
-    return any(isinstance(kind, ast.Div) and getattr(by, "value", None) == number for kind, by in operations)
 
 
 def _declaration_that_mends(trainer: Trainer, reference: Reference, micro_batches: list[Any]) -> bool | None:

@@ -1,4 +1,4 @@
-"""The one place where compatfix looks into a function's compiled code: for the names that it uses.
+"""The one place where compatfix looks into a function's compiled code: for the names and numbers that it uses.
 
 Nothing else tells an argument that is taken from one that is used, or shows a branch that the first micro-batch did
 not run. Source could, but a function that was typed into a console or sent to a worker has none. No value or flow of
@@ -33,14 +33,30 @@ def _words(code: CodeType) -> frozenset[str]:
     return frozenset((*code.co_names, *code.co_varnames, *code.co_freevars, *keys)).union(*inner)
 
 
+def numbers(function: Any) -> list[float]:
+    """The numbers that are written out in a function."""
+    inner = functions.innermost(function)
+    return [one for one in inner.__code__.co_consts if type(one) in (int, float)] if inner else []
+
+
+def variables(function: Any) -> dict[str, Any]:
+    """The values that a function names, of its module and of its closure."""
+    inner = functions.innermost(function)
+    if inner is None:
+        return {}
+    cells = zip(inner.__code__.co_freevars, inner.__closure__ or ())
+    enclosing = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+    return {
+        **{name: inner.__globals__[name] for name in _words(inner.__code__) & inner.__globals__.keys()},
+        **enclosing,
+    }
+
+
 def with_helpers(function: Any, owner: type = object) -> list[Callable[..., Any]]:
     """The function, and those that it names: of its module, its closure and the class `owner`."""
     inner = functions.innermost(function)
-    if inner is None:
-        return []
-    named = (getattr(owner, name, None) or inner.__globals__.get(name) for name in _words(inner.__code__))
-    enclosing = (cell.cell_contents for cell in inner.__closure__ or () if cell != CellType())
-    return [inner, *filter(inspect.isfunction, (*named, *enclosing))]
+    methods = (getattr(owner, name, None) for name in words(inner))
+    return [one for one in (inner, *variables(inner).values(), *methods) if inspect.isfunction(one)]
 
 
 def reads(function: Any, name: str, through_keywords: bool = False) -> bool:

@@ -39,3 +39,16 @@ def loss_forward(model_class: type) -> Any:
     """The `forward` of a model class, or of its nearest parent, that calls `self.loss_function`; or None."""
     forwards = (vars(parent).get("forward") for parent in model_class.__mro__)
     return next((forward for forward in forwards if "loss_function" in code.words(forward)), None)
+
+
+def divides_by(function: Any, number: int, instance: object = None) -> bool:
+    """Whether a divisor in the function holds this number: written out, in a variable around it, or on `instance`."""
+    known = {**code.variables(function), **getattr(instance, "__dict__", {})}
+    if not nodes(function, ast.AST):  # typed into a console, or a lambda amid other code: any number may be a divisor
+        named = (*(known.get(name) for name in code.words(function)), *code.numbers(function))
+        return any(type(value) in (int, float) and value == number for value in named)
+    divisors = [one.right for one in nodes(function, ast.BinOp) if isinstance(one.op, ast.Div)]
+    divisors += [one.value for one in nodes(function, ast.AugAssign) if isinstance(one.op, ast.Div)]
+    parts = (vars(part) for divisor in divisors for part in ast.walk(divisor))
+    values = (known.get(part.get("id") or part.get("attr") or "", part.get("value")) for part in parts)
+    return any(type(value) in (int, float) and value == number for value in values)

@@ -70,37 +70,40 @@ def saved(node: Any, name: str) -> Any:
 
 
 def _walk(term: Term, output: int, depth: int) -> Iterator[Term]:
-    node, name = term.node, kind(term.node)
-    operation, inputs = name.rstrip("01"), [edge for edge in node.next_functions if edge[0] is not None]
-    if name == "Add0" and [kind(one) for one, _ in inputs] == ["Mul1", "Mul1"]:  # cross_entropy's label smoothing
-        inputs = inputs[0][0].next_functions
-    elif _is_torchs_division(node):
+    if _is_torchs_division(term.node):
         yield term._replace(mean=True)
         return
-    elif operation == "_DDPSink":
-        inputs = list(node.next_functions[output : output + 1])
-    elif operation == "Mean":
-        term = term._replace(averaged=True)
-    elif operation in ("Mul", "Div") and len(inputs) == 1:
-        first = node.next_functions[0][0] is not None
-        other = saved(node, "other" if first else "self") if first or operation == "Mul" else None
-        if other is not None and torch.as_tensor(other).unique().numel() == 1:
-            value = float(torch.as_tensor(other).flatten()[0])
-            scalar = value if operation == "Mul" else 1 / value if value else math.inf
-            per_row = term.averaged and getattr(other, "ndim", 0) > 0  # such as a mask that happens to be all ones
-            term = term if per_row and _reduction(inputs[0][0]) is None else _times(term, scalar, other)
-        elif other is None or not term.averaged:
-            inputs = []
-    elif operation in _JOINING and term.averaged and not hasattr(node, "_saved_index"):
-        term = term._replace(averaged=False, scalars=(*term.scalars, 1 / len(node.next_functions)))
-    elif operation not in _PASSING:
-        inputs = []
-    if inputs and depth and inputs[0][0] is not None:
+    below, inputs = _through(term, output)
+    if inputs and depth:
         for source, number in inputs:
-            yield from _walk(term._replace(node=source), number, depth - 1)
+            yield from _walk(below._replace(node=source), number, depth - 1)
     else:
-        reduction = _reduction(node) or (_MEAN if term.averaged and name and depth else None)
+        reduction = _reduction(term.node) or (_MEAN if term.averaged and kind(term.node) and depth else None)
         yield term._replace(mean=reduction == _MEAN, sum=reduction == _SUM)
+
+
+def _through(term: Term, output: int) -> tuple[Term, list[Any]]:
+    """If the node only adds, scales or averages: the term as it is below the node, and the node's inputs. Else none."""
+    node, operation = term.node, kind(term.node).rstrip("01")
+    inputs = [edge for edge in node.next_functions if edge[0] is not None]
+    if kind(node) == "Add0" and [kind(one) for one, _ in inputs] == ["Mul1", "Mul1"]:  # cross_entropy's label smoothing
+        return term, list(inputs[0][0].next_functions)
+    if operation == "_DDPSink":
+        return term, [edge for edge in node.next_functions[output : output + 1] if edge[0] is not None]
+    if operation == "Mean":
+        return term._replace(averaged=True), inputs
+    if operation in _JOINING and term.averaged and not hasattr(node, "_saved_index"):
+        return term._replace(averaged=False, scalars=(*term.scalars, 1 / len(node.next_functions))), inputs
+    if operation not in ("Mul", "Div") or len(inputs) != 1:
+        return term, inputs if operation in _PASSING or (kind(node) == "Sum1" and term.averaged) else []
+    first = node.next_functions[0][0] is not None
+    other = saved(node, "other" if first else "self") if first or operation == "Mul" else None
+    if other is None or torch.as_tensor(other).numel() != 1:  # under a mean, weights for its rows are part of it
+        return term, inputs if other is not None and term.averaged else []
+    if term.averaged and torch.as_tensor(other).ndim > 0 and _reduction(inputs[0][0]) is None:  # the same, with one row
+        return term, inputs
+    value = float(other)
+    return _times(term, value if operation == "Mul" else 1 / value if value else math.inf, other), inputs
 
 
 def _reduction(node: Any) -> int | None:

@@ -6,10 +6,10 @@ would spoil a run that is right, so whatever could be such a division makes the 
 
 from __future__ import annotations
 
-import inspect
 import math
+from typing import Any
 
-from compatfix.runtime import code, functions
+from compatfix.runtime import code, functions, source
 from compatfix.runtime.protocols import Tensor, Trainer
 from compatfix.scaling import graph, owners
 from compatfix.scaling.graph import Term
@@ -22,47 +22,74 @@ _ENTROPIES = ("NllLoss", "BinaryCrossEntropy")
 
 def is_plain(loss: Tensor, trainer: Trainer, whose: owners.Owners, sizes: set[int], multiplier: int) -> bool:
     """`sizes` are the numbers of micro-batches that a window may be taken to have. `multiplier` is Trainer's own."""
-    terms = None if loss._backward_hooks else graph.terms(loss)
-    if not terms or not all(term.mean and term.written for term in terms) or _names_the_steps(trainer, whose):
+    terms = graph.terms(loss) or []
+    if not all(term.mean and term.written for term in terms) or len({id(term.node) for term in terms}) < len(terms):
+        return False  # the weights of one mean that stands twice may cancel
+    if sum(term.weight for term in terms) < 0.999 * multiplier or _has_gradient_hooks(loss, whose):
         return False
-    if len({id(term.node) for term in terms}) < len(terms):  # the weights of one mean may cancel
+    own, sizes = _users_code(trainer, whose), sizes - {1}
+    callbacks = [owners.own_methods(one) for one in trainer.callback_handler.callbacks]
+    if knows_the_steps([one for one, _ in own]) or _touches_gradients([one for one, _ in own]):
         return False
-    terms = [term._replace(scalars=(*term.scalars, 1 / multiplier)) for term in terms] if multiplier > 1 else terms
-    if sum(term.weight for term in terms) < 0.999:
+    if any(knows_the_steps(methods) and _touches_gradients(methods) for methods in callbacks):
         return False
-    return not any(_may_be_divided(terms, size, multiplier) for size in sizes if size > 1)
+    # The graph does not show a division inside a mean that is taken by hand, or inside its weights.
+    hides = any(term.averaged or graph.kind(term.node).startswith("BinaryCrossEntropy") for term in terms)
+    if hides and any(source.divides_by(function, size, holder) for function, holder in own for size in sizes):
+        return False
+    return not any(_may_be_divided(terms, size, multiplier) for size in sizes)
 
 
-def _names_the_steps(trainer: Trainer, whose: owners.Owners) -> bool:
-    def words(*holders: object) -> set[str]:
-        found = (helper for holder in holders for one in _functions_of(holder) for helper in code.with_helpers(one))
-        return {word.lower() for one in found for word in (one.__name__, *code.words(one))}
-
-    def of_steps(names: set[str]) -> bool:
-        return any(part in name for name in names for part in _STEPS)
-
-    own = words(trainer, trainer.compute_loss, trainer.training_step, whose.loss_func, whose.model, *whose.model_code())
-    callbacks = [words(one) for one in trainer.callback_handler.callbacks]
-    return of_steps(own) or bool(own & _GRADIENT) or any(of_steps(one) and one & _GRADIENT for one in callbacks)
+def knows_the_steps(found: list[Any]) -> bool:
+    """Whether one of these functions names the accumulation steps."""
+    names = (word.lower() for one in found for word in (getattr(one, "__name__", ""), *code.words(one)))
+    return any(part in name for name in names for part in _STEPS)
 
 
-def _functions_of(holder: object) -> list[object]:
-    if functions.innermost(holder) is None or inspect.isclass(holder):
-        return owners.own_methods(holder)
-    return [] if functions.is_upstream(holder) else [holder]
+def _touches_gradients(found: list[Any]) -> bool:
+    return any(code.words(one) & _GRADIENT for one in found)
+
+
+def _has_gradient_hooks(loss: Tensor, whose: owners.Owners) -> bool:
+    hooks = (hook for one in (loss, *whose.model.parameters()) for hook in (one._backward_hooks or {}).values())
+    return not all(map(owners.is_a_librarys, hooks))
+
+
+def _users_code(trainer: Trainer, whose: owners.Owners) -> list[tuple[Any, object]]:
+    """Each function of the user's that may have a hand in the loss, with the object that it belongs to."""
+    modules = {type(one): one for one in whose.model.modules()}.values()
+    waiting = [trainer, *vars(trainer).values(), *modules, *whose.model_code()]
+    waiting = [trainer, *filter(callable, waiting)]
+    found: dict[Any, object] = {}
+    for holder in waiting:
+        plain = functions.innermost(holder)
+        for function in owners.own_methods(holder) if plain is None else [plain]:
+            if function not in found and not owners.is_a_librarys(function) and len(found) < 1000:
+                found[function] = holder
+                waiting += [
+                    one for one in code.variables(function).values() if callable(one) and not isinstance(one, type)
+                ]
+    return list(found.items())
 
 
 def _may_be_divided(terms: list[Term], steps: int, multiplier: int) -> bool:
-    for term in terms:
-        scalars = term.scalars[: len(term.scalars) - (multiplier > 1)]
-        if any(math.isclose(abs(one) * steps, 1, rel_tol=1e-3) for one in (*scalars, term.weight)):
-            return True
-    # kl_div over as many rows as there are steps: that is its batchmean, or its sum divided by hand.
+    """By the weights on top of the means."""
+
+    def is_divided(term: Term) -> bool:
+        return any(math.isclose(abs(one) * steps, 1, rel_tol=1e-3) for one in (*term.scalars, term.weight / multiplier))
+
+    # A cross-entropy is the main term. While that is not divided, the whole is not, whatever the others weigh.
+    entropies = [one for one in terms if graph.kind(one.node).startswith(_ENTROPIES)]
+    if all(map(is_divided, entropies)) if entropies else any(map(is_divided, terms)):
+        return True
+    # kl_div over as many rows as there are steps is its batchmean, or else its sum divided by hand.
     if all(graph.kind(term.node) == "Div0" and float(graph.saved(term.node, "other")) == steps for term in terms):
         return True
-    # The division may be folded into the weights. A small main weight is plain only as the `a` of `a, (1 - a) * T**2`.
-    main = max(term.weight for term in [one for one in terms if graph.kind(one.node).startswith(_ENTROPIES)] or terms)
-    if main > 1 / steps:
-        return False
-    temperature = math.sqrt((sum(term.weight for term in terms) - main) / (1 - main))
-    return not math.isclose(temperature, round(temperature), rel_tol=1e-3)
+    # A small main weight may have the division folded in, unless the weights are distillation's: a and (1 - a) * T * T.
+    main = max(term.weight for term in entropies or terms) / multiplier
+    rest = sum(term.weight for term in terms) / multiplier - main
+    return main <= 1 / steps and not _is_a_temperature(math.sqrt(rest / (1 - main)))
+
+
+def _is_a_temperature(number: float) -> bool:
+    return math.isclose(2 * number, round(2 * number), rel_tol=1e-4)

@@ -52,7 +52,7 @@ class Owners:
         self.overridden = not functions.is_upstream(trainer.compute_loss)
         self.own_step = not functions.is_upstream(trainer.training_step)
         self.only_moves_inputs = functions.is_upstream(trainer._prepare_inputs)
-        self.hooked = not all(map(_is_a_librarys_hook, model._forward_hooks.values()))
+        self.hooked = not all(map(is_a_librarys, model._forward_hooks.values()))
         self.users_code = self.overridden or self.hooked or not self.library_model
         self.known = _known(trainer.compute_loss)
         self.library_trainer = _package(trainer.compute_loss) in ("trl", "llamafactory")
@@ -97,7 +97,8 @@ def runs_own_backward(trainer: Trainer) -> bool:
     return any("backward" in code.words(one) for one in own_methods(trainer, "training_step"))
 
 
-def _is_a_librarys_hook(hook: Callable[..., Any]) -> bool:
+def is_a_librarys(hook: Callable[..., Any]) -> bool:
+    """Whether a function was written in one of the libraries that we know."""
     function = functions.innermost(hook)
     return function is not None and functions.package_of(function) in _LIBRARIES
 

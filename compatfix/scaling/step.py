@@ -144,7 +144,7 @@ class Training(Scaler):
         self._observes = self._deciding.keeps_observing(self.plan)
         if self.window and not self.failed:
             self._guarded(self.gather, self.plan.totals)
-            self._guarded(self._further.catch_up)
+            self._guarded(self._further.catch_up, self.plan)
         if not self.failed:
             self._deciding.tell(self.plan)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from compatfix.watch.rows import Row, leading
+from compatfix.watch.rows import Row, Text, leading
 from compatfix.watch.seen import Seen
 
 
 def breach(seen: Seen) -> str | None:
     """The warning. One scored padding token in a row may be its end, so it takes more."""
     text, rows = seen.text, [row for row in seen.rows if row.labels] if seen.text.scores else []
-    found = [count for row in rows if (count := _scored(row, text.pad)) >= max(text.least_padding, 2)]
+    found = [count for row in rows if (count := _scored(row, text)) >= max(text.least_padding, 2)]
     if not found:
         return None
     return (
@@ -19,7 +19,9 @@ def breach(seen: Seen) -> str | None:
     )
 
 
-def _scored(row: Row, pad: int | None) -> int:
+def _scored(row: Row, text: Text) -> int:
     same_length = len(row.labels) == len(row.mask)
     masked = sum(label == token and not on for token, label, on in zip(*row)) if same_length else 0
-    return max(masked, leading(row.labels[::-1], pad))
+    # A tagger's class may have the padding token's number, so its labels count only under such tokens.
+    trailing = leading(row.labels[::-1], text.pad)
+    return max(masked, trailing if text.decodes else min(trailing, leading(row.ids[::-1], text.pad)))

@@ -33,6 +33,7 @@ class Text(NamedTuple):
 
     scores: bool = False  # the loss is that of upstream's model, which skips nothing but -100
     causal: bool = False  # that loss predicts the next token
+    decodes: bool = False  # the labels are a text of their own, for a decoder
     bos: int | None = None
     pad: int | None = None
     unknown: int | None = None
@@ -88,7 +89,8 @@ def text_of(loop: Loop) -> Text:
         return Text()
     masks_itself = {"shift_attention_mask", "active_loss"} & code.words(model.forward)
     pairing = models.token_loss(model) if loop.scores_with_model and not masks_itself else None
-    text = Text(pairing is not None, pairing == "shifted" and not getattr(model.config, "is_encoder_decoder", False))
+    decodes = bool(getattr(model.config, "is_encoder_decoder", False))
+    text = Text(pairing is not None, pairing == "shifted" and not decodes, decodes)
     if not hasattr(tokenizer, "all_special_ids"):
         return text
     ends = (

@@ -44,6 +44,21 @@ def _steps(epochs: float, batches: int, size: int, can_end_early: bool) -> tuple
     return (math.ceil if total + size <= math.ceil(epochs) * batches else math.floor)(total / size), 0
 
 
+def _ends_before(scheduler: Any, released: int, steps: int) -> bool:
+    """Whether a scheduler of the user's own has run out by then. Past its end, one raises and another rises again."""
+    lengths = (getattr(scheduler, name, None) for name in ("total_steps", "T_max"))
+    try:
+        spent = any(rule(released) < 1e-12 or rule(steps - 1) < 0 for rule in getattr(scheduler, "lr_lambdas", ()))
+    except Exception:
+        spent = True
+    inner = getattr(scheduler, "_schedulers", [])[-1:]
+    return (
+        spent
+        or any(one is not None and one < steps for one in lengths)
+        or any(_ends_before(one, released, steps) for one in inner)
+    )
+
+
 def _plan(run: runs.Run, get_train_dataloader: Callable[[], Any]) -> Any:
     from transformers.trainer_utils import has_length
 
@@ -59,8 +74,10 @@ def _plan(run: runs.Run, get_train_dataloader: Callable[[], Any]) -> Any:
     steps, rest = _steps(epochs, len(loader), size, rolling is not None)
     if steps <= released:
         return loader
-    if not trainer._created_lr_scheduler and getattr(trainer.lr_scheduler, "total_steps", steps) < steps:
-        runs.stand_aside([_ID], f"the epochs take {steps} steps, and your scheduler refuses to make so many")
+    if not trainer._created_lr_scheduler and _ends_before(trainer.lr_scheduler, released, steps):
+        runs.stand_aside(
+            [_ID], f"the epochs take {steps} steps, and your scheduler was made for fewer. Give it that many"
+        )
         return loader
     _answer_once(run, "num_train_epochs", "__mul__", steps)
     was = f"{released} steps were planned, which end short of the {epochs:g} epochs asked for"

@@ -75,6 +75,10 @@ def masked_lm(vocab_size, eos_token_id):
     return models.build("BertForMaskedLM", transformers.BertConfig(**models.LAYERS, vocab_size=vocab_size))
 
 
+def tagger(vocab_size, eos_token_id):
+    return models.build("BertForTokenClassification", transformers.BertConfig(**models.LAYERS, vocab_size=vocab_size))
+
+
 BY_ROW, WORKERS = {"labels": lambda ids: ids[:, 0] % 3}, {"dataloader_num_workers": 2}
 CASES = {
     "no-end-token": (partial(told, texts(end="")), partial(told, blocks)),
@@ -84,6 +88,10 @@ CASES = {
     ),
     "double-bos": (partial(told, partial(chats, start="<|im_start|>"), CHAT), partial(told, chats, CHAT)),
     "padding-scored": (partial(told, texts(), scored=True), partial(told, texts(start="<|endoftext|>"), side="left")),
+    "padding-scored, by a tagger": (
+        partial(told, texts(end=""), BERT, tagger, scored=True, labels=lambda ids: ids * 0),
+        partial(told, texts(end=""), BERT, tagger, labels=lambda ids: ids.clamp(max=0)),
+    ),
     "padding-attended": (partial(told, texts(), side="left", mask=False), partial(told, texts(), mask=False)),
     "padding-attended, by an encoder": (
         partial(told, texts(end=""), BERT, masked_lm, mask=False),

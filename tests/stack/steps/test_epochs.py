@@ -34,13 +34,22 @@ def test_the_arguments_stay_as_given_and_a_finished_run_resumes_to_nothing():
 
 
 @pytest.mark.on(transformers=(None, "4.52.0"))
-def test_a_scheduler_that_was_made_for_the_released_number_of_steps_is_not_overrun(said):
+@pytest.mark.parametrize(
+    ("make", "steps"),
+    [
+        (lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=3), 3),
+        (lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, [1, 0.5, 0.2, 0.1].__getitem__), 3),
+        (lambda optimizer: transformers.get_cosine_schedule_with_warmup(optimizer, 0, 3), 3),
+        (lambda optimizer: transformers.get_cosine_schedule_with_warmup(optimizer, 0, 6), 6),
+    ],
+)
+def test_a_scheduler_that_was_made_for_the_released_number_of_steps_is_not_overrun(make, steps, said):
     compatfix.apply()
     model = models.llama()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    parts = {"optimizers": (optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=3))}
+    parts = {"optimizers": (optimizer, make(optimizer))}
     trainer = training.trainer_for(model, data.tokens(14), parts=parts, gradient_accumulation_steps=4)
-    assert trainer.train().global_step == 3 and said("your scheduler refuses")
+    assert trainer.train().global_step == steps and len(said("made for fewer")) == (steps == 3)
 
 
 @pytest.mark.parametrize("clears", [False, True])

@@ -40,6 +40,29 @@ def test_both_passes_are_the_windows_mean(case, how, first):
         assert torch.allclose(step.gradient, training.gradient_of(twin.parameters()), atol=1e-5)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_pass_without_the_count_is_the_windows_mean_too(by_hand, first):
+    class Plain(transformers.Trainer):
+        def training_step(self, model, inputs, *count):
+            loss = None if first else super().training_step(model, dict(inputs), *count)
+            same_position(model, attacked(inputs)).backward()
+            return super().training_step(model, dict(inputs), *count) if first else loss
+
+    class Divides(transformers.Trainer):
+        def training_step(self, model, inputs, *count):
+            loss = super().training_step(model, dict(inputs), *count)
+            (same_position(model, attacked(inputs)) / self.args.gradient_accumulation_steps).backward()
+            return loss
+
+    compatfix.apply(strict=True)
+    make, rows, options = CASES["masked"][0], data.tokens(16), {"gradient_accumulation_steps": 4, "max_steps": 2}
+    for step in training.record(make(), rows, Divides if by_hand else Plain, **options):
+        twin, batch = make(), data.collate([rows[number] for number in step.rows])
+        (same_position(twin, batch) + same_position(twin, attacked(batch))).backward()
+        assert torch.allclose(step.gradient, training.gradient_of(twin.parameters()), atol=1e-5)
+
+
 def test_a_backward_pass_inside_compute_loss_leaves_the_step_as_released(said):
     class Inside(transformers.Trainer):
         def compute_loss(self, model, inputs, **options):

@@ -21,6 +21,15 @@ def kl(logits, reduction="batchmean"):
     return F.kl_div((logits / 2).log_softmax(-1), WEIGHTS.softmax(-1).expand_as(logits), reduction=reduction)
 
 
+class Criterion(torch.nn.Module):
+    scale = torch.full((3,), 0.25)
+    gradient_accumulation_steps = 4
+
+    def forward(self, logits, labels):
+        return (each(logits, labels) * self.scale[labels] * (self.gradient_accumulation_steps == 4)).mean()
+
+
+STEPS, CRITERION = 4, Criterion()
 MEANS = {
     "class weights": lambda x, y: ce(x, y, weight=WEIGHTS),
     "smoothed": lambda x, y: ce(x, y, weight=WEIGHTS, label_smoothing=0.1),
@@ -32,6 +41,7 @@ MEANS = {
     "mostly distillation": lambda x, y: 0.1 * ce(x, y) + 0.9 * 4 * kl(x),
     "two tasks": lambda x, y: (ce(x, y) + F.mse_loss(x[:, 0], y.float())) / 2,
     "a penalty": lambda x, y: ce(x, y) + 0.01 * x.square().mean(),
+    "a second task by a quarter": lambda x, y: ce(x, y) + 0.25 * F.mse_loss(x[:, 0], y.float()),
     "pairwise": lambda x, y: -F.logsigmoid(x[:, 0] - x[:, 1]).mean(),
 }
 BY_HAND = {
@@ -50,6 +60,10 @@ BY_HAND = {
     "each term": lambda x, y: ce(x, y) / 4 + 250 * x.square().mean(),
     "folded into the weights": lambda x, y: 0.175 * ce(x, y) + 1.2 * kl(x),
     "after a weight": lambda x, y: 8 * ce(x, y) / 4,
+    "inside the weights": lambda x, y: (each(x, y) * (WEIGHTS[y] / STEPS)).mean(),
+    "inside a product": lambda x, y: (1 / STEPS * (1 - (-each(x, y)).exp()) ** 2 * each(x, y)).mean(),
+    "under a sum over classes": lambda x, y: (-F.one_hot(y, 3) * x.log_softmax(-1) / 4).sum(-1).mean(),
+    "in a criterion": lambda x, y: CRITERION(x, y),
     "a hook": lambda x, y: (loss := ce(x, y), loss.register_hook(lambda gradient: gradient / 4))[0],
 }
 
@@ -150,6 +164,15 @@ class ScalesTheGradient(Hides):
 def test_a_class_that_knows_of_the_window_is_left(cls):
     assert is_as_released(lambda: (models.llama("ForSequenceClassification"), cls, None))
     assert not is_as_released(lambda: (models.llama("ForSequenceClassification"), Hides, None))
+
+
+def test_a_model_whose_gradients_are_hooked_is_left():
+    def make():
+        model, cls, parts = in_trainer(ce)
+        model.score.weight.register_hook(lambda gradient: gradient / 4)
+        return model, cls, parts
+
+    assert is_as_released(make)
 
 
 def test_the_line_that_the_run_names_undoes_it():
