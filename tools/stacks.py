@@ -189,7 +189,7 @@ _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
-    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim"),
+    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv"),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
     _env("hf4402", "4.40.2", _files("probes accumulation epochs waste data old_code old_names"), "accelerate==0.30.1"),
@@ -207,7 +207,12 @@ ENVIRONMENTS = [
         f"{_OLD_TRL} {_files('saved_adapters resume_adapters')} {_DOCTOR_ON_PEFT} {_WITH_TRL}",
         _TRL_NEWEST,
     ),
-    _env("trl0191", "4.53.3", _files("adapters saved_adapters resume_adapters old_trl"), "trl==0.19.1 peft==0.17.1 datasets==3.6.0"),
+    _env(
+        "trl0191",
+        "4.53.3",
+        _files("adapters saved_adapters resume_adapters old_trl"),
+        "trl==0.19.1 peft==0.17.1 datasets==3.6.0",
+    ),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),
     _env("llamafactory", "5.3.0", _files("frameworks"), _FOR_LLAMA_FACTORY)._replace(alone="llamafactory==0.9.5"),
     _env("xla0291", "4.38.2", _WITH_XLA, "accelerate==0.29.1", _XLA),

@@ -15,7 +15,13 @@ from compatfix import __version__
 from compatfix.doctor.terminal import printable
 from compatfix.errors import CompatfixError
 
-_COMMANDS = ("doctor", "explain", "run")
+_COMMANDS = {
+    "doctor": "doctor",
+    "explain": "explain",
+    "run": "run",
+    "diff": "diff",
+    "try": "trying",
+}  # and their modules
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,14 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     words = list(sys.argv[1:] if argv is None else argv)
     for name in [one for one in _COMMANDS if [one] == words[:1]] or _COMMANDS:  # each imports what only it needs
-        importlib.import_module(f"{__name__}.{name}").register(commands)
+        importlib.import_module(f"{__name__}.{_COMMANDS[name]}").register(commands)
     if words[:1] == ["explain"] and words[1:2] not in ([], ["-h"], ["--help"], ["--"]):
         words.insert(1, "--")  # it may be asked about a flag
     try:
-        if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
-            from compatfix.cli import run
-
-            return run.launch(words[1:])  # argparse would take the command's own options for ours
+        if words[:1] in (["run"], ["try"]) and words[1:2] not in (["-h"], ["--help"]):
+            # argparse would take the command's own options for ours.
+            return importlib.import_module(f"{__name__}.{_COMMANDS[words[0]]}").launch(words[1:])  # type: ignore[no-any-return]
         return _answer(parser, words)
     except CompatfixError as error:
         return _refuse(str(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -64,11 +65,13 @@ def main(options: argparse.Namespace) -> int:
         raise CompatfixError(f"--verify runs the installed releases, so it cannot be combined with {other}")
     if options.path is None:
         return _of_stack(options)
-    from compatfix.doctor.runs import folder
+    from compatfix.doctor.runs import folder, sweep
 
     path = options.path
     if os.path.isdir(path):
-        return _of_run(options) if folder.is_run(path) else _of_code(options)
+        if folder.is_run(path):
+            return _of_run(options)
+        return _of_runs(options, names) if (names := sweep.runs_in(path)) else _of_code(options)
     if os.path.isfile(path) and path.lower().endswith(_PINS):
         raise CompatfixError(f"{path} is not Python code. To audit the versions in it: compatfix doctor -r {path}")
     if os.path.isfile(path) and path.lower().endswith(_OF_A_RUN):
@@ -120,6 +123,23 @@ def _of_run(options: argparse.Namespace) -> int:
         run_output.as_text(last, found, options.all)
     return int(
         any(one.verdict == concerns.HIT for one in found) or _exceeds(options, (one.fix.severity for one in found))
+    )
+
+
+def _of_runs(options: argparse.Namespace, names: list[str]) -> int:
+    from compatfix.doctor.runs import sweep
+
+    given = sources.read_stack(options.requirement or ())
+    lines = [sweep.judged(options.path, name, given) for name in names]
+    if options.json:
+        print(json.dumps(sweep.as_json(lines), indent=2))
+    else:
+        sweep.as_text(lines)
+    severities = (one.fix.severity for line in lines for one in line.found)
+    return (
+        2
+        if all(line.error for line in lines)
+        else int(any(line.hits for line in lines) or _exceeds(options, severities))
     )
 
 

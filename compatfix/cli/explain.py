@@ -6,6 +6,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from compatfix.core import catalogue
+from compatfix.core.invariants import INVARIANTS
 from compatfix.core.record import SEVERITIES, Fix
 from compatfix.doctor.terminal import show
 from compatfix.errors import CompatfixError
@@ -23,7 +24,7 @@ def register(commands: Any) -> None:
         "words",
         nargs="+",
         metavar="TEXT",
-        help="an id that doctor printed, a pasted error message (- is standard input), or an argument's name",
+        help="a fix's id, an invariant's name, a pasted error message (- is standard input), or an argument's name",
     )
     parser.set_defaults(main=main)
 
@@ -34,27 +35,38 @@ def main(options: argparse.Namespace) -> int:
     if text.lower() in catalogue.BY_ID:
         _show_record(catalogue.BY_ID[text.lower()])
         return 0
-    from compatfix.doctor import search
+    if (name := text.lower().replace("_", "-").removesuffix(":")) in INVARIANTS:
+        show(name, colour="bold")
+        show(f"An invariant that the watch holds a run's first steps to. {INVARIANTS[name]}")
+        show(f'Its warning says what was seen, and the line that mends it. apply(exclude=["{name}"]) silences it.')
+        return 0
     from compatfix.doctor.sources import files
 
     text = files.read("-").text.strip() if text == "-" else text
-    rows, fixes = search.by_name(text)
-    if not rows and not fixes:
-        rows, fixes = search.by_error(text)
-    if not rows and not fixes:
+    if not show_known(text):
         if len(text.split()) == 1 and len(text) < 200:
             catalogue.find(text)  # its error names the closest id
         raise CompatfixError("no known fault or vanished name has this message")
+    return 0
+
+
+def show_known(text: str) -> bool:
+    """Print what is known of an error or an argument's name, and tell whether anything is."""
+    from compatfix.doctor import search
+
+    rows, fixes = search.by_name(text)
+    if not rows and not fixes:
+        rows, fixes = search.by_error(text)
     for row in rows:
         _show_name(row)
     fixes = [fix for fix in fixes if fix.id not in {row.fix_id for row in rows}]
     if len(fixes) == 1 and not rows:
         _show_record(fixes[0])
-        return 0
+        return True
     for fix in fixes:
         show(f"{fix.id} [{fix.severity}]", colour="bold")
         show(f"{fix.summary} Affected: {fix.releases()}. This environment: {_here(fix)}.", indent=2)
-    return 0
+    return bool(rows or fixes)
 
 
 def _here(fix: Fix) -> str:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
+import subprocess
 import sys
-from typing import Any
+import tempfile
+from pathlib import Path
+from typing import IO, Any
 
 from compatfix.core import catalogue, declarations
 from compatfix.errors import CompatfixError
+from compatfix.record import NAME, RECORD, capturing
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 _FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
+_NO_STEP = -1000  # no process ends with this status
 _USAGE = (
-    "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check] [--] (SCRIPT.py | -m MODULE | COMMAND) "
-    "[ARGS...]"
+    "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check] [--record FILE] [--unpatched] [--] "
+    "(SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
 )
 
 
@@ -27,25 +33,21 @@ def register(commands: Any) -> None:
         description="Runs a script, a module or a launcher such as torchrun with the fixes applied in every Python "
         "process that it starts. On several nodes, use it on each. --loss and --shifts-labels declare what a loss of "
         "your own is, as trainer.loss_is_scaled_for_ga and trainer.loss_shifts_labels do. --check runs "
-        "compatfix.check() when the script calls train(), prints the verdict and stops.",
+        "compatfix.check() when the script calls train(), prints the verdict and stops. --record trains the first "
+        "steps, writes their record for `compatfix diff`, and stops. --unpatched turns every fix off.",
     )
 
 
 def launch(words: list[str]) -> int:
     """Become the command, so that its arguments, signals and exit status need no passing on."""
-    import signal
-
     settings, words = _settings(words)
-    command = _command(words[1:] if words[:1] == ["--"] else words)
-    declarations.validate()
-    catalogue.excluded_by_environment()  # a misspelt id stops here, not in each worker
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _STARTUP]
-    paths = [_STARTUP, *(paths if any(paths) else ())]
-    environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join(paths)}
+    command = command_of(words[1:] if words[:1] == ["--"] else words)
+    file, unpatched = settings.pop("--record", None), bool(settings.pop("--unpatched", None))
+    if file is not None:
+        return _recorded(command, Path(file), unpatched, settings)
+    environment = _environment(settings, unpatched)
     try:
         if os.name == "nt":  # there exec returns to the shell at once
-            import subprocess
-
             signal.signal(signal.SIGINT, lambda *_: None)
             return subprocess.call(command, env=environment)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -55,19 +57,65 @@ def launch(words: list[str]) -> int:
         raise CompatfixError(f"cannot run {command[0]}: {error.strerror}") from error
 
 
+def _environment(settings: dict[str, str], unpatched: bool, packages: str = "") -> dict[str, str]:
+    declarations.validate()
+    excluded = {*catalogue.excluded_by_environment()}  # a misspelt id stops here, not in each worker
+    excluded |= set(catalogue.BY_ID) - {RECORD} if unpatched else set()
+    if capturing.SCRATCH in settings:
+        settings, excluded = {**settings, "COMPATFIX_DISABLE": ""}, excluded - {RECORD}
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _STARTUP]
+    path = os.pathsep.join([_STARTUP, *filter(None, [packages]), *(paths if any(paths) else ())])
+    exclusion = {"COMPATFIX_EXCLUDE": ",".join(sorted(excluded))} if unpatched or capturing.SCRATCH in settings else {}
+    return {**os.environ, **settings, **exclusion, "PYTHONPATH": path}
+
+
+def record(
+    command: list[str],
+    file: Path,
+    unpatched: bool,
+    settings: dict[str, str],
+    packages: str = "",
+    output: IO[str] | None = None,
+) -> int:
+    """Run the command for its first steps, and give its status. `file` is written only if it took one."""
+    with tempfile.TemporaryDirectory(prefix="compatfix-") as scratch:
+        environment = _environment({**settings, **capturing.environment(scratch)}, unpatched, packages)
+        try:
+            status = subprocess.call(command, env=environment, stdout=output, stderr=output)
+            if status == 0 and Path(scratch, NAME).is_file():
+                shutil.copyfile(Path(scratch, NAME), file)
+                return 0
+        except OSError as error:
+            raise CompatfixError(f"{error.filename}: {error.strerror}") from error
+    return status or _NO_STEP
+
+
+def _recorded(command: list[str], file: Path, unpatched: bool, settings: dict[str, str]) -> int:
+    if declarations.CHECK in settings:
+        raise CompatfixError("--check takes the place of training, so it cannot be combined with --record")
+    if file.suffix != ".json" or file.is_dir() or not file.parent.is_dir():
+        raise CompatfixError(f"--record takes a .json file in a folder that exists, not {str(file)!r}")
+    status = record(command, file, unpatched, settings)
+    if status == _NO_STEP:
+        raise CompatfixError(f"the command took no step with Trainer or Accelerate, so {file} was not written")
+    return status if status >= 0 else 128 - status
+
+
 def _settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The variables that the leading flags stand for, and the words after them. Other flags are Python's."""
+    """The leading flags, each under the variable that it stands for if it has one, and the words after them."""
     settings, words = {}, words[:]
-    while words and (flag := words[0].partition("="))[0] in _FLAGS:
-        variable, words = _FLAGS[flag[0]], words[1:]
-        takes_next = not flag[1] and variable != declarations.CHECK
+    while words and (flag := words[0].partition("="))[0] in (*_FLAGS, "--record", "--unpatched"):
+        variable, words = _FLAGS.get(flag[0], flag[0]), words[1:]
+        takes_next = not flag[1] and variable not in (declarations.CHECK, "--unpatched")
         value = (words.pop(0) if words else "") if takes_next else flag[2] if flag[1] else "yes"
-        declarations.meaning(variable, value or "nothing", flag[0])
+        if flag[0] in _FLAGS:
+            declarations.meaning(variable, value or "nothing", flag[0])
         settings[variable] = value
     return settings, words
 
 
-def _command(words: list[str]) -> list[str]:
+def command_of(words: list[str]) -> list[str]:
+    """The program and its arguments."""
     if not words:
         raise CompatfixError(f"nothing to run. Usage: {_USAGE}")
     first = words[0]

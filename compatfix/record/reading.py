@@ -37,3 +37,34 @@ def _is_part(part: object) -> bool:
         return False
     lists = [part.get(key, []) for key in ("applied", "aside", "mended", "warnings")]
     return all(isinstance(one, list) and all(isinstance(text, str) for text in one) for one in lists)
+
+
+def traced(path: Path) -> tuple[Path, dict[str, Any]]:
+    """The file, and its part with a trace, of a record, a checkpoint or a run's folder. Each error names the file."""
+    try:
+        file = _in_folder(path) if path.is_dir() else path
+        if file.exists() and not file.is_file():
+            raise CompatfixError("it is not a plain file")
+        record = read(file)
+    except (OSError, CompatfixError) as error:
+        raise CompatfixError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    part = next(
+        (one for one in record["parts"] if isinstance(one.get("trace"), dict) and one["trace"].get("steps")), None
+    )
+    if part is None:
+        raise CompatfixError(
+            f"{file} has no trace of the first steps, which a run has from compatfix 1.3 once it takes one. It was "
+            f"written by {str(record.get('compatfix'))[:20]}. Record the script with `compatfix run --record`"
+        )
+    return file, part
+
+
+def _in_folder(folder: Path) -> Path:
+    """Its own, or else that of its last checkpoint."""
+    steps = {one.parent.name.rpartition("-")[2]: one for one in folder.glob(f"checkpoint-*/{NAME}")}
+    ordered = [steps[step] for step in sorted(filter(str.isdecimal, steps), key=int, reverse=True)]
+    if file := next((one for one in (folder / NAME, *ordered) if one.is_file()), None):
+        return file
+    raise CompatfixError(
+        f"it holds no {NAME}, and nor do its checkpoints. Record the script with `compatfix run --record`"
+    )

@@ -28,6 +28,7 @@ class History:
     def __init__(self, earlier: list[dict[str, Any]], facts: Facts, resumed: bool) -> None:
         self.earlier, self.facts, self.resumed = earlier, facts, resumed
         self.first_step = 0
+        self.traced: dict[str, Any] = {}  # the trace and the settings, unless an earlier part has them
 
     def part(self, loop: Loop) -> dict[str, Any]:
         """The latest run's entry in `parts`."""
@@ -49,6 +50,7 @@ class History:
             "gpus_in_process": loop.gpus,
             "gradient_accumulation_steps": loop.accumulation,
             "loss": facts.loss or None,
+            **({} if any("trace" in one for one in self.earlier) else self.traced),
         }
 
     def record(self, loop: Loop) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def write(loop: Loop, history: History | None, folder: Path) -> None:
         # Without a history nothing was trained here, so an earlier run's record says more.
         if not loop.saves or (history is None and (folder / NAME).exists()):
             return
-        text = json.dumps((history or History([], process.facts, False)).record(loop), indent=2) + "\n"
+        text = json.dumps((history or History([], process.facts, False)).record(loop), indent=1) + "\n"
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".compatfix-") as scratch:
             Path(scratch, NAME).write_text(text, encoding="utf-8")

@@ -11,6 +11,7 @@ from typing import Any
 
 from compatfix import runs
 from compatfix.core.record import Hook
+from compatfix.runs.batches import field
 from compatfix.runs.loop import Listener, innermost, model_inputs
 from compatfix.runtime import models
 from compatfix.runtime.hooking import hooked
@@ -25,7 +26,8 @@ starters: dict[str, Callable[[Any], object]] = {}  # by fix id: what is called f
 class AccelerateLoop:
     """A `loop.Loop`: the first optimizer that an Accelerator prepared, with the model whose tensors it holds."""
 
-    name, gpus, scores_with_model = "accelerate", 1, True
+    name, gpus, arguments, gradient_scale = "accelerate", 1, None, 1.0
+    scores_with_model = False  # until a gradient is seen to pass through the loss that the model made
 
     def __init__(self, accelerator: Accelerator, model: Module) -> None:
         self._accelerator, self._wrapped = weakref.ref(accelerator), weakref.ref(model)
@@ -38,7 +40,7 @@ class AccelerateLoop:
         self._is_compiling = (
             getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
         )
-        self._is_grad_enabled = torch.is_grad_enabled
+        self._is_grad_enabled, self._is_tracing = torch.is_grad_enabled, torch.jit.is_tracing
         innermost(self.optimizer).register_step_post_hook(partial(_stepped, weakref.WeakMethod(self._after_step)))
 
     @property
@@ -77,9 +79,12 @@ class AccelerateLoop:
         return self.accelerator.gradient_state.active_dataloader or next(iter(self.accelerator._dataloaders), None)
 
     @property
+    def collator(self) -> Any:
+        return getattr(getattr(self.loader, "base_dataloader", self.loader), "collate_fn", None)
+
+    @property
     def tokenizer(self) -> Any:
-        loader = getattr(self.loader, "base_dataloader", self.loader)
-        return getattr(getattr(loader, "collate_fn", None), "tokenizer", None)
+        return getattr(self.collator, "tokenizer", None)
 
     @property
     def accumulation(self) -> int:
@@ -119,7 +124,7 @@ class AccelerateLoop:
             yield self._listeners
 
     def _before_forward(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_compiling() or not self._is_grad_enabled():
+        if self._is_compiling() or self._is_tracing() or not self._is_grad_enabled():
             return
         self._forward.close()  # one that raised
         with self._telling() as listeners:
@@ -128,9 +133,11 @@ class AccelerateLoop:
                 self._forward.enter_context(listener.micro_batch(inputs))
                 listener.forward(inputs)
 
-    def _after_forward(self, *_: object) -> None:
-        if not self._is_compiling():
+    def _after_forward(self, model: Module, args: object, kwargs: object, outputs: object) -> None:
+        if not self._is_compiling() and not self._is_tracing():
             self._forward.close()
+            if (loss := field(outputs, "loss")) is not None and loss.requires_grad and not self.scores_with_model:
+                loss.register_hook(lambda _: setattr(self, "scores_with_model", True))
 
     def backward(self, stock: Callable[..., None], loss: Tensor, **options: Any) -> None:
         """Wraps the accelerator's. DeepSpeed steps within it, and once for each part of its shard."""
@@ -184,10 +191,8 @@ def _prepare(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any,
 
 def _find_loop(accelerator: Accelerator, prepared: Any) -> None:
     loop, optimizers = _loops.get(accelerator), accelerator._optimizers
-    if process.running or not optimizers or (loop and loop.optimizer is optimizers[0]):
+    if process.running or not optimizers or loop:
         return
-    if loop:  # free_memory() has made way for another model
-        loop.close()
     groups = getattr(innermost(optimizers[0]), "param_groups", ())
     held = {id(weight) for group in groups for weight in group["params"]}
     # The models come as they were given, so each is looked up among the results, where it has its wrappers.
@@ -208,10 +213,17 @@ def _backward(stock: Callable[..., None], accelerator: Accelerator, /, loss: Ten
     return loop.backward(stock, loss, **options) if loop else stock(accelerator, loss, **options)
 
 
+def _free_memory(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
+    if accelerator in _loops:
+        _loops.pop(accelerator).close()
+    return stock(accelerator, *args, **kwargs)
+
+
 def _install(patcher: Patcher, accelerator_module: Any) -> None:
     """Find the loops of every Accelerator."""
     patcher.wrap(accelerator_module.Accelerator, "prepare", _prepare)
     patcher.wrap(accelerator_module.Accelerator, "backward", _backward, takes=("loss",))
+    patcher.wrap(accelerator_module.Accelerator, "free_memory", _free_memory)
 
 
 HOOK = Hook("accelerate.accelerator", _install)

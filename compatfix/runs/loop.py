@@ -69,6 +69,16 @@ class Loop(Protocol):
     @property
     def loader(self) -> Any: ...
     @property
+    def collator(self) -> Any: ...
+    @property
+    def arguments(self) -> Any:
+        """Trainer's, or None."""
+
+    @property
+    def gradient_scale(self) -> float:
+        """What the gradients are multiplied by when a listener is told of them."""
+
+    @property
     def tokenizer(self) -> Any:
         """Or a processor, or None."""
 

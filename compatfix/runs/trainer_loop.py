@@ -51,6 +51,18 @@ class TrainerLoop:
         return self._trainer.callback_handler.train_dataloader
 
     @property
+    def collator(self) -> Any:
+        return self._trainer.data_collator
+
+    @property
+    def arguments(self) -> Any:
+        return self._trainer.args
+
+    @property
+    def gradient_scale(self) -> float:
+        return loss_scale(self.accelerator)
+
+    @property
     def tokenizer(self) -> Any:
         held = vars(self._trainer)  # the names that it once had are properties that warn
         return (

@@ -60,7 +60,11 @@ def _matters(fix: Fix, run: Run) -> bool:
 
 
 def is_cleared(fix: Fix, run: Run) -> bool:
-    """Whether compatfix had the fault in hand throughout this part."""
+    """Whether compatfix had the fault in hand throughout this part, or it could not arise there."""
+    if run.part.get("loop") == "accelerate" and any(
+        hook.module.startswith("transformers.trainer") for hook in fix.hooks
+    ):
+        return True  # it needs Trainer
     in_hand = {*strings(run.part.get("applied")), *strings(run.part.get("mended"))}
     return fix.id in in_hand and fix.id not in strings(run.part.get("aside"))
 

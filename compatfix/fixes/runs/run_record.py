@@ -13,15 +13,36 @@ from weakref import WeakKeyDictionary
 from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.record import RECORD, writing
+from compatfix.record import RECORD, capturing, writing
 from compatfix.runs import accelerate_loop
 from compatfix.runs.accelerate_loop import AccelerateLoop
+from compatfix.runs.loop import Loop
 from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Accelerator, Trainer
 from compatfix.runtime.state import process
 
 _histories: WeakKeyDictionary[Any, writing.History] = WeakKeyDictionary()  # by trainer, or by accelerate's loop
+
+
+def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
+    """Trace the loop's first steps into its history. Gives the function that stops this."""
+    from compatfix.record.tracing import Tracer
+
+    def stepped(done: bool) -> None:
+        history.traced = {"settings": tracer.settings, "trace": tracer.trace}
+        if folder := capturing.scratch():
+            writing.write(loop, history, folder)
+            if done:
+                raise SystemExit(0)
+
+    tracer = Tracer(loop, stepped)
+    return tracer.stop
+
+
+def _start_loop(loop: AccelerateLoop) -> None:
+    if writing.is_wanted():
+        _trace(loop, _history_of(loop))
 
 
 def _start(run: runs.Run) -> None:
@@ -36,6 +57,10 @@ def _start(run: runs.Run) -> None:
         if earlier and earlier[-1]["first_step"] == earlier[-1]["last_step"] == 0:
             earlier.pop()  # it took no step, as when auto_find_batch_size tries again
     history = _histories[trainer] = writing.History(earlier, process.facts, bool(run.resumed_from))
+    if capturing.scratch():
+        earlier.clear()
+    if not any("trace" in part for part in earlier):
+        run.callback(_trace(loop, history))
 
     def on_train_begin(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         history.first_step = loop.step
@@ -93,9 +118,10 @@ def _save_weights(stock: Callable[..., Any], accelerator: Accelerator, /, *args:
 
 def _load_state(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
     result, folder = stock(accelerator, *args, **kwargs), args[0] if args else kwargs.get("input_dir")
-    if loop := accelerate_loop.of(accelerator):
+    if (loop := accelerate_loop.of(accelerator)) and not process.running:
         earlier = writing.parts_in(Path(folder)) if folder else [{"compatfix": None}]
-        history = _histories[loop] = writing.History(earlier, loop.facts, True)
+        history = _history_of(loop)
+        history.earlier, history.resumed = [] if capturing.scratch() else earlier, True
         last = earlier[-1].get("last_step")
         history.first_step = loop.step = last if isinstance(last, int) else 0
     return result
@@ -105,10 +131,15 @@ def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
     patcher.wrap(module.Accelerator, "save_state", _save_state)
     patcher.wrap(module.Accelerator, "load_state", _load_state)
     patcher.wrap(module.Accelerator, "save_model", _save_weights, takes=("save_directory",))
+    patcher.set(accelerate_loop.starters, RECORD, _start_loop)
+    if capturing.scratch():
+        capturing.patch_accelerate(patcher, module)
 
 
 def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
     patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
+    if capturing.scratch():
+        capturing.patch_trainer(patcher, trainer_module)
 
 
 FIX = Fix(
@@ -124,6 +155,7 @@ FIX = Fix(
         accelerate_loop.HOOK,
         Hook(accelerate_loop.HOOK.module, _patch_accelerate),
         Hook("transformers.trainer", _patch),
+        Hook("transformers.training_args", capturing.patch_arguments),
         *runs.subscribe(RECORD, _start),
     ),
     kind=SERVICE,

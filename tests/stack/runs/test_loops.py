@@ -113,6 +113,27 @@ def test_a_loop_that_is_too_short_to_judge_leaves_a_model_that_copies_and_is_fre
     assert weight() is None
 
 
+def test_free_memory_frees_the_optimizer():
+    compatfix.apply(strict=True)
+    accelerator = loop()[0]
+    optimizer = weakref.ref(accelerator._optimizers[0].optimizer)
+    accelerator.free_memory()
+    assert optimizer() is None
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_shifted_labels_are_told_only_if_the_models_loss_is_used(own):
+    compatfix.apply()
+    accelerator, model = accelerate.Accelerator(cpu=True), models.llama()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    for row in data.tokens(4):
+        batch = data.collate([{**row, "labels": row["labels"].roll(-1)}])
+        accelerator.backward(training.same_position(model, batch) if own else model(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert names() == ["labels-shifted"] * (not own)
+
+
 def test_inference_is_not_watched_and_a_trainer_only_once(said):
     compatfix.apply()
     assert not accelerate.Accelerator(cpu=True).prepare(models.llama())._forward_pre_hooks

@@ -1,0 +1,107 @@
+"""`compatfix diff`: whether two runs trained the same model in their first steps, or where and why they part."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compatfix.doctor.terminal import show
+from compatfix.errors import CompatfixError
+from compatfix.record import causes, comparing, reading
+from compatfix.record.causes import Cause
+from compatfix.record.comparing import Difference, Part
+
+_SHOWN = 5  # causes
+
+
+class Answer(NamedTuple):
+    """`found` is None if the runs are the same for so many `steps`."""
+
+    found: Difference | None
+    steps: int
+    causes: list[Cause]
+
+
+def register(commands: Any) -> None:
+    """Add the command to the parser."""
+    parser = commands.add_parser(
+        "diff",
+        help="say whether two runs trained the same model, and why not",
+        epilog="Exit status: 0 if their first steps are the same, 1 if they differ, 2 for bad usage or input.",
+    )
+    for name in ("A", "B"):
+        parser.add_argument(name, help="a record, a checkpoint or a run's folder")
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    parser.set_defaults(main=main)
+
+
+def main(options: argparse.Namespace) -> int:
+    """Compare the two."""
+    answer = compare(Path(options.A), Path(options.B))
+    if options.json:
+        print(json.dumps(_as_json(answer), indent=2))
+    else:
+        as_text(answer)
+    return int(answer.found is not None)
+
+
+def compare(*paths: Path) -> Answer:
+    """For two records, checkpoints or folders."""
+    one, other = parts = [_usable(path) for path in paths]
+    starts = [part["trace"]["first_step"] for part in parts]
+    if starts[0] != starts[1]:
+        raise CompatfixError(
+            f"the trace of {paths[0]} starts at step {starts[0]}, and that of {paths[1]} at {starts[1]}"
+        )
+    return _answer(one, other)
+
+
+def _answer(one: Part, other: Part) -> Answer:
+    found = comparing.first(one, other)
+    return Answer(found, comparing.steps_compared(one, other), causes.of(one, other, found))
+
+
+def _usable(path: Path) -> Part:
+    file, part = reading.traced(path)
+    try:
+        comparing.validate(part)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise CompatfixError(f"{file}: its trace is damaged ({type(error).__name__}: {str(error)[:80]})") from None
+    return part
+
+
+def _as_json(answer: Answer) -> dict[str, Any]:
+    found = answer.found
+    return {
+        "same": found is None,
+        "stage": found and found.stage,
+        "step": found and found.step,
+        "steps_compared": answer.steps,
+        "difference": found and found.what,
+        "names": found.names if found else [],
+        "causes": [
+            {key: value for key, value in one._asdict().items() if key != "rank"} for one in answer.causes if found
+        ],
+    }
+
+
+def as_text(answer: Answer) -> None:
+    """For a person."""
+    found, shown = answer.found, answer.causes[:_SHOWN]
+    if found is None:
+        show(f"The same for the first {answer.steps} step{'s' * (answer.steps != 1)}.", colour="green")
+    else:
+        when = f"in step {found.step}" if found.step else "at the start"
+        show(f"Different, first in the {found.stage} {when}: {found.what}.", colour="red", hanging=2)
+    if shown:
+        show("Causes, likeliest first:" if found else "Later steps may differ:", colour="bold")
+    elif found:
+        show("No recorded setting or known fault explains it. Look at the script, its data and its files.")
+    for cause in shown:
+        show(f"- {cause.text}.", 2, hanging=2)
+        if cause.restore:
+            show(f"To restore: {cause.restore}" if cause.kind != "randomness" else f"To be sure, {cause.restore}.", 4)
+    if len(answer.causes) > _SHOWN:
+        show(f"and {len(answer.causes) - _SHOWN} less likely, which --json lists", 2)

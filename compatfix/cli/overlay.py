@@ -1,0 +1,60 @@
+"""Other releases laid over this environment, which stays as it is. uv resolves and installs them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+from packaging.version import Version
+
+from compatfix.core import versions
+from compatfix.errors import CompatfixError
+
+_MOST_RELEASES = 400
+
+
+def _uv(*words: str, given: str = "") -> subprocess.CompletedProcess[str]:
+    program = shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")
+    if program is None:
+        raise CompatfixError("`try` needs uv, which is the extra `compatfix[try]`. Install it with: pip install uv")
+    command = [program, "pip", *words, "--python", sys.executable, "--color", "never"]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(command, input=given, capture_output=True, text=True, env=environment)
+
+
+def _or_refuse(done: subprocess.CompletedProcess[str], requirements: list[str]) -> subprocess.CompletedProcess[str]:
+    if done.returncode:
+        reason = " ".join(line.strip() for line in done.stderr.splitlines() if not line.startswith("Using Python"))
+        raise CompatfixError(f"cannot lay {' '.join(requirements)} over this environment. uv says: {reason[-600:]}")
+    return done
+
+
+def changes(requirements: list[str], keeps_torch: bool) -> list[str]:
+    """The pins that installing these would add or change."""
+    torch = versions.from_metadata("torch") if keeps_torch else None
+    asked = [*requirements, *([f"torch=={torch}"] if torch else [])]
+    done = _or_refuse(_uv("install", "--dry-run", "--break-system-packages", *asked), requirements)
+    return [line.strip().removeprefix("+ ") for line in done.stderr.splitlines() if line.strip().startswith("+ ")]
+
+
+def install(pins: list[str], folder: str) -> None:
+    """Into a folder that is to come first on the path."""
+    if pins:
+        _or_refuse(_uv("install", "--no-deps", "--target", folder, *pins), pins)
+
+
+def releases_between(package: str, start: Version, end: Version) -> list[Version]:
+    """From the first after `start` to `end`, upwards or downwards. uv only gives the newest below a bound."""
+    low, high = sorted((start, end))
+    found: list[Version] = []
+    while len(found) < _MOST_RELEASES:
+        done = _uv("compile", "--no-deps", "--no-header", "--no-annotate", "-", given=f"{package}>{low},<{high}")
+        pins = [line.partition("==")[2] for line in done.stdout.splitlines() if "==" in line]
+        if done.returncode or not pins:
+            break
+        high = Version(pins[0])
+        found += [] if high.is_prerelease else [high]
+    return [*sorted(found, reverse=end < start), end]

@@ -1,0 +1,166 @@
+"""`compatfix try`: record a script here and with other releases laid over this environment, and compare the two."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from compatfix.cli import diff, explain, overlay, run
+from compatfix.core import versions
+from compatfix.doctor.terminal import printable, show
+from compatfix.errors import CompatfixError
+
+_USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
+_LINES = 12  # of a crashed script's output
+
+
+class Outcome(NamedTuple):
+    """With one set of releases: the comparison, or the end of the output if the script crashed."""
+
+    answer: diff.Answer | None
+    crash: str = ""
+
+    @property
+    def word(self) -> str:
+        """For a line of progress."""
+        return "crashes" if self.answer is None else "differs" if self.answer.found else "the same"
+
+
+def register(commands: Any) -> None:
+    """Add the command to the parser's help. `launch` reads its arguments itself."""
+    commands.add_parser(
+        "try",
+        usage=_USAGE,
+        help="say whether a script trains the same model with other releases, before they are installed",
+        description="Records the script's first steps here, and again with these requirements laid over this "
+        "environment by uv, and prints the diff. --bisect finds the first release of the first requirement's package "
+        "that differs. --unpatched turns every fix off in both.",
+        epilog="Exit status: 0 if the steps are the same; 1 if they differ, or it crashes there; 2 for bad usage.",
+    )
+
+
+def _progress(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def _requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        raise CompatfixError(
+            f"{text!r} is not a requirement, such as 'transformers==5.27.1'. Usage: {_USAGE}"
+        ) from None
+
+
+class Trial:
+    """One script, and its record in this environment."""
+
+    def __init__(self, command: list[str], unpatched: bool, keeps_torch: bool, folder: Path) -> None:
+        self._command, self._unpatched, self._keeps_torch, self._folder = command, unpatched, keeps_torch, folder
+        self._numbers = itertools.count()
+        self._here = folder / "here.json"
+
+    def _record(self, file: Path, packages: str = "") -> str | None:
+        """The end of the output, if there is no record."""
+        with open(self._folder / "output", "w+", errors="replace") as output:
+            status = run.record(self._command, file, self._unpatched, {}, packages, output)
+            output.seek(0)
+            return None if file.exists() else output.read()[-20_000:] or f"It printed nothing, and exited {status}."
+
+    def record_here(self) -> None:
+        """What the others are compared with."""
+        _progress("Recording the script in this environment.")
+        if output := self._record(self._here):
+            _progress_of_crash(output)
+            raise CompatfixError("the script took no training step in this environment, so there is nothing to compare")
+
+    def pins(self, requirements: list[str]) -> list[str]:
+        """What these would change."""
+        return overlay.changes(requirements, self._keeps_torch)
+
+    def under(self, pins: list[str]) -> Outcome:
+        """Record it with these laid over the environment."""
+        file = self._folder / f"{next(self._numbers)}.json"
+        with tempfile.TemporaryDirectory(dir=self._folder) as packages:
+            overlay.install(pins, packages)
+            crash = self._record(file, packages)
+        return Outcome(None, crash) if crash else Outcome(diff.compare(self._here, file))
+
+
+def _progress_of_crash(output: str) -> None:
+    for line in output.strip().splitlines()[-_LINES:]:
+        _progress(f"  {line}")
+
+
+def launch(words: list[str]) -> int:
+    """Run the command, and return its exit status."""
+    if "--" not in words:
+        raise CompatfixError(f"put -- before the script. Usage: {_USAGE}")
+    ours, command = words[: words.index("--")], run.command_of(words[words.index("--") + 1 :])
+    asked = [_requirement(word) for word in ours if word not in ("--bisect", "--unpatched")]
+    if not asked:
+        raise CompatfixError(f"name a release to try. Usage: {_USAGE}")
+    with tempfile.TemporaryDirectory(prefix="compatfix-") as folder:
+        trial = Trial(command, "--unpatched" in ours, all(one.name.lower() != "torch" for one in asked), Path(folder))
+        pins = trial.pins(list(map(str, asked)))
+        if not pins:
+            raise CompatfixError(f"this environment has {', '.join(map(str, asked))} already. Name another version")
+        ends = _ends(asked[0].name, pins) if "--bisect" in ours else None
+        trial.record_here()
+        _progress(f"Recording it with {', '.join(pins)}.")
+        outcome = trial.under(pins)
+        if ends and outcome.word != "the same":
+            outcome = _bisect(trial, asked[0].name, list(map(str, asked[1:])), ends, outcome)
+    if outcome.answer:
+        diff.as_text(outcome.answer)
+    else:
+        show("The script crashes there, before its first step is taken:", colour="red")
+        for line in outcome.crash.strip().splitlines()[-3:]:
+            show(line, 2, hanging=2)
+        if not explain.show_known(outcome.crash):
+            show("No known fault or vanished name has this message.")
+    return int(outcome.word != "the same")
+
+
+def _ends(package: str, pins: list[str]) -> tuple[Version, Version]:
+    by_name = {canonicalize_name(name): version for name, _, version in (pin.partition("==") for pin in pins)}
+    start, end = (
+        versions.parse(one or "") for one in (versions.from_metadata(package), by_name.get(canonicalize_name(package)))
+    )
+    if start is None or end is None:
+        raise CompatfixError(
+            f"--bisect needs {package} installed, and another of its releases as the first requirement"
+        )
+    return start, end
+
+
+def _bisect(trial: Trial, package: str, others: list[str], ends: tuple[Version, Version], last: Outcome) -> Outcome:
+    """A release that cannot be installed or run is passed over, unless it is the crash that is sought."""
+    waiting, passed = overlay.releases_between(package, *ends), []
+    first, same = waiting.pop(), ends[0]
+    while waiting:
+        release = waiting.pop(place := len(waiting) // 2)
+        try:
+            outcome: Outcome | None = trial.under(trial.pins([f"{package}=={release}", *others]))
+        except CompatfixError:
+            outcome = None
+        if outcome is None or (outcome.answer is None and last.answer):
+            passed.append(release)
+        elif outcome.word == "the same":
+            waiting, same = waiting[place:], release
+        else:
+            waiting, first, last = waiting[:place], release, outcome
+        _progress(f"{package} {release}: {outcome.word if outcome else 'cannot be installed'}; {len(waiting)} left.")
+    show(f"{package} {first} is the first release that {last.word}; {same} is the same as here.", colour="bold")
+    if between := [str(one) for one in passed if min(same, first) < one < max(same, first)]:
+        show(f"Between them, {', '.join(between)} could not be run.")
+    if others and same == ends[0]:
+        show(f"Each was tried with {', '.join(others)}, which may be the cause instead.")
+    return last

@@ -1,0 +1,166 @@
+"""What differs between two runs and can reach the stage in which they part, likeliest first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from compatfix.core import catalogue
+from compatfix.core.record import CHOICE
+from compatfix.record import reach
+from compatfix.record.comparing import KINDS, STAGES, Difference, Part
+
+SEEN, DIRECT, POSSIBLE, REMOTE = range(4)  # how likely a cause is
+_RESTORING = {"config": "model.config.{} = {!r}", "tokenizer": "tokenizer.{} = {!r}", "arguments": "{}={!r}"}
+_OF_THE_RUN = {"dtype": "model.to(torch.{})", "seed": "transformers.set_seed({}), before the model is made"}
+_SET_BY_ARGUMENTS = {"lr": "learning_rate", "betas": "adam_beta", "eps": "adam_epsilon", "class": "optim"}
+
+
+class Cause(NamedTuple):
+    """`kind` is setting, changed default, known fault, change of the data, randomness or version."""
+
+    kind: str
+    name: str
+    a: Any
+    b: Any
+    text: str
+    restore: str = ""  # the line that gives B what A has
+    rank: int = POSSIBLE
+
+
+def of(one: Part, other: Part, found: Difference | None) -> list[Cause]:
+    """For runs that are the same so far: the settings that may part them later."""
+    if found is None:
+        return [cause for cause, stage in _settings(one, other) if stage == "update" and cause.kind == "setting"]
+    causes = [*_tokens(one, other, found), *_faults(one, other, found)]
+    for cause, stage in _settings(one, other):
+        if stage == found.stage or (stage and _carries_over(cause.name, stage, found)):
+            causes.append(cause._replace(rank=DIRECT if stage == found.stage else POSSIBLE))
+        elif not stage and found.stage != "update":
+            causes.append(cause._replace(rank=POSSIBLE if cause.kind == "setting" else REMOTE))
+    causes += _randomness(one, other, found, causes)
+    if not any(cause.rank < POSSIBLE for cause in causes):
+        causes += _fields(one, other, found)
+        causes += _versions(one, other)
+    return sorted(causes, key=lambda cause: (cause.rank, cause.kind != "setting"))
+
+
+def _carries_over(name: str, stage: str, found: Difference) -> bool:
+    """Whether a setting that left its own stage as it was can still show in this one."""
+    if "seed" in name:
+        return found.stage == "data"
+    arithmetic = stage == "loss" and found.stage == "gradient"
+    return (
+        arithmetic
+        or (stage == "update" and found.step > 1 and found.stage != "data")
+        or (found.stage == "loss" and any(part in name for part in ("_token_id", "accumulation", "dtype", "tie_word")))
+    )
+
+
+def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
+    ours, theirs = one["settings"], other["settings"]
+    told: list[str] = []
+    for kind in KINDS:
+        for name in (name for name in ours[kind] if name in theirs[kind] and ours[kind][name] != theirs[kind][name]):
+            a, b, stage = ours[kind][name], theirs[kind][name], reach.of_setting(kind, name)
+            follows = kind in ("run", "optimizer") and any(_SET_BY_ARGUMENTS.get(name, name) in each for each in told)
+            if stage is None or follows or not (a or b):  # releases spell "off" in several ways
+                continue
+            told += [name] * (kind == "arguments")
+            by_default = kind == "arguments" and name not in {*ours["defaults"], *theirs["defaults"]}
+            label = name if kind in ("arguments", "run") else f"{kind}.{name}"
+            line = _RESTORING[kind].format(name, a) if kind in _RESTORING and name not in ("class", "length") else ""
+            line = _OF_THE_RUN[name].format(a) if kind == "run" and name in _OF_THE_RUN and a else line
+            text = f"{'the default of ' * by_default}{label} is {a!r} in A and {b!r} in B"
+            yield (
+                Cause("changed default" if by_default else "setting", label, a, b, text, line * ("." not in name)),
+                stage,
+            )
+
+
+def _tokens(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
+    """Special tokens that one run's rows have and the other's lack. The counts of both are enough to see it."""
+    if found.stage != "data":
+        return
+    steps = [part["trace"]["steps"][found.step - 1] for part in (one, other)]
+    for token, verb in (("eos", "appended"), ("bos", "prepended")):
+        a, b = (step.get(token) for step in steps)
+        if a is not None and b is not None and a != b and (not min(a, b) or max(a, b) == 2 * min(a, b)):
+            text = f"{token} is {verb} in {'B' if b > a else 'A'}: the step holds {a} such tokens in A and {b} in B"
+            yield Cause("change of the data", token, a, b, text, rank=DIRECT)
+
+
+def _faults(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
+    for fix in (catalogue.BY_ID[fix_id] for fix_id in reach.FAULTS):
+        stage, sides = reach.FAULTS[fix.id], (one, other)
+        if stage != found.stage and (stage, found.stage) != ("loss", "gradient"):
+            continue
+        has = [bool(fix.affected(part["packages"])) and fix.id not in part["applied"] for part in sides]
+        mended = [fix.id in part["mended"] for part in sides]
+        if fix.id == "gradient-accumulation" and any(has) and _is_a_power_of_the_steps(found.ratio, one, other):
+            rank = SEEN  # every release has it, but each in its own way
+        elif any(has) and any(mended):
+            rank = SEEN
+        elif has[0] != has[1] and not any(
+            fix.affected(part["packages"]) for part, has_it in zip(sides, has) if not has_it
+        ):
+            rank = POSSIBLE
+        else:
+            continue
+        a, b = ("unmended" if has_it else "mended" if acted else "absent" for has_it, acted in zip(has, mended))
+        condition = f" Only if {fix.only_if}." if fix.only_if and rank != SEEN else ""
+        line = "compatfix.apply()" if has[1] else f'compatfix.apply(exclude=["{fix.id}"])' if mended[1] else ""
+        where = f"{a} in both, and releases differ in it" if a == b else f"{a} in A and {b} in B"
+        text = f"{fix.id} is {where}. {fix.summary}{condition}"
+        kind = "changed default" if fix.kind == CHOICE else "known fault"
+        yield Cause(kind, fix.id, a, b, text.removesuffix("."), "" if fix.kind == CHOICE else line, rank)
+
+
+def _is_a_power_of_the_steps(ratio: float | None, *parts: Part) -> bool:
+    steps, ranks = (
+        max(part["settings"]["run"][name] for part in parts) for name in ("gradient_accumulation_steps", "ranks")
+    )
+    factors = {steps, steps**2, ranks, steps * ranks} - {1}
+    return (
+        ratio is not None
+        and ratio > 0
+        and any(math.isclose(max(ratio, 1 / ratio), one, rel_tol=0.02) for one in factors)
+    )
+
+
+def _randomness(one: Part, other: Part, found: Difference, causes: list[Cause]) -> list[Cause]:
+    """Where the forward passes drew random numbers, and the weights and the data were the same."""
+    if found.stage != "loss":
+        return []
+    a, b = (part["trace"]["steps"][found.step - 1].get("random") for part in (one, other))
+    if a is None or b is None or (a == b and one["packages"] == other["packages"]):
+        return []
+    alone = a != b and not any(cause.rank < POSSIBLE for cause in causes)
+    text = "dropout or other random numbers differ" if a != b else "the releases may draw dropout in different ways"
+    text += ", and nothing else was found that does" if alone else ""
+    return [
+        Cause(
+            "randomness",
+            "dropout",
+            a,
+            b,
+            text,
+            "set the dropout to 0 in both, to see past it",
+            DIRECT if alone else POSSIBLE,
+        )
+    ]
+
+
+def _fields(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
+    a, b = (part["trace"]["steps"][found.step - 1]["data"].keys() for part in (one, other))
+    for name in sorted(a ^ b) if STAGES.index(found.stage) > STAGES.index("data") else ():
+        yield Cause(
+            "change of the data", name, name in a, name in b, f"only {'A' if name in a else 'B'} gives the model {name}"
+        )
+
+
+def _versions(one: Part, other: Part) -> Iterator[Cause]:
+    for name, a in one["packages"].items():
+        if (b := other["packages"].get(name, a)) != a:
+            yield Cause("version", name, a, b, f"{name} is {a} in A and {b} in B", f"{name}=={a}", POSSIBLE)

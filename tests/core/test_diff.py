@@ -1,0 +1,144 @@
+"""diff on kept records, and on damaged ones. tests/stack/runs/test_diff.py has real runs."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from compatfix.cli import diff, overlay, trying
+from compatfix.core import catalogue
+from compatfix.record import reach
+from compatfix.record.comparing import Difference
+
+RECORDS = Path(__file__).with_name("records")
+SAMPLE = RECORDS / "1.3.0.json"
+
+
+def changed(folder, change):
+    record = json.loads(SAMPLE.read_text())
+    change(record["parts"][0])
+    (folder / "b.json").write_text(json.dumps(record))
+    return folder / "b.json"
+
+
+def test_a_changed_default_is_named_with_the_line_that_restores_it(command, tmp_path):
+    def change(part):
+        part["settings"]["arguments"].update(adam_epsilon=1e-6, save_steps=7)
+        part["trace"]["steps"][1]["rate"] *= 2
+
+    status, out, _ = command("diff", SAMPLE, changed(tmp_path, change), "--json")
+    answer = json.loads(out)
+    assert (status, answer["same"], answer["stage"], answer["step"]) == (1, False, "update", 2)
+    assert [(one["kind"], one["restore"]) for one in answer["causes"]] == [("changed default", "adam_epsilon=1e-08")]
+
+
+def test_it_says_no_more_than_was_compared_and_takes_a_runs_folder(command, tmp_path):
+    (tmp_path / "checkpoint-10").mkdir()
+    changed(tmp_path, lambda part: part["trace"]["steps"].pop()).rename(tmp_path / "checkpoint-10" / "compatfix.json")
+    assert command("diff", SAMPLE, tmp_path) == (0, "The same for the first 2 steps.\n", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("missing.json", "No such file"),
+        ("schema-1.json", "has no trace"),
+        ("1.2.0.json", "written by 1.2.0"),
+        (".", "holds no"),
+    ],
+)
+def test_what_cannot_be_compared_is_named(command, name, cause):
+    status, out, errors = command("diff", SAMPLE, RECORDS / name)
+    assert (status, out) == (2, "") and cause in errors and str(RECORDS / name) in errors
+
+
+def places(value, path=()):
+    yield path
+    members = value.items() if isinstance(value, dict) else enumerate(value[:2]) if isinstance(value, list) else ()
+    for key, inner in list(members)[:12]:
+        yield from places(inner, (*path, key))
+
+
+PLACES = [path for path in places(json.loads(SAMPLE.read_text())["parts"][0]) if path]
+PLACES += [
+    (key, *path) for key in ("trace", "settings") for path in places(json.loads(SAMPLE.read_text())["parts"][0][key])
+]
+
+
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(
+    st.sampled_from(PLACES), st.sampled_from([None, -1, 1e400, "", "nan nan nan nan nan", "1 2", [], {}, [[]], "\x1b"])
+)
+def test_any_damage_gives_an_answer_or_its_cause(command, tmp_path, path, value):
+    def change(part):
+        for key in path[:-1]:
+            part = part[key]
+        part[path[-1]] = value
+
+    file = changed(tmp_path, change)
+    for status, out, errors in (command("diff", SAMPLE, file), command("diff", file, SAMPLE)):
+        assert bool(errors) == (status == 2) and "\x1b" not in out
+
+
+def test_it_imports_no_torch():
+    script = "import sys; from compatfix import cli; cli.main(sys.argv[1:]); sys.exit(' '.join(sys.modules))"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script, "diff", SAMPLE, SAMPLE], capture_output=True, text=True
+    ).stderr.split()
+    assert "compatfix.record.causes" in loaded and not {"torch", "transformers"} & {*loaded}
+
+
+def test_the_faults_that_can_be_a_cause_exist():
+    assert set(reach.FAULTS) <= set(catalogue.BY_ID)
+
+
+def test_doctor_gives_a_line_for_each_run_of_a_sweep(command, tmp_path):
+    for name in ("rate-1", "rate-2", "cut"):
+        (tmp_path / name).mkdir()
+        shutil.copy(RECORDS / "1.2.0.json", tmp_path / name / "compatfix.json")
+    (tmp_path / "cut" / "compatfix.json").write_text("{")
+    status, out, _ = command("doctor", tmp_path, "--json")
+    assert status == 0
+    assert [(one["name"], bool(one["error"])) for one in json.loads(out)["runs"]] == [
+        ("cut", True),
+        ("rate-1", False),
+        ("rate-2", False),
+    ]
+    assert "rate-2: no hit" in command("doctor", tmp_path)[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["try", "trl==1", "-c", "1"], "put -- before"),
+        (["try", "--", "-c", "1"], "name a release"),
+        (["try", "trl=1", "--", "-c", "1"], "not a requirement"),
+        (["run", "--record", "train.py", "-c", "1"], "takes a .json file"),
+        (["run", "--record", "a.json", "-c", "1"], "took no step"),
+    ],
+)
+def test_bad_usage(command, words, cause):
+    status, _, errors = command(*words)
+    assert status == 2 and cause in errors
+
+
+@given(st.integers(1, 12), st.sets(st.integers(1, 11), max_size=3))
+@settings(suppress_health_check=list(HealthCheck))
+def test_bisecting_finds_the_first_release_that_differs_and_runs(monkeypatch, capsys, first, crashing):
+    class Trial:
+        def pins(self, requirements):
+            return int(requirements[0].partition("==")[2])
+
+        def under(self, release):
+            found = Difference("loss", 1, "") if release >= first else None
+            return trying.Outcome(None if release in crashing else diff.Answer(found, 3, []))
+
+    monkeypatch.setattr(overlay, "releases_between", lambda *_: [Version(str(one)) for one in range(1, 13)])
+    trying._bisect(Trial(), "trl", [], (Version("0"), Version("12")), Trial().under(12))
+    assert capsys.readouterr().out.startswith(f"trl {min(set(range(first, 13)) - crashing)} is the first")

@@ -1,0 +1,198 @@
+"""The trace of real runs: one cause is planted for each stage, and runs that are the same are called so."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+import compatfix
+from compatfix import cli
+from compatfix.cli import diff
+from compatfix.probes.kit import data, models, ranks, training
+
+pytestmark = pytest.mark.on(transformers=("4.38.0",))
+RECORDS = Path(__file__).parents[2] / "core" / "records"
+ROWS = data.tokens(24, ragged=True)
+
+
+def traced(folder, make=models.llama, rows=ROWS, **options):
+    options = {"gradient_accumulation_steps": 2, "max_steps": 4, "learning_rate": 1e-3, **options}
+    trainer = training.trainer_for(make(), rows, **options)
+    trainer.train()
+    trainer.save_model(str(folder))
+    return folder
+
+
+def frozen_head():
+    model = models.llama()
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+def dropping(seed):
+    model = models.llama(attention_dropout=0.5)
+    model.register_forward_pre_hook(lambda *_: torch.rand(seed) is None or None)
+    return model
+
+
+PLANTED = {
+    "weights": ({"make": partial(models.llama, initializer_range=0.03)}, "config.initializer_range"),
+    "data": ({"data_seed": 7}, "data_seed"),
+    "loss": ({"label_smoothing_factor": 0.3}, "label_smoothing_factor"),
+    "gradient": ({"make": frozen_head}, "trainable_values"),
+    "update": ({"weight_decay": 0.1}, "weight_decay"),
+    "update, by the rate": ({"warmup_steps": 2}, "warmup_steps"),
+    "update, in a later step": ({"adam_beta1": 0.5}, "adam_beta1"),
+}
+
+
+@pytest.mark.parametrize("case", PLANTED)
+def test_a_planted_cause_is_named_with_its_stage(case, tmp_path):
+    compatfix.apply(strict=True)
+    options, cause = PLANTED[case]
+    answer = diff.compare(traced(tmp_path / "a"), traced(tmp_path / "b", logging_steps=3, **options))
+    assert (answer.found.stage, [one.name for one in answer.causes]) == (case.partition(",")[0], [cause])
+
+
+def test_dropout_alone_is_called_so(tmp_path):
+    compatfix.apply(strict=True)
+    answer = diff.compare(*(traced(tmp_path / str(seed), partial(dropping, seed)) for seed in (1, 50)))
+    assert (answer.found.stage, [one.kind for one in answer.causes]) == ("loss", ["randomness"])
+
+
+@pytest.mark.on(transformers=("5.19.0",))
+def test_what_compatfix_changes_is_named_as_its_fix(tmp_path):
+    classifier = partial(traced, make=partial(models.bert, "ForSequenceClassification"), rows=data.classes(24))
+    compatfix.apply(only=["run-record"])
+    unpatched = classifier(tmp_path / "a")
+    compatfix.apply()
+    answer = diff.compare(unpatched, classifier(tmp_path / "b"))
+    assert (answer.found.stage, answer.found.ratio) == ("loss", pytest.approx(0.5))
+    assert [one.name for one in answer.causes] == ["gradient-accumulation"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"bf16": True}, {"make": lambda: models.llama(attention_dropout=0.5)}], ids=str
+)
+def test_the_same_run_is_the_same_on_another_number_of_threads(options, tmp_path, capsys):
+    compatfix.apply(strict=True)
+    first = traced(tmp_path / "a", **options)
+    torch.set_num_threads(2)
+    assert cli.main(["diff", str(first), str(traced(tmp_path / "b", gradient_checkpointing=True, **options))]) == 0
+    assert capsys.readouterr().out.endswith("The same for the first 3 steps.\n")
+
+
+def portable():
+    """Releases draw a new model's weights in different ways."""
+    model, generator = models.bert("ForMaskedLM"), torch.Generator().manual_seed(0)
+    for name, weight in sorted(model.named_parameters(), key=lambda pair: pair[0]):
+        weight.data.copy_(0.1 * torch.randn(weight.shape, generator=generator) + ("Norm.weight" in name))
+    return model
+
+
+@pytest.mark.on(transformers=("4.46.0",))
+def test_this_release_trains_what_4_46_did_under_compatfix(tmp_path):
+    compatfix.apply(strict=True)
+    assert diff.compare(RECORDS / "1.3.0.json", traced(tmp_path, portable))[:2] == (None, 3)
+
+
+def test_tensors_that_are_renamed_still_match(tmp_path):
+    class Wrapped(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.language_model = models.llama()
+
+        def forward(self, input_ids, labels):
+            return self.language_model(input_ids, labels=labels)
+
+    compatfix.apply(strict=True)
+    assert diff.compare(traced(tmp_path / "a"), traced(tmp_path / "b", Wrapped)).found is None
+
+
+@dataclasses.dataclass
+class Own(transformers.TrainingArguments):
+    customer: str = "private_customer"
+    account: int = 424242
+
+
+def test_the_record_is_small_and_holds_nothing_private(tmp_path):
+    def make():
+        return models.llama(num_hidden_layers=32, id2label={0: "private_label"}, num_labels=1, source="private_source")
+
+    compatfix.apply(strict=True)
+    trainer = transformers.Trainer(
+        make(),
+        training.arguments(cls=Own, max_steps=3, hub_token="hf_private", run_name="private_run"),
+        data.collate,
+        ROWS,
+    )
+    trainer.train()
+    trainer.save_model(str(tmp_path))
+    text = (tmp_path / "compatfix.json").read_text().replace("hub_private_repo", "")
+    assert len(text) < 32_000 and '"trace"' in text and not any(one in text for one in ("private", "424242", "/"))
+
+
+def test_on_two_ranks(tmp_path):
+    compatfix.apply(strict=True)
+    for name, options in {"a": {}, "b": {}, "c": {"max_grad_norm": 0.01, "optim": "sgd"}}.items():
+        ranks.on_two_ranks(partial(traced, tmp_path / name, **options))
+    assert diff.compare(tmp_path / "a", tmp_path / "b").found is None
+    assert diff.compare(tmp_path / "a", tmp_path / "c").found.stage == "update"
+
+
+def test_in_a_loop_that_is_written_by_hand(tmp_path):
+    def loop(name, momentum):
+        accelerator, model = accelerate.Accelerator(cpu=True), models.llama()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum))
+        for row in ROWS[:4]:
+            accelerator.backward(model(**data.collate([row])).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        return Path(accelerator.save_state(tmp_path / name))
+
+    compatfix.apply(strict=True)
+    assert diff.compare(loop("a", 0.9), loop("b", 0.9))[:2] == (None, 3)
+    answer = diff.compare(tmp_path / "a", loop("c", 0.5))
+    assert (answer.found[:2], [one.name for one in answer.causes]) == (("update", 2), ["optimizer.momentum"])
+
+
+SCRIPT = """
+import transformers
+from compatfix.probes.kit import data, models, training
+saving = {"output_dir": "out", "save_strategy": "steps", "save_steps": 1, "report_to": ["tensorboard"]}
+model, rows = models.bert("ForSequenceClassification"), data.classes(16)
+model.classifier.weight.data.fill_(0.01)
+trainer = training.trainer_for(model, rows, gradient_accumulation_steps=2, max_steps=1000, **saving)
+trainer.train()
+raise SystemExit(7)
+"""
+
+
+@pytest.mark.on(transformers=("5.27.1",), uv=())
+def test_try_compares_with_another_release_and_leaves_everything_as_it_was(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "compatfix", "try", "transformers==5.27.0", "--unpatched", "--", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "The same for the first 3 steps.\n"), done.stderr
+    assert "transformers==5.27.0" in done.stderr and os.listdir(tmp_path) == ["train.py"]
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+def test_run_records_the_first_steps_and_stops(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "compatfix", "run", "--record", "a.json", "--unpatched", "train.py"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+    (part,) = json.loads((tmp_path / "a.json").read_text())["parts"]
+    assert (part["applied"], part["last_step"], sorted(os.listdir(tmp_path))) == (
+        ["run-record"],
+        3,
+        ["a.json", "train.py"],
+    )
