@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from compatfix.core.record import Hook
 from compatfix.fixes.guard import deciding
-from compatfix.runtime import messages
+from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher, intercept
 from compatfix.runtime.protocols import Module
 
@@ -81,6 +81,8 @@ def _apply(stock: Any, function: Any) -> Any:
 def _patch(patcher: Patcher, modeling: Any) -> None:
     base = modeling.PreTrainedModel
     moving = next((name for name in _MOVING if hasattr(base, name)), None)
+    if moving and "_fast_init" in functions.parameters(base._load_pretrained_model):
+        moving = None  # 4.50 has that method, but calls it only with `low_cpu_mem_usage`
 
     def from_pretrained(stock: Any, model_class: type, /, *args: Any, **kwargs: Any) -> Any:
         if model_class.__module__.startswith("transformers.") or modeling.is_deepspeed_zero3_enabled():
