@@ -1,7 +1,9 @@
 """What a user's own model holds after `from_pretrained`."""
 
 import copy
+import itertools
 import pickle
+import sys
 
 import numpy
 import pytest
@@ -147,3 +149,46 @@ def test_a_buffer_that_cannot_be_made_again_is_named(said):
     compatfix.apply(strict=True)
     Borrowing.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig())))
     assert said("borrowed of Borrowing has no value")
+
+
+@v5
+@pytest.mark.parametrize("exclude", [[], ["own-model-init"]], ids=str)
+def test_a_shared_layer_whose_alias_comes_first_keeps_what_was_loaded(exclude, said):
+    class Sharing(transformers.PreTrainedModel):
+        config_class, _tied_weights_keys = transformers.LlamaConfig, {"alias.weight": "shared.weight"}
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.alias = self.shared = torch.nn.Embedding(6, 4)
+            self.post_init()
+
+    model = Sharing(transformers.LlamaConfig(tie_word_embeddings=True))
+    compatfix.apply(exclude=exclude, strict=True)
+    assert not folders.changed(model, Sharing.from_pretrained(folders.saved(model))) and not said("own-model")
+
+
+def test_a_parameter_that_is_computed_from_a_new_one_agrees_with_it():
+    class Normed(folders.OwnModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.normed = torch.nn.utils.weight_norm(torch.nn.Conv1d(4, 4, 1))
+
+    compatfix.apply(strict=True)
+    layer = Normed.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig()))).normed
+    assert 0 < layer.weight_v.abs().max() <= 0.5
+    assert torch.allclose(layer.weight_g, layer.weight_v.norm(dim=1, keepdim=True))
+
+
+def test_a_long_list_in_init_is_not_walked_value_by_value():
+    class Listed(folders.OwnModel):
+        def __init__(self, config):
+            super().__init__(config)
+            values, calls = [[0.5] * 1000] * 100, itertools.count()
+            sys.setprofile(lambda *event: next(calls))
+            self.register_buffer("table", torch.tensor(values), persistent=False)
+            sys.setprofile(None)
+            self.calls = next(calls)
+
+    compatfix.apply(strict=True)
+    model = Listed.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig())))
+    assert model.calls < 10_000 and model.table.sum() == 50_000

@@ -74,7 +74,8 @@ def _apply(stock: Any, function: Any) -> Any:
     model = stock.__self__
     if function != model._initialize_weights or id(model) not in _loading:
         return stock(function)
-    waiting = {place.path for place in places(model) if not getattr(place.module, "_is_hf_initialized", False)}
+    every = places(model, aliases=True)
+    waiting = {place.path for place in every if not getattr(place.module, "_is_hf_initialized", False)}
     return _refilled(_loading.pop(id(model))[0], waiting, lambda: stock(function))
 
 

@@ -6,18 +6,19 @@ alive that they could make again.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map
 
 from compatfix.runtime.protocols import Tensor
 
 _OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__iand__", "__ior__")
 _REPLACING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "constant_")
+_NUMBERS = {bool, int, float}
 
 
 class View(NamedTuple):
@@ -64,6 +65,36 @@ def view_of(tensor: Tensor) -> View:
     return View(block_of(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
+def _leaves(value: Any) -> Iterator[Any]:
+    """What a call's arguments or results hold, but for lists of numbers, which can be very long."""
+    if isinstance(value, dict):
+        yield from _leaves(list(value.values()))
+    elif not isinstance(value, (list, tuple)):
+        yield value
+    elif not _NUMBERS.issuperset(map(type, value)):
+        for one in value:
+            yield from _leaves(one)
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy in which those leaves are changed."""
+    if isinstance(value, dict):
+        return {key: _mapped(change, one) for key, one in value.items()}
+    if not isinstance(value, (list, tuple)):
+        return change(value)
+    if _NUMBERS.issuperset(map(type, value)):
+        return copy(value)
+    return (list if isinstance(value, list) else tuple)(_mapped(change, one) for one in value)
+
+
+def _read(name: str, arguments: Any) -> set[int]:
+    """The blocks whose values a call uses, and not only their shape or type."""
+    if name.endswith("_like") or name.startswith("new"):
+        return set()
+    used = arguments[0][:1] if name == "to" or name.endswith("_as") else arguments
+    return {block_of(one) for one in _leaves(used) if has_block(one)}
+
+
 def _target(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What the call writes to, if anything."""
     name = getattr(function, "__name__", "")
@@ -89,7 +120,7 @@ class Recording(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.unwritten: set[int] = set()  # the blocks whose initializer was skipped
+        self.unwritten: set[int] = set()  # the blocks whose initializer was skipped, and those made from them
         self._calls: list[_Call] = []
         self._known: dict[int, StorageWeakRef] = {}  # the reference keeps the number from being used again
         self._given: dict[int, Any] = {}  # blocks that came from elsewhere, as from numpy
@@ -102,6 +133,8 @@ class Recording(TorchFunctionMode):
                 self._note(function, (args, kwargs), {}, {block_of(target)})
             if name in _REPLACING and target.numel() * target.element_size() == target.untyped_storage().nbytes():
                 self.unwritten.discard(block_of(target))
+            if not self.unwritten.isdisjoint(_read(name, (args[1:], kwargs)) - {block_of(target)}):
+                self.unwritten.add(block_of(target))
         elif name == "__deepcopy__":
             self._note_results(torch.clone, (args[:1], {}), result)
         else:
@@ -122,26 +155,31 @@ class Recording(TorchFunctionMode):
         return view
 
     def _note_results(self, function: Any, arguments: Any, result: Any) -> None:
-        blocks = {place: one for place, one in enumerate(tree_flatten(result)[0]) if has_block(one)}
-        old = {block_of(one) for one in tree_flatten(arguments)[0] if has_block(one)} if blocks else set()
+        blocks = {place: one for place, one in enumerate(_leaves(result)) if has_block(one)}
+        old = {block_of(one) for one in _leaves(arguments) if has_block(one)} if blocks else set()
         made = {place: block_of(one) for place, one in blocks.items() if block_of(one) not in old}
         if made:
             self._note(function, arguments, made, set(made.values()))
+            if not self.unwritten.isdisjoint(_read(getattr(function, "__name__", ""), arguments)):
+                self.unwritten.update(made.values())
             self._known.update(
                 {block: StorageWeakRef(blocks[place].untyped_storage()) for place, block in made.items()}
             )
 
     def _note(self, function: Any, arguments: Any, made: dict[int, int], writes: set[int]) -> None:
-        noted = tree_map(lambda one: _Input(self.view(one)) if has_block(one) else one, arguments)
+        noted = _mapped(lambda one: _Input(self.view(one)) if has_block(one) else one, arguments)
         self._calls.append(_Call(function, noted, made, writes))
 
     def value(self, view: View) -> Tensor:
-        """Make the calls that this tensor depends on, and no others, with real memory."""
-        needed, calls = {view.block}, []
-        for call in reversed(self._calls):
+        """Make the calls that this tensor depends on, and no others, with real memory.
+
+        Under one seed a call draws the same each time, so tensors that were made from one another still agree.
+        """
+        needed, calls, seed = {view.block}, [], torch.initial_seed()
+        for number, call in reversed(list(enumerate(self._calls))):
             if not needed.isdisjoint(call.writes):
-                calls.append(call)
-                needed.update(one.view.block for one in tree_flatten(call.arguments)[0] if isinstance(one, _Input))
+                calls.append((number, call))
+                needed.update(one.view.block for one in _leaves(call.arguments) if isinstance(one, _Input))
         blocks = {block: self._given[block].clone() for block in needed if block in self._given}
 
         def real(one: Any) -> Any:
@@ -149,8 +187,10 @@ class Recording(TorchFunctionMode):
                 return one.view.on(blocks)
             return torch.device("cpu") if isinstance(one, (str, torch.device)) and str(one) == "meta" else one
 
-        for call in reversed(calls):
-            args, kwargs = tree_map(real, call.arguments)
-            results = tree_flatten(call.function(*args, **kwargs))[0]
+        for number, call in reversed(calls):
+            args, kwargs = _mapped(real, call.arguments)
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed + number)
+                results = list(_leaves(call.function(*args, **kwargs)))
             blocks.update({block: results[place].untyped_storage() for place, block in call.made.items()})
         return view.on(blocks)

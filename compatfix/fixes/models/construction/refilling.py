@@ -38,9 +38,9 @@ class Place(NamedTuple):
         return self.holder is not vars(self.module) and self.name not in self.module._non_persistent_buffers_set
 
 
-def places(model: Module) -> Iterator[Place]:
-    """Its parameters, buffers and plain tensors."""
-    for prefix, module in model.named_modules():
+def places(model: Module, aliases: bool = False) -> Iterator[Place]:
+    """Its parameters, buffers and plain tensors. With `aliases`, a module that has several paths is under each."""
+    for prefix, module in model.named_modules(remove_duplicate=not aliases):
         for holder in (module._parameters, module._buffers, vars(module)):
             for name, value in holder.items():
                 if has_block(value) and value.numel():
@@ -67,9 +67,11 @@ class Construction:
 
     def lost(self, missing: Container[str]) -> Iterator[Place]:
         """The tensors that get no value from the checkpoint, and do not hold that of `__init__`."""
+        saved = (place for place in places(self.model, aliases=True) if place.is_saved)
+        loaded = {(id(place.module), place.name) for place in saved if place.path not in missing}
         for place in places(self.model):
             view, tensor = self._views.get(place.path), place.tensor
-            if view is None or view.shape != tensor.shape or (place.is_saved and place.path not in missing):
+            if view is None or view.shape != tensor.shape or (id(place.module), place.name) in loaded:
                 continue
             if place.holder is vars(place.module):
                 if tensor.is_meta and not tensor.requires_grad:
