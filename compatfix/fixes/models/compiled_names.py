@@ -6,8 +6,11 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 from compatfix.core.record import Fix, Hook, source
@@ -15,10 +18,11 @@ from compatfix.core.versions import Span
 from compatfix.fixes.guard import deciding
 from compatfix.fixes.models import files
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, Shadow
+from compatfix.runtime.patching import Patcher, Proxy, Shadow
 from compatfix.runtime.protocols import Module, Trainer
 
 _ID, _INNER = "compiled-names", "_orig_mod"
+_trials: dict[str, Callable[[], bool]] = {}  # by package, whether its `save_pretrained` has the fault
 
 
 def _inner(module: Any) -> Any:
@@ -26,8 +30,8 @@ def _inner(module: Any) -> Any:
 
 
 @contextmanager
-def _uncompiled(model: Module) -> Iterator[bool]:
-    """Take the wrappers out of the model's tree, and tell whether there were any."""
+def _uncompiled(model: Module) -> Iterator[None]:
+    """Take the wrappers out of the model's tree."""
     places = [
         (module._modules, name, child)
         for module in model.modules()
@@ -37,7 +41,7 @@ def _uncompiled(model: Module) -> Iterator[bool]:
     for children, name, child in places:
         children[name] = _inner(child)
     try:
-        yield bool(places)
+        yield
     finally:
         for children, name, child in places:
             children[name] = child
@@ -51,13 +55,32 @@ def _acted() -> None:
     messages.acted(_ID, "a compiled model was saved under names that do not load", "they are now the model's own")
 
 
-def _save_pretrained(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    with _uncompiled(model) as wrapped:
-        if given := kwargs.get("state_dict"):
-            wrapped = any(_INNER in name for name in given)
-            kwargs["state_dict"] = _renamed(given) if wrapped else given
-        if wrapped:
+def _writes_names_as_they_are(save: Any) -> bool:
+    """Try transformers' `save_pretrained` on a tiny model, but not among ranks, where a save may be a collective."""
+    torch, transformers = sys.modules["torch"], sys.modules["transformers"]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return True
+    while type(save) is Proxy:  # the other fixes need not hear of it
+        save = save.__wrapped__
+    with suppress(Exception), tempfile.TemporaryDirectory() as folder:  # some releases raise on a compiled part
+        model, part = transformers.PreTrainedModel(transformers.PretrainedConfig()), torch.nn.Module()
+        part.weight = torch.nn.Parameter(torch.zeros(1, device="cpu"))
+        model.part = torch.compile(part, backend="eager")
+        save(model, folder)
+        return list(files.names(folder) or ()) != ["part.weight"]
+    return True
+
+
+def _save_pretrained(has_fault: Callable[[], bool], stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    given = kwargs.get("state_dict")
+    misnamed = any(_INNER in name for name in given or ())
+    if not (misnamed or any(_INNER in module._modules for module in model.modules())) or not has_fault():
+        return stock(model, *args, **kwargs)
+    with _uncompiled(model):
+        if misnamed or not given:
             _acted()
+        if given and misnamed:
+            kwargs["state_dict"] = _renamed(given)
         return stock(model, *args, **kwargs)
 
 
@@ -70,7 +93,8 @@ def _save(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     if _inner(trainer.model) is trainer.model or not _saves_itself(trainer):
         return stock(trainer, *args, **kwargs)
     with Shadow(trainer, "model", _inner(trainer.model)):
-        _acted()
+        if _trials.get("transformers", lambda: True)():
+            _acted()
         return stock(trainer, *args, **kwargs)
 
 
@@ -114,7 +138,11 @@ def _load_adapter(stock: Any, model: Module, tensors: dict[str, Any], /, *args: 
 
 
 def _patch_models(patcher: Patcher, modeling: Any) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "save_pretrained", _save_pretrained, takes=("state_dict",))
+    has_fault = cache(partial(_writes_names_as_they_are, modeling.PreTrainedModel.save_pretrained))
+    patcher.set(_trials, "transformers", has_fault)
+    patcher.wrap(
+        modeling.PreTrainedModel, "save_pretrained", partial(_save_pretrained, has_fault), takes=("state_dict",)
+    )
 
 
 def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
@@ -124,7 +152,7 @@ def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
 
 
 def _patch_peft(patcher: Patcher, peft_model: Any) -> None:
-    patcher.wrap(peft_model.PeftModel, "save_pretrained", _save_pretrained)
+    patcher.wrap(peft_model.PeftModel, "save_pretrained", partial(_save_pretrained, lambda: True))
     patcher.wrap(peft_model, "set_peft_model_state_dict", _load_adapter)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,26 +13,42 @@ from compatfix.core.versions import Span
 from compatfix.fixes.guard import deciding
 from compatfix.fixes.models import heads, samples
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.runtime.patching import Patcher, intercept
 from compatfix.runtime.protocols import Module
 
 _ID = "merge-tied-head"
 
 
-def _untie(tuner: Module, layer_class: type, for_good: bool) -> bool:
-    """Give each adapted layer whose weight is shared a copy of its own, and tell whether there was one."""
-    torch, untied = sys.modules["torch"], False
+def _tied(tuner: Module, layer_class: type, for_good: bool) -> Iterator[tuple[Module, list[samples.Held]]]:
+    """Each adapted layer whose weight is shared, with the other places that hold it."""
     # The copy that `modules_to_save` keeps aside is not in use, and trainable tokens are meant for both layers.
     idle = {module.original_module for module in tuner.modules() if "original_module" in module._modules}
-    users = Counter(id(one.tensor) for one in samples.held(tuner) if one.module not in idle)
+    users: dict[int, list[samples.Held]] = {}
+    for one in samples.held(tuner):
+        if one.module not in idle:
+            users.setdefault(id(one.tensor), []).append(one)
     for layer in [one for one in tuner.modules() if isinstance(one, layer_class)]:
         inner = layer.get_base_layer()
         weight = inner._parameters.get("weight")
-        shared = weight is not None and users[id(weight)] > 1 and samples.is_whole(weight)
+        others = [one for one in users.get(id(weight), ()) if one.module is not inner]
+        shared = others and samples.is_whole(weight)
         if shared and not hasattr(layer, "token_indices") and (for_good or not weight.requires_grad):
-            users[id(weight)] -= 1
-            inner.weight, untied = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad), True
-    return untied
+            yield layer, others
+
+
+def _merge_apart(
+    inner: Module, others: list[samples.Held], untied: list[Module], stock: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """One layer's merge. If it changes what the others hold, they get that back, and the layer keeps the result."""
+    torch, weight = sys.modules["torch"], inner.weight
+    if not any(getattr(one.module, one.name) is weight for one in others):
+        return stock(*args, **kwargs)
+    before = weight.detach().clone()
+    result = stock(*args, **kwargs)
+    if inner.weight is weight and not torch.equal(weight, before.to(weight)):
+        inner.weight, weight.data = torch.nn.Parameter(weight.data, weight.requires_grad), before
+        untied.append(inner)
+    return result
 
 
 def _say_untied(model: Module) -> None:
@@ -47,10 +64,13 @@ def _patch(patcher: Patcher, tuners: Any) -> None:
     seen: set[type] = set()
 
     def merge(for_good: bool, stock: Any, tuner: Module, /, *args: Any, **kwargs: Any) -> Any:
-        untied = False
-        with deciding(_ID):
-            untied = _untie(tuner, tuners.BaseTunerLayer, for_good)
-        result = stock(tuner, *args, **kwargs)
+        untied: list[Module] = []
+        with ExitStack() as stack:
+            with deciding(_ID):
+                for layer, others in _tied(tuner, tuners.BaseTunerLayer, for_good):
+                    apart = partial(_merge_apart, layer.get_base_layer(), others, untied)
+                    stack.enter_context(intercept(layer, "merge", apart))
+            result = stock(tuner, *args, **kwargs)
         if untied:
             messages.acted(_ID, "merging changed both of two tied layers", "the adapted one now has its own weight")
             with deciding(_ID):
@@ -79,7 +99,7 @@ FIX = Fix(
     severity="lost-work",
     summary="Merging an adapter that is on a tied head also changes the embeddings, and the other way round.",
     symptom="The merged model gives other outputs than the model that was trained.",
-    remedy="The adapted layer gets a weight of its own before the merge, and the config says that it is not tied.",
+    remedy="The adapted layer gets a weight of its own, and the config says that it is not tied.",
     upstream=issue(30316),
     affects=({"peft": Span("0.10.0")},),
     bites_if=[["adapter", "tied-layer-merged"]],

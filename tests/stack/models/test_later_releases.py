@@ -124,10 +124,18 @@ def seq2seq_rows():
     transformers.Seq2SeqTrainer.prediction_step = Trainer.prediction_step
 
 
+def compiled_names():
+    def save(stock, model, folder, state_dict=None, **options):
+        tensors = {name.replace("_orig_mod.", ""): one for name, one in (state_dict or model.state_dict()).items()}
+        stock(model, folder, state_dict=tensors, **options)
+
+    around(Model, "save_pretrained", save)
+
+
 MENDS = """
     resize_untied_head own_model_buffers own_model_parameters own_model_init rope_settings checkpointing_frozen_inputs
     tokenizer_pipeline prediction_order stale_eval_set sampler_epoch eos_as_padding collator_labels nested_labels
-    seq2seq_rows
+    seq2seq_rows compiled_names
 """
 
 

@@ -192,3 +192,53 @@ def test_merging_elsewhere_leaves_the_head_tied():
     compatfix.apply(strict=True)
     merged = adapted(models.llama(tie_word_embeddings=True)).merge_and_unload()
     assert merged.lm_head.weight is merged.model.embed_tokens.weight and merged.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("where", ["model", "layer"])
+def test_a_release_that_unties_when_it_merges_is_left_alone(where, said):
+    def mended(self, *args, **kwargs):
+        head = self.model.lm_head.base_layer if where == "model" else self.base_layer
+        head.weight = torch.nn.Parameter(head.weight.clone())
+        return stock(self, *args, **kwargs)
+
+    owner, name = (peft.LoraModel, "merge_and_unload") if where == "model" else (peft.tuners.lora.Linear, "merge")
+    stock = getattr(owner, name)
+    setattr(owner, name, mended)
+    compatfix.apply(strict=True)
+    model = adapted(models.llama(tie_word_embeddings=True), lora("lm_head"))
+    assert torch.allclose(logits(model), logits(model.merge_and_unload()), atol=1e-4) and not said("merge-tied-head")
+
+
+@pytest.mark.on(peft=("0.14.0",))
+@pytest.mark.parametrize("kind", ["ia3", "lora_bias", "trained bias"])
+def test_an_adapter_that_is_saved_while_merged_acts_once_on_the_bias(kind):
+    compatfix.apply(strict=True)
+    load = loader(models.llama(attention_bias=True))
+    ia3 = peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])
+    model = adapted(load(), ia3 if kind == "ia3" else lora("v_proj", lora_bias=True, init_lora_weights=True))
+    bias = model.get_base_model().model.layers[0].self_attn.v_proj.base_layer.bias
+    if kind == "ia3":
+        bias.data.normal_()
+        load = loader(model.unload())
+        model = adapted(load(), ia3)
+    bias.requires_grad_(kind == "trained bias")
+    for one in model.parameters():
+        one.data += torch.randn_like(one) * one.requires_grad
+    model.merge_adapter()
+    folder = folders.saved(model)
+    assert any("base_layer" in name for name in files.names(folder)) == (kind == "trained bias")
+    assert loads_as(model, load, folder)
+
+
+@pytest.mark.on(peft=("0.14.0",))
+def test_a_bare_encoders_new_pooler_is_saved_only_once_it_is_seen_in_use():
+    from peft.utils.hotswap import hotswap_adapter
+
+    compatfix.apply(strict=True)
+    load = loader(models.bert("ForMaskedLM"), transformers.BertModel)
+    model = adapted(load(), lora("query", "dense", init_lora_weights=True))
+    unused = folders.saved(model)
+    model.pooler.dense.lora_B["default"].weight.data.fill_(1)
+    assert any("pooler.dense.base_layer" in name for name in files.names(folders.saved(model)))
+    compatfix.revert()
+    hotswap_adapter(peft.PeftModel.from_pretrained(load(), unused), unused, "default", torch_device="cpu")

@@ -59,10 +59,13 @@ def _complete(saved: dict[str, Any], model: Module, inner: Module, given: dict[s
     """Add to what PEFT is about to write. `given` are the arguments by which it chose."""
     gathered, added, lost = given.get("state_dict"), [], []
     unwanted = _embeddings(inner) if given.get("save_embedding_layers") is False else set()
-    for one in base.own_tensors(model, inner, gathered):
-        if one.path in saved or one.module in unwanted:
-            continue
-        value = one.tensor if gathered is None else gathered.get(one.path)
+    needed = base.own_tensors(model, inner, gathered)
+    lacking = [(one, value) for one, value in needed if one.path not in saved and one.module not in unwanted]
+    # `hotswap_adapter` takes a file with LoRA's keys alone, and most scripts never read such a pooler.
+    if lacking and all("lora_" in name for name in saved) and all(base.is_spare_pooler(one) for one, _ in lacking):
+        messages.say_once('the new pooler is not saved. If you use pooler_output, set modules_to_save=["pooler"].')
+        return
+    for one, value in lacking:
         if value is not None and samples.is_whole(value) and not _is_quantized(one):
             saved[one.path] = value.detach()
             added.append(one.path)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-from compatfix.fixes.models.samples import Held, Sample, held
+from compatfix.fixes.models.samples import Held, Sample, held, is_whole
 from compatfix.runtime.protocols import Module
 
 
@@ -52,20 +53,36 @@ def _own(model: Module, adapters: Iterable[str]) -> Iterator[Held]:
     return (one for one in held(model) if foreign.isdisjoint(one.path.split(".")))
 
 
-def _is_merged_into(one: Held) -> bool:
-    """Merging and unmerging leave rounding errors in it."""
-    return one.path.endswith("base_layer.weight")
+def _adapted(model: Module) -> dict[Module, Module]:
+    """By each layer that has an adapter, PEFT's layer around it."""
+    layers = [one for one in model.modules() if "base_layer" in one._modules and hasattr(one, "merged_adapters")]
+    return {inner: layer for layer in reversed(layers) for inner in layer.base_layer.modules()}
 
 
-def _changed(one: Held, tensor: Any) -> bool:
+def _is_merged_into(one: Held, layer: Module | None) -> bool:
+    """Merging changes it, and unmerging leaves rounding errors. Plain LoRA is known to leave the bias alone."""
+    if layer is None or one.name not in one.module._parameters:
+        return False
+    return one.name != "bias" or not hasattr(layer, "lora_A") or any(getattr(layer, "lora_bias", {}).values())
+
+
+def _changed(one: Held, tensor: Any, layer: Module | None) -> bool:
     before = _first.get(one.module, {}).get(one.name)
-    return before is not None and not _is_merged_into(one) and before.became(Sample.of(tensor, one.module))
+    return before is not None and not _is_merged_into(one, layer) and before.became(Sample.of(tensor, one.module))
+
+
+def _unmerged(one: Held, layer: Module) -> Any:
+    """The adapter acts on the tensor again once it is loaded."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(layer, copies).unmerge()
+    return getattr(copies[id(one.module)], one.name)
 
 
 def before_adapter(model: Module) -> None:
     """Note what was drawn, what was replaced since loading, and what an earlier adapter has left in the model."""
     tensors = list(_own(model, getattr(model, "peft_config", ())))
-    apart = [one for one in tensors if _changed(one, one.tensor)]
+    layers = _adapted(model)
+    apart = [one for one in tensors if _changed(one, one.tensor, layers.get(one.module))]
     for part in (module for module in model.modules() if module in _loaded):
         loading, inside = _loaded[part], set(part.modules())
         ours = [one for one in tensors if one.module in inside]
@@ -87,8 +104,9 @@ def after_adapter(model: Module, adapters: Iterable[str]) -> None:
         _first.setdefault(module, {})
 
 
-def own_tensors(model: Module, base: Module, gathered: dict[str, Any] | None) -> Iterator[Held]:
-    """The base's tensors that the adapters of `model` need beside them."""
+def own_tensors(model: Module, base: Module, gathered: dict[str, Any] | None) -> Iterator[tuple[Held, Any]]:
+    """The base's tensors that the adapters of `model` need beside them, each with its value if that is at hand."""
+    layers = _adapted(model)
     within, seen = set(base.modules()), base in _first  # not seen: its adapter is older than apply(), or it is a copy
     for one in _own(model, model.peft_config):
         if one.module not in within or not one.is_persistent:
@@ -96,5 +114,21 @@ def own_tensors(model: Module, base: Module, gathered: dict[str, Any] | None) ->
         added = seen and one.module not in _first and type(one.module).__module__.startswith("torch.nn.")
         value = one.tensor if gathered is None else gathered.get(one.path)
         known = one.tensor.requires_grad or added or one.name in _apart.get(one.module, ())
-        if known or (value is not None and _changed(one, value)):
-            yield one
+        layer = layers.get(one.module)
+        if known or (value is not None and _changed(one, value, layer)):
+            if value is not None and layer is not None and layer.merged_adapters and _is_merged_into(one, layer):
+                value = _unmerged(one, layer) if is_whole(one.tensor) else None
+            yield one, value
+
+
+def is_spare_pooler(one: Held) -> bool:
+    """Whether loading drew it for the pooler of a model without a head, and nothing shows that the pooler is used."""
+    for model, loading in _loaded.items():
+        pooler = model._modules.get("pooler")
+        if pooler is not None and model.base_model is model and one.module in loading.drawn.get(one.name, ()):
+            trained = any(
+                "lora_B" in path and is_whole(part) and part.any() for path, part in pooler.named_parameters()
+            )
+            touched = trained or one.tensor.requires_grad or _changed(one, one.tensor, _adapted(pooler).get(one.module))
+            return not touched and one.module in set(pooler.modules())
+    return False
