@@ -11,7 +11,15 @@ from pathlib import Path
 STATE = "trainer_state.json"  # Trainer writes it last
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
-_BY_TORCH = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "pytorch_model*.bin", "adapter_model.bin")
+_OF_A_RUN = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+_BY_TORCH = (*_OF_A_RUN, "pytorch_model*.bin", "adapter_model.bin")
+_WHOLE_MODEL = ("model.safetensors", "pytorch_model.bin")  # the index of shards is written after them
+_WEIGHTS = (
+    *_WHOLE_MODEL,
+    *(f"{name}.index.json" for name in _WHOLE_MODEL),
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
 _MAX_HEADER = 100 * 2**20  # safetensors' own limit
 
 
@@ -32,6 +40,17 @@ def of(checkpoint: str) -> str | None:
     folder = Path(checkpoint)
     if not (folder / STATE).is_file():
         return f"it has no {STATE}"
+    return _cut_file(folder)
+
+
+def is_model_alone(checkpoint: str) -> bool:
+    """Whether it holds whole weights and nothing of a run's state, as `save_pretrained` leaves it."""
+    folder = Path(checkpoint)
+    has_state = any(any(folder.glob(pattern)) for pattern in (STATE, *_OF_A_RUN))
+    return not has_state and any((folder / name).is_file() for name in _WEIGHTS) and not _cut_file(folder)
+
+
+def _cut_file(folder: Path) -> str | None:
     checks = {STATE: _is_json, "*.safetensors": _has_its_tensors, **dict.fromkeys(_BY_TORCH, is_closed)}
     cut = (file for pattern, is_whole in checks.items() for file in sorted(folder.glob(pattern)) if not is_whole(file))
     return next((f"its {file.name} is cut short" for file in cut), None)

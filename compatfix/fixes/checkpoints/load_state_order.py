@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
@@ -14,6 +15,7 @@ from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 _ID = "load-state-order"
+_loaded: WeakKeyDictionary[Any, passes.Saved] = WeakKeyDictionary()  # until the loader is next read
 
 
 def _save_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -34,9 +36,22 @@ def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> A
     with deciding(_ID):
         for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found[0] if found else ()):
             if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
-                passes.resume(loader, saved, _ID)
-                _move(loader, saved["epoch"])
+                _loaded[loader] = saved
     return result
+
+
+def _go_on(reader: Any) -> None:
+    """Only where the loop shows that it starts in the saved epoch: it skips within it, or has told the loader.
+
+    Any other may read from the first epoch again and drop the batches, which brings the loader there by itself.
+    """
+    loader, skipped = passes.copies.get(reader, (reader, None))
+    if saved := _loaded.pop(loader, None):
+        skips = skipped is not None and skipped <= saved.get("batches", 0) and not loader.iteration
+        if skips or loader.iteration == saved["epoch"]:
+            passes.resume(loader, saved, _ID)
+            _move(loader, saved["epoch"])
+            reader.iteration = max(reader.iteration, loader.iteration)
 
 
 def _move(loader: Any, epoch: int) -> None:
@@ -58,6 +73,8 @@ def _skipping(stock: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _iterate(stock: Any, reader: Any, /) -> Any:
+    with deciding(_ID):
+        _go_on(reader)
     return _then_move_on(stock(reader), reader) if reader in passes.copies else stock(reader)
 
 
@@ -84,8 +101,8 @@ FIX = Fix(
     summary="After Accelerator.load_state or skip_first_batches, a data loader shuffles unlike the unbroken run's.",
     symptom="No message is printed. Earlier epochs' orders come again, and in a resumed epoch some samples are seen "
     "twice and others never.",
-    remedy="The file of random states also keeps each loader's epoch and what it drew. An epoch that skipped batches "
-    "counts as an epoch.",
+    remedy="The file of random states also keeps each loader's epoch and what it drew, for a loop that goes on with "
+    "skip_first_batches or set_epoch. An epoch that skipped batches counts as an epoch.",
     upstream="https://github.com/huggingface/accelerate/issues/3996",
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["own-loop"]],

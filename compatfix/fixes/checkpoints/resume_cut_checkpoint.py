@@ -24,20 +24,41 @@ from compatfix.runtime.protocols import Trainer
 
 _ID = "resume-cut-checkpoint"
 _PATIENCE = 5  # seconds, once: another node may write to a disk of its own
+_found: set[str] = set()  # what `get_last_checkpoint` gave where the last folder was no whole checkpoint
+
+
+def _newest(folder: Any, to_resume: bool) -> str | None:
+    """The newest whole checkpoint. A model that was saved alone is whole, but no run can go on from it."""
+    cut: list[str] = []
+    for checkpoint in damage.newest_first(folder):
+        if not (found := damage.of(checkpoint)) or (not to_resume and damage.is_model_alone(checkpoint)):
+            if cut:
+                messages.acted(
+                    _ID, f"passing over {' and '.join(cut)}", f"the last whole one is {Path(checkpoint).name}"
+                )
+            return checkpoint
+        cut.append(f"{Path(checkpoint).name}, as {found}")
+    return None
 
 
 def _last_checkpoint(stock: Any, /, folder: Any, *args: Any, **kwargs: Any) -> Any:
     last = stock(folder, *args, **kwargs)
     with deciding(_ID):
-        cut: list[str] = []
-        for checkpoint in damage.newest_first(folder) if last and damage.of(last) else ():
-            if not (found := damage.of(checkpoint)):
-                messages.acted(
-                    _ID, f"passing over {' and '.join(cut)}", f"the last whole one is {Path(checkpoint).name}"
-                )
-                return checkpoint
-            cut.append(f"{Path(checkpoint).name}, as {found}")
+        if last and damage.of(last):
+            last = _newest(folder, to_resume=False) or last
+            _found.add(os.path.realpath(last))
     return last
+
+
+def _resumable(trainer: Trainer, given: Any) -> Any:
+    """For a run that asked for the last checkpoint, itself or through `get_last_checkpoint`."""
+    if given is True:
+        folder = trainer.args.output_dir
+        there = damage.newest_first(folder) if os.path.isdir(folder) else []
+        return (there and damage.of(there[0]) and _newest(folder, to_resume=True)) or given
+    if os.path.realpath(given) in _found and damage.is_model_alone(given):
+        return _newest(Path(given).parent, to_resume=True) or given
+    return given
 
 
 def _is_first(trainer: Trainer, step: int) -> bool:
@@ -75,7 +96,7 @@ def _agreed(trainer: Trainer, given: Any) -> Any:
 def _train(stock: Any, trainer: Trainer, /, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     if resume_from_checkpoint:
         with deciding(_ID):
-            resume_from_checkpoint = _chosen(trainer, resume_from_checkpoint)
+            resume_from_checkpoint = _chosen(trainer, _resumable(trainer, resume_from_checkpoint))
         if trainer.args.save_on_each_node and trainer.args.world_size > 1:
             resume_from_checkpoint = _agreed(trainer, resume_from_checkpoint)
     return stock(trainer, resume_from_checkpoint, *args, **kwargs)

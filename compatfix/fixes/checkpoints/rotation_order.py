@@ -7,7 +7,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 from compatfix import runs
@@ -27,17 +26,17 @@ class _Rotation:
     def __init__(self, run: runs.Run) -> None:
         self.trainer, self.thread = run.trainer, threading.get_ident()
         self.written: set[int] = set()
-        resumed_here = run.resumed_from and Path(run.resumed_from).resolve().parent == self._folder()
-        self.resumed_at = (resumed_here and damage.step_of(str(run.resumed_from))) or -1
-
-    def _folder(self) -> Path:
-        return Path(self.trainer.args.output_dir).resolve()
+        folder = self.trainer.args.output_dir
+        self.earlier = set(map(damage.step_of, damage.newest_first(folder) if os.path.isdir(folder) else ()))
 
     def _worth(self, checkpoint: str) -> tuple[int, int]:
+        """Damaged, there before this run (in upstream's order), from this run, or just written."""
         step = damage.step_of(checkpoint) or 0
-        if step not in self.written and damage.of(checkpoint):
+        if step in self.written:
+            return 3 if step == self.trainer.state.global_step else 2, step
+        if damage.of(checkpoint) and not damage.is_model_alone(checkpoint):
             return 0, 0
-        return (2, step) if step in self.written or step <= self.resumed_at else (1, 0)
+        return (1, 0) if step in self.earlier else (2, step)
 
     def order(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The first are deleted first."""
@@ -85,7 +84,7 @@ FIX = Fix(
     summary="save_total_limit deletes the new run's checkpoints, and keeps an older run's or a half-written one.",
     symptom="No message is printed. Each checkpoint is gone as soon as it is written. From 4.52 only where the "
     "folders' times mislead, as after a copy, on a mounted bucket or with another node's clock.",
-    remedy="Damaged checkpoints go first, then those of other runs, then this run's oldest.",
+    remedy="Damaged checkpoints go first, then those from before this run, then this run's oldest.",
     upstream="https://github.com/huggingface/transformers/pull/37260",
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["rotated-among-others"]],

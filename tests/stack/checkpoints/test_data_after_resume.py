@@ -137,7 +137,7 @@ def plain_loop(seedable, folders, stop=0):
         accelerator.load_state(f"{folders}/{stop}")
     first, skipped = divmod(stop, len(loader))
     for epoch in range(first, 3):
-        for batch in accelerator.skip_first_batches(loader, skipped) if epoch == first and skipped else loader:
+        for batch in accelerator.skip_first_batches(loader, skipped) if epoch == first and stop else loader:
             seen.append((batch["labels"].sum() + torch.rand(())).item())
             if not stop:
                 accelerator.save_state(f"{folders}/{len(seen)}")
@@ -154,6 +154,28 @@ def test_a_plain_loop_resumes_from_every_batch(seedable, launch, tmp_path):
 
     compatfix.apply()
     assert launch(work) == []
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+@pytest.mark.parametrize("way", ["from the first epoch", "set_epoch"])
+def test_a_loop_that_drops_the_batches_that_it_has_seen(way, stop, tmp_path):
+    def run(resume):
+        accelerator, seen = accelerate.Accelerator(cpu=True), []
+        seeded = {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
+        loader = accelerator.prepare(torch.utils.data.DataLoader(range(8), batch_size=2, **seeded))
+        first = stop // 4 if resume and way == "set_epoch" else 0
+        if resume:
+            accelerator.load_state(tmp_path)
+        if first:
+            loader.set_epoch(first)
+        for step, batch in enumerate((batch for _ in range(first, 3) for batch in loader), 4 * first + 1):
+            seen += batch.tolist() if step > stop else []
+            if step == stop and not resume:
+                accelerator.save_state(tmp_path)
+        return seen
+
+    compatfix.apply(strict=True)
+    assert run(False) == run(True)
 
 
 def test_a_loop_that_rolls_back_or_sets_the_epoch_keeps_its_own():

@@ -188,3 +188,37 @@ def test_rotation_of_one_run_is_as_before(limit, said):
     stock = kept()
     compatfix.apply()
     assert kept() == stock and not said("rotation-order")
+
+
+def test_a_model_that_was_saved_alone_is_found_but_not_resumed_from(tmp_path):
+    compatfix.apply()
+    whole = small.trained(ROWS, output_dir=str(tmp_path), max_steps=4, save_steps=3)
+    shutil.rmtree(tmp_path / "checkpoint-4", ignore_errors=True)
+    whole.save_model(str(tmp_path / "checkpoint-5"))
+    last = transformers.trainer_utils.get_last_checkpoint(tmp_path)
+    assert last == str(tmp_path / "checkpoint-5")
+    for resume in (last, True):
+        again = small.trained(ROWS, resume, output_dir=str(tmp_path), max_steps=4, save_strategy="no")
+        assert again.model.seen == whole.model.seen[6:]
+        shutil.rmtree(tmp_path / "checkpoint-4", ignore_errors=True)
+
+
+@pytest.mark.parametrize(("saved", "limit", "kept"), [(7, 3, [6, 7, 8]), (9, 1, [8])])
+def test_rotation_gives_a_model_that_was_saved_alone_its_turn(saved, limit, kept, tmp_path):
+    class Saving(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 7:
+                trainer.save_model(str(tmp_path / f"checkpoint-{saved}"))
+
+    compatfix.apply()
+    trainer = small.trainer_for(ROWS, output_dir=str(tmp_path), save_steps=2, max_steps=8, save_total_limit=limit)
+    trainer.add_callback(Saving)
+    trainer.train()
+    assert steps_in(tmp_path) == kept
+
+
+def test_a_resume_from_the_middle_keeps_the_finished_runs_end_while_there_is_room(tmp_path):
+    compatfix.apply()
+    small.trained(ROWS, output_dir=str(tmp_path), save_steps=2, max_steps=8)
+    small.trained(ROWS, str(tmp_path / "checkpoint-4"), output_dir=str(tmp_path), max_steps=5, save_total_limit=2)
+    assert steps_in(tmp_path) == [5, 8]
