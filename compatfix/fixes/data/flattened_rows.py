@@ -1,12 +1,13 @@
 """Only flash attention tells flattened rows apart by `position_ids`. From 4.53.1 most models do so with the other kinds
 too, unless they make a cache, which Trainer turns off from 5.0.
 
-Once a Trainer has a collator that flattens, its kind of decoder makes no cache for such a batch, or is given a mask.
+Once a Trainer has a collator that flattens, its decoder makes no cache for such a batch, or is given a mask.
 """
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from compatfix.core.record import Fix, Hook
@@ -19,11 +20,15 @@ from compatfix.runtime.protocols import Module, Tensor, Trainer
 _ID = "flattened-rows"
 _MIXING = ("eager", "sdpa")
 _ONE_WINDOW = ("mistral", "mixtral", "phi3", "starcoder2")  # their sliding window is in the mask, for all layers
+# The wrapper is on the class. A Trainer's decoders are known by their config, which DataParallel's replicas share.
+_configs: list[Any] = []
 
 
 def _is_flat(decoder: Module, given: dict[str, Any]) -> bool:
     bare = given.get("attention_mask") is None and given.get("past_key_values") is None
-    return bare and given.get("position_ids") is not None and decoder.config._attn_implementation in _MIXING
+    if not bare or given.get("position_ids") is None or decoder.config._attn_implementation not in _MIXING:
+        return False
+    return any(decoder.config is one for one in _configs)
 
 
 def _without_cache(stock: Any, decoder: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +69,7 @@ def _way(decoder: Module) -> Any:
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
     wrapped: set[type] = set()
+    _configs.clear()
 
     def keep_apart(model: Module) -> None:
         decoder, way = model.base_model, _way(model.base_model)
@@ -72,22 +78,39 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
                 f"{type(model).__name__} lets flattened rows attend to each other. Use flash attention, or pad them."
             )
             return
+        if not any(decoder.config is one for one in _configs):
+            _configs.append(decoder.config)
         if type(decoder) not in wrapped:
             wrapped.add(type(decoder))
             patcher.wrap(type(decoder), "forward", way, traced=True)
         if way is _with_mask or getattr(decoder.config, "use_cache", False):
             messages.acted(_ID, "flattened rows attended to each other", "they are now kept apart")
 
-    def init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
-        stock(trainer, *args, **kwargs)
+    def include(trainer: Trainer, given: Iterable[Any]) -> None:
         with deciding(_ID):
             flattening = getattr(sys.modules["transformers.data.data_collator"], "DataCollatorWithFlattening", ())
-            collator, model = trainer.data_collator, models.unwrap(trainer.model)
-            flattens = isinstance(collator, flattening) or getattr(collator, "padding_free", False)
-            if flattens and getattr(getattr(model, "config", None), "_attn_implementation", None) in _MIXING:
-                keep_apart(model)
+            collator = getattr(trainer, "data_collator", None)
+            if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
+                for model in (models.unwrap(one) for one in given if isinstance(one, sys.modules["torch"].nn.Module)):
+                    if getattr(getattr(model, "config", None), "_attn_implementation", None) in _MIXING:
+                        keep_apart(model)
 
-    patcher.wrap(trainer_module.Trainer, "__init__", init)
+    def init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
+        stock(trainer, *args, **kwargs)
+        include(trainer, [trainer.model])
+
+    def train(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+        with deciding(_ID):  # a teacher of the same kind gets the same batches
+            held = [one for one in vars(trainer).values() if isinstance(one, sys.modules["torch"].nn.Module)]
+            include(trainer, [one for one in held if wrapped and any(type(part) in wrapped for part in one.modules())])
+        return stock(trainer, *args, **kwargs)
+
+    def model_init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+        include(trainer, [model := stock(trainer, *args, **kwargs)])
+        return model
+
+    for name, wrapper in (("__init__", init), ("train", train), ("call_model_init", model_init)):
+        patcher.wrap(trainer_module.Trainer, name, wrapper)
 
 
 FIX = Fix(

@@ -16,7 +16,30 @@ _BLOCK = 64  # batches
 
 
 class Results:
-    """One kind of result, batch after batch.
+    """One kind of result, batch after batch. Upstream joins tensors until they leave the device, and then arrays."""
+
+    def __init__(self, padding: int) -> None:
+        self._padding = padding
+        self._latest, self._earlier = _Series(padding), _Series(padding)
+
+    def add(self, batch: Any) -> None:
+        """Keep a copy of one batch's tensors. One can be a view of a large tensor, or be overwritten by the next."""
+        self._latest.add(_each(lambda one: one.clone() if isinstance(one, torch.Tensor) else one, batch))
+
+    def leave_the_device(self) -> None:
+        """Turn the tensors into arrays."""
+        if (arrays := self._latest.whole()) is not None:
+            self._earlier.add(arrays)
+        self._latest = _Series(self._padding)
+
+    def whole(self) -> Any:
+        """All batches as one; None if there were none."""
+        self.leave_the_device()
+        return self._earlier.whole()
+
+
+class _Series:
+    """Batches of tensors, or of arrays.
 
     Thousands of small arrays would scatter the heap, which does not shrink. So they are gathered into blocks with
     memory of their own, each of which goes back to the system as soon as it is copied into the whole.
@@ -24,43 +47,52 @@ class Results:
 
     def __init__(self, padding: int) -> None:
         self._padding = padding
-        self._tensors: list[Any] = []
-        self._arrays: list[Any] = []
+        self._dtypes: list[Any] = []
+        self._batches: list[Any] = []
         self._blocks: list[Any] = []
 
     def add(self, batch: Any) -> None:
-        """Keep a copy of one batch's tensors."""
-        if len(self._tensors) + len(self._arrays) == _BLOCK:
-            self.leave_the_device()
-            self._blocks.append(_joined(self._arrays, self._padding, _mapped))
-            self._arrays = []
-        self._tensors.append(_copied(batch))
-
-    def leave_the_device(self) -> None:
-        """Turn the tensors into arrays."""
-        self._arrays += map(nested_numpify, self._tensors)
-        self._tensors = []
+        if self._batches and _dtypes(batch) != self._dtypes:  # torch promotes unlike numpy, so upstream joins these
+            dtypes = iter(self._dtypes)
+            so_far = _each(lambda array: _as_it_came(array, next(dtypes)), self.whole())
+            on_cpu = _each(lambda one: one.cpu() if isinstance(one, torch.Tensor) else one, batch)
+            batch, self._blocks = nested_concat(so_far, on_cpu, padding_index=self._padding), []
+        if len(self._batches) == _BLOCK:
+            self._blocks.append(_joined(self._arrays(), self._padding, _mapped))
+        self._dtypes = _dtypes(batch)
+        self._batches.append(batch)
 
     def whole(self) -> Any:
-        """All batches as one; None if there were none."""
-        self.leave_the_device()
-        self._blocks, self._arrays = self._blocks + self._arrays, []
+        self._blocks += self._arrays()
         if self._blocks:
             self._blocks = [_joined(self._blocks, self._padding, numpy.empty)]
         return self._blocks[0] if self._blocks else None
+
+    def _arrays(self) -> list[Any]:
+        batches, self._batches = self._batches, []
+        return [_each(lambda one: one if isinstance(one, numpy.ndarray) else nested_numpify(one), b) for b in batches]
 
 
 def _mapped(shape: tuple[int, ...], dtype: Any) -> Any:
     return numpy.ndarray(shape, dtype, mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1)))
 
 
-def _copied(batch: Any) -> Any:
-    """A result can be a small view of a large tensor, or a buffer that the next batch overwrites."""
+def _each(change: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, (list, tuple)):
-        return type(batch)(map(_copied, batch))
+        return type(batch)(_each(change, one) for one in batch)
     if isinstance(batch, Mapping):
-        return type(batch)({key: _copied(value) for key, value in batch.items()})  # type: ignore[call-arg]
-    return batch.clone() if isinstance(batch, torch.Tensor) else batch
+        return type(batch)({key: _each(change, value) for key, value in batch.items()})  # type: ignore[call-arg]
+    return change(batch)
+
+
+def _dtypes(batch: Any) -> list[Any]:
+    if isinstance(batch, (list, tuple, Mapping)):
+        return [dtype for one in (batch.values() if isinstance(batch, Mapping) else batch) for dtype in _dtypes(one)]
+    return [getattr(batch, "dtype", None)]
+
+
+def _as_it_came(array: Any, dtype: Any) -> Any:
+    return torch.from_numpy(array).to(dtype) if isinstance(dtype, torch.dtype) else array
 
 
 def _form(batch: Any) -> Any:

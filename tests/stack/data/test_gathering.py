@@ -67,3 +67,23 @@ def test_a_collator_that_fills_the_last_batch_and_a_users_own_gathering_are_as_b
     stock = outcomes()
     compatfix.apply(strict=True)
     assert outcomes() == stock
+
+
+@pytest.mark.parametrize("steps", [None, 5])
+@pytest.mark.parametrize("change", [3, 70])
+def test_results_of_several_types_are_promoted_as_before(change, steps):
+    class Changing(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, input_ids, labels):
+            self.calls += 1
+            return {"loss": self.bias.sum(), "logits": input_ids.half() / 3 if self.calls == change else input_ids}
+
+    def predicted():
+        options = {"per_device_eval_batch_size": 1, "eval_accumulation_steps": steps}
+        found = training.trainer_for(Changing(1, 1), None, **options).predict(data.tokens(72)).predictions
+        return found.dtype, found.tolist()
+
+    stock = predicted()
+    compatfix.apply(only=["eval-concatenation"])
+    assert predicted() == stock

@@ -78,3 +78,12 @@ def test_flattened_rows_train_and_score_as_the_same_rows_side_by_side(family, at
     rows = [{name: values.tolist() for name, values in row.items()} for row in data.tokens(2)]
     padded, flat = outcome(transformers.default_data_collator), outcome(transformers.DataCollatorWithFlattening())
     assert torch.allclose(padded[0], flat[0], atol=1e-5) and padded[1] == pytest.approx(flat[1], abs=1e-5)
+
+
+@pytest.mark.on(transformers=("4.44.0",))
+def test_a_model_outside_the_trainer_that_flattens_attends_across_gaps_as_before():
+    other, positions = models.llama(use_cache=True).eval(), torch.tensor([[0, 1, 5, 6]])
+    stock = other(input_ids=positions + 4, position_ids=positions).logits
+    compatfix.apply(strict=True)
+    training.trainer_for(models.llama(), None, parts={"data_collator": transformers.DataCollatorWithFlattening()})
+    assert torch.equal(other(input_ids=positions + 4, position_ids=positions).logits, stock)
