@@ -37,7 +37,7 @@ def _tied(tuner: Module, layer_class: type, for_good: bool) -> Iterator[tuple[Mo
 
 
 def _merge_apart(
-    inner: Module, others: list[samples.Held], untied: list[Module], stock: Any, /, *args: Any, **kwargs: Any
+    inner: Any, others: list[samples.Held], untied: list[Module], stock: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """One layer's merge. If it changes what the others hold, they get that back, and the layer keeps the result."""
     torch, weight = sys.modules["torch"], inner.weight
