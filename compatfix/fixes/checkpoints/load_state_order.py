@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
@@ -16,6 +16,8 @@ from compatfix.runtime.patching import Patcher
 
 _ID = "load-state-order"
 _loaded: WeakKeyDictionary[Any, passes.Saved] = WeakKeyDictionary()  # until the loader is next read
+# Loaders that were moved on a guess, until something is trained: what was saved, by whom, and the weights' versions.
+_guessed: WeakKeyDictionary[Any, tuple[passes.Saved, Any, list[int]]] = WeakKeyDictionary()
 
 
 def _save_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,21 +39,45 @@ def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> A
         for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found[0] if found else ()):
             if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
                 _loaded[loader] = saved
+                if saved.get("between_epochs") and accelerator._models:
+                    _guessed[loader] = saved, ref(accelerator), _versions(accelerator)
     return result
+
+
+def _versions(accelerator: Any) -> list[int]:
+    return [one._version for model in getattr(accelerator, "_models", ()) for one in model.parameters()]
+
+
+def _backward(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _guessed:
+        _guessed.clear()
+    return stock(*args, **kwargs)
 
 
 def _go_on(reader: Any) -> None:
     """Only where the loop shows that it starts in the saved epoch: it skips within it, or has told the loader.
 
-    Any other may read from the first epoch again and drop the batches, which brings the loader there by itself.
+    Any other may read from the first epoch again and drop the batches, which brings the loader there by itself. One
+    that saved between epochs is taken to start at the next, and is put back there if it drops that many epochs.
     """
     loader, skipped = passes.copies.get(reader, (reader, None))
     if saved := _loaded.pop(loader, None):
-        skips = skipped is not None and skipped <= saved.get("batches", 0) and not loader.iteration
-        if skips or loader.iteration == saved["epoch"]:
-            passes.resume(loader, saved, _ID)
-            _move(loader, saved["epoch"])
-            reader.iteration = max(reader.iteration, loader.iteration)
+        skips = skipped is not None and skipped <= saved.get("batches", 0)
+        if loader.iteration == saved["epoch"] or skips:
+            _guessed.pop(loader, None)
+        if loader.iteration != saved["epoch"] and (loader.iteration or not (skips or saved.get("between_epochs"))):
+            _guessed.pop(loader, None)
+            return
+    elif loader in _guessed and loader.iteration == 2 * _guessed[loader][0]["epoch"]:
+        saved, accelerator, versions = _guessed.pop(loader)
+        if _versions(accelerator()) != versions:
+            return
+        loader.iteration = reader.iteration = 0
+    else:
+        return
+    passes.resume(loader, saved, _ID)
+    _move(loader, saved["epoch"])
+    reader.iteration = max(reader.iteration, loader.iteration)
 
 
 def _move(loader: Any, epoch: int) -> None:
@@ -87,6 +113,7 @@ def _then_move_on(batches: Iterator[Any], copy: Any) -> Iterator[Any]:
 def _patch_accelerator(patcher: Patcher, module: Any) -> None:
     patcher.wrap(module.Accelerator, "save_state", _save_state)
     patcher.wrap(module.Accelerator, "load_state", _load_state)
+    patcher.wrap(module.Accelerator, "backward", _backward)
 
 
 def _patch_loaders(patcher: Patcher, data_loader: Any) -> None:
@@ -102,7 +129,7 @@ FIX = Fix(
     symptom="No message is printed. Earlier epochs' orders come again, and in a resumed epoch some samples are seen "
     "twice and others never.",
     remedy="The file of random states also keeps each loader's epoch and what it drew, for a loop that goes on with "
-    "skip_first_batches or set_epoch. An epoch that skipped batches counts as an epoch.",
+    "skip_first_batches or set_epoch, or saves between epochs. An epoch that skipped batches counts as an epoch.",
     upstream="https://github.com/huggingface/accelerate/issues/3996",
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["own-loop"]],

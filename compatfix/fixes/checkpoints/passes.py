@@ -64,7 +64,8 @@ def describe(loader: Any) -> Saved:
         return {}
     latest = known.passes[-1]
     if latest.has_ended or getattr(latest.reader(), "end_of_dataloader", False):
-        return {"epoch": latest.epoch + 1, "generators": [one.get_state() for one in _generators(loader)]}
+        states = [one.get_state() for one in _generators(loader)]
+        return {"epoch": latest.epoch + 1, "generators": states, "between_epochs": latest.has_ended}
     may_draw = known.draws_for_batches or (known.draws_at_start and known.reads == 1)
     return {
         "epoch": latest.epoch,

@@ -178,6 +178,29 @@ def test_a_loop_that_drops_the_batches_that_it_has_seen(way, stop, tmp_path):
     assert run(False) == run(True)
 
 
+@pytest.mark.parametrize("seedable", [False, True])
+@pytest.mark.parametrize("first", [0, 2], ids=["drops two epochs", "starts at the third"])
+def test_a_loop_that_saves_between_epochs(first, seedable, tmp_path):
+    def run(resume):
+        config = accelerate.DataLoaderConfiguration(use_seedable_sampler=seedable)
+        accelerator, seen = accelerate.Accelerator(cpu=True, dataloader_config=config), []
+        seeded = {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
+        model, loader = accelerator.prepare(small.Small(), torch.utils.data.DataLoader(range(8), 4, **seeded))
+        if resume:
+            accelerator.load_state(tmp_path)
+        for epoch in range(first if resume else 0, 6):
+            for batch in loader:
+                if epoch >= 2:
+                    seen += batch.tolist()
+                    accelerator.backward(model.layer.bias.sum())
+            if epoch == 1 and not resume:
+                accelerator.save_state(tmp_path)
+        return seen
+
+    compatfix.apply(strict=True)
+    assert run(False) == run(True)
+
+
 def test_a_loop_that_rolls_back_or_sets_the_epoch_keeps_its_own():
     compatfix.apply()
     accelerator, folder = accelerate.Accelerator(cpu=True), tempfile.mkdtemp()
