@@ -114,7 +114,7 @@ def launch(words: list[str]) -> int:
             raise CompatfixError(f"this environment has {', '.join(map(str, asked))} already. Name another version")
         ends = _ends(asked[0].name, pins) if "--bisect" in ours else None
         trial.record_here()
-        _progress(f"Recording it with {', '.join(pins)}.")
+        _progress(f"Recording it with {', '.join(map(str, asked))}. Packages that differ: {len(pins)}.")
         outcome = trial.under(pins)
         if ends and outcome.word != "the same":
             outcome = _bisect(trial, asked[0].name, list(map(str, asked[1:])), ends, outcome)
