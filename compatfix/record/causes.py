@@ -40,6 +40,8 @@ def of(one: Part, other: Part, found: Difference | None) -> list[Cause]:
         elif not stage and found.stage != "update":
             causes.append(cause._replace(rank=POSSIBLE if cause.kind == "setting" else REMOTE))
     causes += _randomness(one, other, found, causes)
+    if any(cause.rank == SEEN for cause in causes):  # then a fault that only could have acted explains nothing
+        causes = [cause for cause in causes if cause.kind != "known fault" or cause.rank == SEEN]
     if not any(cause.rank < POSSIBLE for cause in causes):
         causes += _fields(one, other, found)
         causes += _versions(one, other)
