@@ -49,3 +49,4 @@ def tests(package: str, version: str, source: str | None, folder: Path) -> None:
             raise CompatfixError(f"{source or f'{package} {version}'} has no folder of tests")
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(found, folder / "tests")
+        (folder / "tests" / "__init__.py").touch()  # a source distribution leaves it out

@@ -11,7 +11,19 @@ STACKS = {
     "4.57": {"transformers": "4.57.6", "accelerate": "1.12.0", "peft": "0.17.1", "trl": "0.24.0"},
 }
 # What the tests import besides.
-NEEDS = ("pytest", "pytest-timeout", "parameterized", "datasets", "scipy", "pillow", "rich", "wrapt", "PyYAML")
+NEEDS = (
+    "pytest",
+    "pytest-timeout",
+    "parameterized",
+    "sentencepiece",
+    "diffusers",
+    "datasets",
+    "scipy",
+    "pillow",
+    "rich",
+    "wrapt",
+    "PyYAML",
+)
 
 
 class Suite(NamedTuple):
