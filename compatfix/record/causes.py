@@ -40,8 +40,9 @@ def of(one: Part, other: Part, found: Difference | None) -> list[Cause]:
         elif not stage and found.stage != "update":
             causes.append(cause._replace(rank=POSSIBLE if cause.kind == "setting" else REMOTE))
     causes += _randomness(one, other, found, causes)
-    if any(cause.rank == SEEN for cause in causes):  # then a fault that only could have acted explains nothing
-        causes = [cause for cause in causes if cause.kind != "known fault" or cause.rank == SEEN]
+    faults = [cause for cause in causes if cause.kind == "known fault"]
+    if any(cause.rank == SEEN for cause in faults):  # then one that only could have acted explains nothing
+        causes = [cause for cause in causes if cause not in faults or cause.rank == SEEN]
     if not any(cause.rank < POSSIBLE for cause in causes):
         causes += _fields(one, other, found)
         causes += _versions(one, other)
@@ -69,6 +70,8 @@ def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
             follows = kind in ("run", "optimizer") and any(_SET_BY_ARGUMENTS.get(name, name) in each for each in told)
             if stage is None or follows or not (a or b):  # releases spell "off" in several ways
                 continue
+            if name in ("max_length", "max_seq_length") and _all_rows_are_shorter((a, b), one, other):
+                continue
             told += [name] * (kind == "arguments")
             by_default = kind == "arguments" and name not in {*ours["defaults"], *theirs["defaults"]}
             label = name if kind in ("arguments", "run") else f"{kind}.{name}"
@@ -81,6 +84,14 @@ def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
             )
 
 
+def _all_rows_are_shorter(limits: tuple[Any, Any], *parts: Part) -> bool:
+    fields = (field for part in parts for step in part["trace"]["steps"] for field in step["data"].values())
+    widths = (shape.rpartition("x")[2] for field in fields for shape in field["shapes"])
+    longest = max((int(one) for one in widths if one.isdecimal() and len(one) < 12), default=math.inf)
+    packs = any(part["settings"]["arguments"].get("packing") for part in parts)
+    return not packs and all(one is None or (isinstance(one, int) and one > longest) for one in limits)
+
+
 def _tokens(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
     """Special tokens that one run's rows have and the other's lack. The counts of both are enough to see it."""
     if found.stage != "data":
@@ -90,7 +101,7 @@ def _tokens(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
         a, b = (step.get(token) for step in steps)
         if a is not None and b is not None and a != b and (not min(a, b) or max(a, b) == 2 * min(a, b)):
             text = f"{token} is {verb} in {'B' if b > a else 'A'}: the step holds {a} such tokens in A and {b} in B"
-            yield Cause("change of the data", token, a, b, text, rank=DIRECT)
+            yield Cause("change of the data", token, a, b, text, rank=SEEN)
 
 
 def _faults(one: Part, other: Part, found: Difference) -> Iterator[Cause]:

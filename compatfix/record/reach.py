@@ -12,7 +12,7 @@ _SETTINGS: tuple[tuple[str | None, str], ...] = (
         "predict generation_ use_cpu no_cuda mps_ foreach fused capturable differentiable decoupled_ find_unused "
         "empty_cache is_decoder add_cross inference_mode _name_or version past_index restore_ skip_ jit_ debug "
         "n_gpu do_sample beams top_k top_p penalty ngram early_stopping diversity typical_p forced_ suppress_ "
-        "model_max",
+        "model_max dataset_batch_size",
     ),
     ("loss", "dropout pdrop layerdrop smoothing neftune average_tokens loss_type lora_alpha rslora rope attn_impl"),
     (

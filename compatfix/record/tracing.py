@@ -103,9 +103,16 @@ class Tracer(Listener):
 
     def _count_ends(self, ids: Tensor | None, mask: Tensor | None) -> None:
         tokenizer = getattr(self._loop.tokenizer, "tokenizer", self._loop.tokenizer)
-        for name in ("bos", "eos") if ids is not None else ():
-            if isinstance(token := getattr(tokenizer, f"{name}_token_id", None), int):
-                found = ids.eq(token) & mask.ne(0) if getattr(mask, "shape", None) == ids.shape else ids.eq(token)  # type: ignore[union-attr]
+        bos, eos = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
+        if ids is None or ids.ndim == 0:
+            return
+        real = mask.ne(0) if mask is not None and mask.shape == ids.shape else torch.ones_like(ids, dtype=torch.bool)
+        for name, token in (("bos", bos), ("eos", eos)):
+            if isinstance(token, int):
+                found = ids.eq(token) & real
+                if bos == eos:  # then it is a bos while only its like come before it in the row
+                    leading = (real & ~found).cumsum(-1).eq(0)
+                    found &= leading if name == "bos" else ~leading
                 self._step[name] = self._step.get(name, 0) + int(found.sum())
 
     def loss(self, loss: Tensor) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from functools import partial
 from pathlib import Path
 
@@ -115,6 +116,21 @@ def test_tensors_that_are_renamed_still_match(tmp_path):
 
     compatfix.apply(strict=True)
     assert diff.compare(traced(tmp_path / "a"), traced(tmp_path / "b", Wrapped)).found is None
+
+
+@pytest.mark.parametrize("place, token", [(0, "bos"), (-1, "eos")])
+def test_a_token_that_is_both_bos_and_eos_is_named_by_its_place(place, token, tmp_path):
+    collator = partial(data.collate)
+    collator.tokenizer = types.SimpleNamespace(bos_token_id=2, eos_token_id=2)
+    marked = [{**row, "input_ids": row["input_ids"].clone()} for row in ROWS]
+    for row in marked:
+        row["input_ids"][place] = 2
+    compatfix.apply()
+    runs = [
+        traced(tmp_path / name, rows=rows, parts={"data_collator": collator})
+        for name, rows in {"a": ROWS, "b": marked}.items()
+    ]
+    assert [one.name for one in diff.compare(*runs).causes] == [token]
 
 
 @dataclasses.dataclass
