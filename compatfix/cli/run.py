@@ -19,8 +19,9 @@ _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__
 _FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
 _NO_STEP = -1000  # no process ends with this status
 _USAGE = (
-    "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check] [--record FILE] [--unpatched] [--] "
-    "(SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
+    "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check]\n"
+    "         [--record FILE.json] [--unpatched]\n"
+    "         [--] (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
 )
 
 
@@ -117,7 +118,7 @@ def _settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
 def command_of(words: list[str]) -> list[str]:
     """The program and its arguments."""
     if not words:
-        raise CompatfixError(f"nothing to run. Usage: {_USAGE}")
+        raise CompatfixError(f"nothing to run. Usage: {' '.join(_USAGE.split())}")
     first = words[0]
     if first.startswith("-"):
         return [sys.executable, *words]

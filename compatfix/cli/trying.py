@@ -17,7 +17,7 @@ from compatfix.core import versions
 from compatfix.doctor.terminal import printable, show
 from compatfix.errors import CompatfixError
 
-_USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGS...]"
+_USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- SCRIPT.py [ARGS...]"
 _LINES = 12  # of a crashed script's output
 
 

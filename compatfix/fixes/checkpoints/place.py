@@ -35,6 +35,13 @@ class _Step(int):
         return _Batches(self.place[1])
 
 
+def step_at(step: int, place: tuple[int, int]) -> int:
+    """The step, as a number that answers with this epoch and batch."""
+    answering = _Step(step)
+    answering.place = place
+    return answering
+
+
 def saved_state(run: runs.Run) -> dict[str, Any]:
     """The state of the checkpoint whose place in the data this run goes on from; empty if there is none."""
     file = os.path.join(run.resumed_from or "", damage.STATE)
@@ -63,8 +70,7 @@ def go_on_from(run: runs.Run, epochs: int, batches: int) -> None:
 def _load_from_json(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = stock(*args, **kwargs)
     if place := _wanted.get():
-        state.global_step = _Step(state.global_step)
-        state.global_step.place = place
+        state.global_step = step_at(state.global_step, place)
     return state
 
 

@@ -1,9 +1,4 @@
-"""Up to 4.51 a resume works out its place as if every epoch had a whole number of accumulation windows.
-
-Trainer takes `global_step // steps_per_epoch` for the epoch, and `global_step % steps_per_epoch` times the
-accumulation steps for the batches to skip, all in local variables. For those two statements the step is an int
-that answers with the place that the checkpoint itself recorded.
-"""
+"""Up to 4.51 a resume works out its place as if every epoch had a whole number of accumulation windows."""
 
 from __future__ import annotations
 
@@ -13,6 +8,7 @@ from typing import Any
 from compatfix import runs
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
+from compatfix.fixes.checkpoints import place
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
@@ -20,24 +16,6 @@ _ID = "resume-position"
 
 # The trainer's arguments and the length of its data loader, between making the loader and the start of training.
 _starting: ContextVar[tuple[Any, int] | None] = ContextVar("starting", default=None)
-
-
-class _Batches(int):
-    """A number of batches, which Trainer takes for a number of steps and multiplies."""
-
-    def __mul__(self, accumulation_steps: int) -> int:
-        return int(self)
-
-
-class _Step(int):
-    epochs: int
-    batches: int
-
-    def __floordiv__(self, steps_per_epoch: int) -> int:
-        return self.epochs
-
-    def __mod__(self, steps_per_epoch: int) -> int:
-        return _Batches(self.batches)
 
 
 def _load_from_json(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,8 +31,7 @@ def _load_from_json(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     finished = [round(state.epoch) * length] * (state.global_step == state.max_steps)  # perhaps on a short window
     for seen in (state.global_step * steps, epochs * length + windows * steps, *finished):
         if abs(seen - state.epoch * length) < 1e-3:
-            state.global_step = _Step(state.global_step)
-            state.global_step.epochs, state.global_step.batches = divmod(seen, length)
+            state.global_step = place.step_at(state.global_step, divmod(seen, length))
             messages.acted(_ID)
             return state
     messages.say_once(

@@ -121,7 +121,7 @@ def test_tensors_that_are_renamed_still_match(tmp_path):
 @pytest.mark.parametrize("place, token", [(0, "bos"), (-1, "eos")])
 def test_a_token_that_is_both_bos_and_eos_is_named_by_its_place(place, token, tmp_path):
     collator = partial(data.collate)
-    collator.tokenizer = types.SimpleNamespace(bos_token_id=2, eos_token_id=2)
+    collator.tokenizer = types.SimpleNamespace(bos_token_id=2, eos_token_id=2, save_pretrained=id)
     marked = [{**row, "input_ids": row["input_ids"].clone()} for row in ROWS]
     for row in marked:
         row["input_ids"][place] = 2
