@@ -29,6 +29,8 @@ _ABSENT: Any = object()
 class Proxy(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-ignore]
     """Looks like `stock`, and runs `wrapper(stock, ...)` until it is switched off. No pickle refers to it."""
 
+    _self_ended = cast("Any", None)
+
     def __init__(self, stock: Callable[..., Any], wrapper: Wrapper) -> None:
         super().__init__(stock)
         self._self_call = functools.partial(wrapper, stock)
@@ -168,8 +170,14 @@ class _Interception(Shadow):
     __slots__ = ()
 
     def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
         _switch_off(self.value)
+        if self.space.get(self.name) is not self.value:
+            self.value._self_ended = self  # it ended under a later one, which takes it off when it goes itself
+            return
+        before = self.before
+        while type(before) is Proxy and (ended := before._self_ended) and ended.space is self.space:
+            before = ended.before
+        _put(self.space, self.name, before)
 
 
 def intercept(instance: Any, name: str, wrapper: Wrapper) -> Shadow:

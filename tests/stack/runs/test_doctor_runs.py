@@ -51,7 +51,7 @@ def factors(concern):
     """The gradient's and the log's, as doctor words them."""
     if concern is None or concern["verdict"] != "hit":
         return [1, 1]
-    words = re.search(r"gradient was (.+) and the logged loss (.+)\.", concern["why"]).groups()
+    words = re.search(r"gradient was (.+) and the logged loss (.+?)\.(?: |$)", concern["why"]).groups()
     return [
         1 if one == "right" else float(one[1:]) if one[0] == "x" else 1 / float(one[2:].split()[0]) for one in words
     ]
