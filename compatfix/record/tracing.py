@@ -21,13 +21,13 @@ _LONGEST = 4096  # micro-batches, for a loop whose steps are not seen
 
 
 class Tracer(Listener):
-    """Fills `trace` and `settings`, tells `stepped` whether it is done, and then takes itself off."""
+    """After each step it gives `stepped` the trace and the settings, and whether it is done. Then it takes itself off."""
 
-    def __init__(self, loop: Loop, stepped: Callable[[bool], None]) -> None:
+    def __init__(self, loop: Loop, stepped: Callable[[dict[str, Any], bool], None]) -> None:
         self._loop, self._stepped = loop, stepped
         self.trace: dict[str, Any] = {"steps": []}
         self.settings: dict[str, Any] = {}
-        self._micro_batches, self._failed = 0, False
+        self._micro_batches, self._updates, self._failed = 0, 0, False
         self._begin()
         self.stop = loop.listen(self)
 
@@ -136,7 +136,8 @@ class Tracer(Listener):
             step["update"] = [one and sketches.of_update(one[1], sketches.sample(one[0]), one[2]) for one in taken]
             self.trace["steps"] += [step] * ("weights" in self.trace and not self._failed)
         self._begin()
-        done = last or self._failed or len(self.trace["steps"]) >= TRACED_STEPS
+        self._updates += 1
+        done = last or self._failed or self._updates >= TRACED_STEPS
         if done:
             self.stop()
-        self._stepped(done)
+        self._stepped({"settings": self.settings, "trace": self.trace} if self.trace["steps"] else {}, done)

@@ -172,11 +172,11 @@ class _Interception(Shadow):
     def __exit__(self, *exception: object) -> None:
         _switch_off(self.value)
         if self.space.get(self.name) is not self.value:
-            self.value._self_ended = self  # it ended under a later one, which takes it off when it goes itself
+            self.value._self_ended = self.space, self.before  # under a later one, which takes it off as it goes
             return
         before = self.before
-        while type(before) is Proxy and (ended := before._self_ended) and ended.space is self.space:
-            before = ended.before
+        while type(before) is Proxy and (ended := before._self_ended) and ended[0] is self.space:
+            before = ended[1]
         _put(self.space, self.name, before)
 
 

@@ -29,15 +29,14 @@ def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
     """Trace the loop's first steps into its history. Gives the function that stops this."""
     from compatfix.record.tracing import Tracer
 
-    def stepped(done: bool) -> None:
-        history.traced = {"settings": tracer.settings, "trace": tracer.trace}
+    def stepped(traced: dict[str, Any], done: bool) -> None:
+        history.traced = traced
         if folder := capturing.scratch():
             writing.write(loop, history, folder)
             if done:
                 raise SystemExit(0)
 
-    tracer = Tracer(loop, stepped)
-    return tracer.stop
+    return Tracer(loop, stepped).stop
 
 
 def _start_loop(loop: AccelerateLoop) -> None:

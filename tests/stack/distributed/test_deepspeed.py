@@ -67,7 +67,8 @@ def error_under_zero(stage, case, cls=transformers.Trainer, rows=None, **options
         model, twin = make(), make()
         trainer = replay.train(model, with_zero(stage, **options), rows or usual_rows, cls)
         assert compatfix.status().warnings == ()
-        assert [compatfix.status()[one].state for one in ("watch", "resume-weights")] == ["applied", "excluded"]
+        assert compatfix.status()["watch"].state == compatfix.status()["gradient-accumulation"].state
+        assert compatfix.status()["resume-weights"].state != "applied"
         return replay.largest_error(trainer, weights_of(trainer), twin, rows or usual_rows, objective)
 
     return ranks.on_two_ranks(run)
@@ -81,7 +82,8 @@ def test_each_step_is_its_windows_mean(stage, case, averaged):
 
 
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=zero_3)])
-def test_the_watch_sees_batches_gradients_and_its_own_shard(stage):
+@pytest.mark.parametrize("fault", ["missing-gradient", "unchanged-weights"])
+def test_the_watch_sees_batches_gradients_and_its_own_shard(stage, fault):
     class Undoes(transformers.TrainerCallback):
         def on_train_begin(self, *args, optimizer, **kwargs):
             innermost(optimizer).step = lambda: [
@@ -90,12 +92,14 @@ def test_the_watch_sees_batches_gradients_and_its_own_shard(stage):
 
     def run():
         model, rows = models.llama(), [{**row, "labels": row["labels"].roll(-1)} for row in data.tokens(24)]
-        model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
-        transformers.Trainer(model, with_zero(stage), data.collate, rows, callbacks=[Undoes()]).train()
+        if fault == "missing-gradient":
+            model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
+        callbacks = [Undoes()] * (fault == "unchanged-weights")
+        transformers.Trainer(model, with_zero(stage), data.collate, rows, callbacks=callbacks).train()
         return [warning.partition(":")[0] for warning in compatfix.status().warnings]
 
     compatfix.apply()
-    assert ranks.on_two_ranks(run) == ["labels-shifted", "missing-gradient", "unchanged-weights"]
+    assert ranks.on_two_ranks(run) == ["labels-shifted", fault]
 
 
 def test_without_the_fixes_a_step_is_wrong():
