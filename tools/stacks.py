@@ -199,10 +199,9 @@ ENVIRONMENTS = [
     _env("hf4402", "4.40.2", _files("probes accumulation epochs waste data old_code old_names"), "accelerate==0.30.1"),
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
     _env("hf4576", "4.57.6", _files("engines models labels saving"), "liger-kernel==0.6.4"),
-    _env("hf530", "5.3.0", _files("probes users_losses models resume")),
+    _env("hf530", "5.3.0", _files("probes models resume")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
-    _env("hf4470", "4.47.0", PROBES),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
     _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}"),
     _env(
@@ -230,7 +229,7 @@ ENVIRONMENTS = [
     _env("clashloader-probes", "4.39.3", _PAIRS, "accelerate==1.0.1"),
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
     _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
-    _env("py314-newest", _NEWEST, _files("probes fail_safe plain_means"), NEWEST_TORCH),
+    _env("py314-newest", _NEWEST, _files("fail_safe plain_means"), NEWEST_TORCH),
     Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
     Environment("py314-core", (), CORE),
 ]

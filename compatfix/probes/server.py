@@ -28,7 +28,14 @@ from compatfix.core.record import CLASH
 from compatfix.doctor.verification import BROKEN, FINE, INCONCLUSIVE, PATCHED, Task
 
 _RANKS = f"{__package__}.kit.ranks"
-_SHARED = ("transformers.trainer", "torch._dynamo", "transformers.models.llama.modeling_llama", f"{__package__}.kit")
+_SHARED = (
+    "transformers.trainer",
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.bert.modeling_bert",
+    f"{__package__}.kit",
+    "compatfix.runtime.activation",
+)
 
 
 def main() -> None:

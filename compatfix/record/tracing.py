@@ -21,7 +21,7 @@ _LONGEST = 4096  # micro-batches, for a loop whose steps are not seen
 
 
 class Tracer(Listener):
-    """After each step it gives `stepped` the trace and the settings, and whether it is done. Then it takes itself off."""
+    """After each step it gives `stepped` the trace and the settings, and whether it is done."""
 
     def __init__(self, loop: Loop, stepped: Callable[[dict[str, Any], bool], None]) -> None:
         self._loop, self._stepped = loop, stepped

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import inspect
+import linecache
 import textwrap
+import tokenize
 from functools import lru_cache
 from types import CodeType
 from typing import Any, TypeVar
@@ -23,10 +25,13 @@ def nodes(function: Any, kind: type[Node]) -> list[Node]:
 @lru_cache(maxsize=64)
 def _nodes(compiled: CodeType) -> list[ast.AST]:
     try:
-        text = inspect.getsource(compiled)
+        # inspect.getsource would first search every loaded module for this file.
+        text = "".join(inspect.getblock(linecache.getlines(compiled.co_filename)[compiled.co_firstlineno - 1 :]))
+        if not text:
+            return []
         # An indented block parses under an `if`, even when a docstring in it defeats dedent.
         return list(ast.walk(ast.parse("if 1:\n" + text if text[0].isspace() else textwrap.dedent(text))))
-    except (OSError, SyntaxError):
+    except (SyntaxError, tokenize.TokenError):
         return []
 
 

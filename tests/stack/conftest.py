@@ -30,8 +30,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(applies, items)
     if not STACK["torch_xla"] and not STACK["peft"]:
         import torch._dynamo  # noqa: F401  (imported once for all forks)
+        import transformers.models.bert.modeling_bert
         import transformers.models.llama.modeling_llama
         import transformers.trainer  # noqa: F401
+
+        import compatfix.record.tracing
+        import compatfix.runtime.activation
+        import compatfix.scaling.step
+        import compatfix.watch.watching  # noqa: F401
 
         gc.freeze()  # upstream collects after every shard that it loads
 
