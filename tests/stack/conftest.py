@@ -11,7 +11,8 @@ import traceback
 
 import pytest
 
-from compatfix.core import versions
+from compatfix.core import catalogue, versions
+from compatfix.core.record import CLASH
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TRANSFORMERS_VERBOSITY="error")
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -28,7 +29,9 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
-    if not STACK["torch_xla"] and not STACK["peft"]:
+    # A clash may be met on import, so there each test imports for itself.
+    clashes = any(fix.kind == CLASH and fix.affected(STACK) for fix in catalogue.FIXES)
+    if not STACK["torch_xla"] and not (STACK["peft"] and clashes):
         import torch._dynamo  # noqa: F401  (imported once for all forks)
         import transformers.models.bert.modeling_bert
         import transformers.models.llama.modeling_llama
@@ -38,6 +41,9 @@ def pytest_collection_modifyitems(config, items):
         import compatfix.runtime.activation
         import compatfix.scaling.step
         import compatfix.watch.watching  # noqa: F401
+
+        if STACK["trl"]:
+            from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
         gc.freeze()  # upstream collects after every shard that it loads
 
