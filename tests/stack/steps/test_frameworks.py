@@ -58,4 +58,5 @@ def test_four_micro_batches_equal_one_batch(case, tmp_path):
     stock = error()
     compatfix.apply()
     assert error() < 1e-3 < stock
-    assert compatfix.status().warnings == ()
+    # The empty template adds no eos.
+    assert {one.partition(":")[0] for one in compatfix.status().warnings} <= {"no-end-token"}
