@@ -29,6 +29,9 @@ def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
     """Trace the loop's first steps into its history. Gives the function that stops this."""
     from compatfix.record.tracing import Tracer
 
+    if loop.accelerator.device.type == "xla":  # there each reading of a tensor would compile a graph
+        return lambda: None
+
     def stepped(traced: dict[str, Any], done: bool) -> None:
         history.traced = traced
         if folder := capturing.scratch():
