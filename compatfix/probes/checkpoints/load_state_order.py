@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from typing import Any
 
@@ -18,6 +19,8 @@ def _prepared() -> tuple[Any, Any]:
 
 
 def probe() -> Finding:
+    # Older releases cannot read their own random states with a newer torch. This process reads only what it wrote.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     (accelerator, loader), folder, whole = _prepared(), tempfile.mkdtemp(), []
     for batch in (batch for _ in range(3) for batch in loader):
         whole += batch.tolist()
