@@ -74,6 +74,7 @@ def _usable(path: Path) -> Part:
 
 def _as_json(answer: Answer) -> dict[str, Any]:
     found = answer.found
+    listed = [{key: value for key, value in one._asdict().items() if key != "rank"} for one in answer.causes]
     return {
         "same": found is None,
         "stage": found and found.stage,
@@ -81,9 +82,8 @@ def _as_json(answer: Answer) -> dict[str, Any]:
         "steps_compared": answer.steps,
         "difference": found and found.what,
         "names": found.names if found else [],
-        "causes": [
-            {key: value for key, value in one._asdict().items() if key != "rank"} for one in answer.causes if found
-        ],
+        "causes": listed if found else [],
+        "later": [] if found else listed,
     }
 
 

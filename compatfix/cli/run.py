@@ -18,6 +18,7 @@ from compatfix.record import NAME, RECORD, capturing
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 _FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
 _NO_STEP = -1000  # no process ends with this status
+NO_STEP = "took no step with Trainer, or with an optimizer that an Accelerator prepared"
 _USAGE = (
     "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check]\n"
     "         [--record FILE.json] [--unpatched]\n"
@@ -98,7 +99,7 @@ def _recorded(command: list[str], file: Path, unpatched: bool, settings: dict[st
         raise CompatfixError(f"--record takes a .json file in a folder that exists, not {str(file)!r}")
     status = record(command, file, unpatched, settings)
     if status == _NO_STEP:
-        raise CompatfixError(f"the command took no step with Trainer or Accelerate, so {file} was not written")
+        raise CompatfixError(f"the command {NO_STEP}, so {file} was not written")
     return status if status >= 0 else 128 - status
 
 
@@ -107,6 +108,8 @@ def _settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
     settings, words = {}, words[:]
     while words and (flag := words[0].partition("="))[0] in (*_FLAGS, "--record", "--unpatched"):
         variable, words = _FLAGS.get(flag[0], flag[0]), words[1:]
+        if flag[1] and variable == "--unpatched":
+            raise CompatfixError("--unpatched takes no value")
         takes_next = not flag[1] and variable not in (declarations.CHECK, "--unpatched")
         value = (words.pop(0) if words else "") if takes_next else flag[2] if flag[1] else "yes"
         if flag[0] in _FLAGS:

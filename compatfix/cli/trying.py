@@ -79,7 +79,17 @@ class Trial:
         _progress("Recording the script in this environment.")
         if output := self._record(self._here):
             _progress_of_crash(output)
-            raise CompatfixError("the script took no training step in this environment, so there is nothing to compare")
+            raise CompatfixError(f"in this environment the script crashed or {run.NO_STEP}")
+
+    def require_repeatable(self) -> None:
+        """No release is to be blamed for a script that differs from itself."""
+        _progress("It differs. Recording it here again, to see whether it repeats itself.")
+        again = self.under([]).answer
+        if again and again.found:
+            raise CompatfixError(
+                f"the script differs from itself in this environment, first in the {again.found.stage}: "
+                f"{again.found.what}. Call transformers.set_seed before it makes its data and its model"
+            )
 
     def pins(self, requirements: list[str]) -> list[str]:
         """What these would change."""
@@ -116,12 +126,14 @@ def launch(words: list[str]) -> int:
         trial.record_here()
         _progress(f"Recording it with {', '.join(map(str, asked))}. Packages that differ: {len(pins)}.")
         outcome = trial.under(pins)
+        if outcome.word == "differs":
+            trial.require_repeatable()
         if ends and outcome.word != "the same":
             outcome = _bisect(trial, asked[0].name, list(map(str, asked[1:])), ends, outcome)
     if outcome.answer:
         diff.as_text(outcome.answer)
     else:
-        show("The script crashes there, before its first step is taken:", colour="red")
+        show("The script crashes there, before its first steps are done:", colour="red")
         for line in outcome.crash.strip().splitlines()[-3:]:
             show(line, 2, hanging=2)
         if not explain.show_known(outcome.crash):

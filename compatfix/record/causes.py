@@ -12,7 +12,13 @@ from compatfix.record import reach
 from compatfix.record.comparing import KINDS, STAGES, Difference, Part
 
 SEEN, DIRECT, POSSIBLE, REMOTE = range(4)  # how likely a cause is
-_RESTORING = {"config": "model.config.{} = {!r}", "tokenizer": "tokenizer.{} = {!r}", "arguments": "{}={!r}"}
+_RESTORING = {
+    "arguments": "{}={!r}",
+    "config": "from_pretrained(..., {}={!r})",  # the layers read the config when they are made
+    "adapter": "{}={!r}",
+    "tokenizer": "tokenizer.{} = {!r}",
+}
+_PRECISION = ("dtype", "mixed_precision", "bf16", "fp16", "tf32")
 _OF_THE_RUN = {"dtype": "model.to(torch.{})", "seed": "transformers.set_seed({}), before the model is made"}
 _SET_BY_ARGUMENTS = {"lr": "learning_rate", "betas": "adam_beta", "eps": "adam_epsilon", "class": "optim"}
 
@@ -32,14 +38,17 @@ class Cause(NamedTuple):
 def of(one: Part, other: Part, found: Difference | None) -> list[Cause]:
     """For runs that are the same so far: the settings that may part them later."""
     if found is None:
-        return [cause for cause, stage in _settings(one, other) if stage == "update" and cause.kind == "setting"]
-    causes = [*_tokens(one, other, found), *_faults(one, other, found)]
+        later = (cause for cause, stage in _settings(one, other) if stage == "update" or cause.name in _PRECISION)
+        return [cause for cause in later if cause.kind == "setting"]
+    causes = list(_faults(one, other, found))
     for cause, stage in _settings(one, other):
         if stage == found.stage or (stage and _carries_over(cause.name, stage, found)):
             causes.append(cause._replace(rank=DIRECT if stage == found.stage else POSSIBLE))
         elif not stage and found.stage != "update":
             causes.append(cause._replace(rank=POSSIBLE if cause.kind == "setting" else REMOTE))
-    causes += _randomness(one, other, found, causes)
+    explained = any(cause.rank < POSSIBLE for cause in causes)
+    causes = [*_tokens(one, other, found, explained), *causes, *_dropout(one, other, found, explained)]
+    causes += () if explained else _by_shape(one, other, found)
     faults = [cause for cause in causes if cause.kind == "known fault"]
     if any(cause.rank == SEEN for cause in faults):  # then one that only could have acted explains nothing
         causes = [cause for cause in causes if cause not in faults or cause.rank == SEEN]
@@ -53,11 +62,13 @@ def _carries_over(name: str, stage: str, found: Difference) -> bool:
     """Whether a setting that left its own stage as it was can still show in this one."""
     if "seed" in name:
         return found.stage == "data"
+    if name in _PRECISION:
+        return found.stage != "data"
     arithmetic = stage == "loss" and found.stage == "gradient"
     return (
         arithmetic
         or (stage == "update" and found.step > 1 and found.stage != "data")
-        or (found.stage == "loss" and any(part in name for part in ("_token_id", "accumulation", "dtype", "tie_word")))
+        or (found.stage == "loss" and any(part in name for part in ("_token_id", "accumulation", "tie_word")))
     )
 
 
@@ -68,15 +79,15 @@ def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
         for name in (name for name in ours[kind] if name in theirs[kind] and ours[kind][name] != theirs[kind][name]):
             a, b, stage = ours[kind][name], theirs[kind][name], reach.of_setting(kind, name)
             follows = kind in ("run", "optimizer") and any(_SET_BY_ARGUMENTS.get(name, name) in each for each in told)
-            if stage is None or follows or not (a or b):  # releases spell "off" in several ways
+            if stage is None or follows or not (a or b or name == "seed"):  # releases spell "off" in several ways
                 continue
             if name in ("max_length", "max_seq_length") and _all_rows_are_shorter((a, b), one, other):
                 continue
             told += [name] * (kind == "arguments")
             by_default = kind == "arguments" and name not in {*ours["defaults"], *theirs["defaults"]}
             label = name if kind in ("arguments", "run") else f"{kind}.{name}"
-            line = _RESTORING[kind].format(name, a) if kind in _RESTORING and name not in ("class", "length") else ""
-            line = _OF_THE_RUN[name].format(a) if kind == "run" and name in _OF_THE_RUN and a else line
+            line = _RESTORING.get(kind, "").format(name.lstrip("_"), a) if name not in ("class", "length") else ""
+            line = _OF_THE_RUN[name].format(a) if kind == "run" and name in _OF_THE_RUN and a is not None else line
             text = f"{'the default of ' * by_default}{label} is {a!r} in A and {b!r} in B"
             yield (
                 Cause("changed default" if by_default else "setting", label, a, b, text, line * ("." not in name)),
@@ -92,16 +103,23 @@ def _all_rows_are_shorter(limits: tuple[Any, Any], *parts: Part) -> bool:
     return not packs and all(one is None or (isinstance(one, int) and one > longest) for one in limits)
 
 
-def _tokens(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
-    """Special tokens that one run's rows have and the other's lack. The counts of both are enough to see it."""
+def _tokens(one: Part, other: Part, found: Difference, explained: bool) -> Iterator[Cause]:
+    """Special tokens that one run's rows have and the other's lack. They were added if no other tokens came too."""
     if found.stage != "data":
         return
     steps = [part["trace"]["steps"][found.step - 1] for part in (one, other)]
+    field = "attention_mask" if all("attention_mask" in step["data"] for step in steps) else "input_ids"
+    totals = [step["data"].get(field, {}).get("count", 0) for step in steps]
+    special = sum(abs(steps[0].get(token, 0) - steps[1].get(token, 0)) for token in ("eos", "bos"))
     for token, verb in (("eos", "appended"), ("bos", "prepended")):
         a, b = (step.get(token) for step in steps)
-        if a is not None and b is not None and a != b and (not min(a, b) or max(a, b) == 2 * min(a, b)):
-            text = f"{token} is {verb} in {'B' if b > a else 'A'}: the step holds {a} such tokens in A and {b} in B"
-            yield Cause("change of the data", token, a, b, text, rank=SEEN)
+        if a is None or b is None or a == b:
+            continue
+        side, counts = "B" if b > a else "A", f"the step holds {a} such tokens in A and {b} in B"
+        if abs(totals[0] - totals[1]) <= special and (not min(a, b) or max(a, b) == 2 * min(a, b)):
+            yield Cause("change of the data", token, a, b, f"{token} is {verb} in {side}: {counts}", rank=SEEN)
+        elif not min(a, b) and not explained:
+            yield Cause("change of the data", token, a, b, f"only {side} has {token}: {counts}")
 
 
 def _faults(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
@@ -142,27 +160,35 @@ def _is_a_power_of_the_steps(ratio: float | None, *parts: Part) -> bool:
     )
 
 
-def _randomness(one: Part, other: Part, found: Difference, causes: list[Cause]) -> list[Cause]:
-    """Where the forward passes drew random numbers, and the weights and the data were the same."""
-    if found.stage != "loss":
-        return []
+def _dropout(one: Part, other: Part, found: Difference, explained: bool) -> Iterator[Cause]:
+    """Where the forward passes drew random numbers. Half precision allows the loss so much that it may show later."""
+    if found.stage not in ("loss", "gradient") or found.scaled:
+        return
     a, b = (part["trace"]["steps"][found.step - 1].get("random") for part in (one, other))
     if a is None or b is None or (a == b and one["packages"] == other["packages"]):
-        return []
-    alone = a != b and not any(cause.rank < POSSIBLE for cause in causes)
+        return
+    if a == b and found.stage == "gradient" and explained:
+        return
+    alone = a != b and not explained
     text = "dropout or other random numbers differ" if a != b else "the releases may draw dropout in different ways"
     text += ", and nothing else was found that does" if alone else ""
-    return [
-        Cause(
-            "randomness",
-            "dropout",
-            a,
-            b,
-            text,
-            "set the dropout to 0 in both, to see past it",
-            DIRECT if alone else POSSIBLE,
-        )
-    ]
+    advice = "set the dropout to 0 in both, to see past it"
+    yield Cause("randomness", "dropout", a, b, text, advice, DIRECT if alone else POSSIBLE)
+
+
+def _by_shape(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
+    """What a script does that no setting holds, by the mark that it leaves."""
+    same_releases = one["packages"] == other["packages"]
+    if found.redrawn:
+        text = "these tensors look drawn at random, from another seed or from none"
+        advice = "call transformers.set_seed with the same number in both, before the model is made"
+        yield Cause("randomness", "seed", None, None, text + ", or in another order" * (not same_releases), advice)
+    if found.names == ("rate",):
+        a, b = (part["trace"]["steps"][found.step - 1].get("rate", 0) for part in (one, other))
+        yield Cause("setting", "schedule", a, b, f"the scheduler, or its warm-up, gives {a:.4g} in A and {b:.4g} in B")
+    if found.stage == "gradient" and found.scaled and not one["settings"]["arguments"]:
+        text = f"every gradient is x{found.ratio:.3g} in B for the same loss, as another clip_grad_norm_ makes it"
+        yield Cause("setting", "clipping", 1, found.ratio, text)
 
 
 def _fields(one: Part, other: Part, found: Difference) -> Iterator[Cause]:

@@ -13,13 +13,18 @@ Part = dict[str, Any]
 
 
 class Difference(NamedTuple):
-    """`what` says it in words. `names` are the fields or tensors, and `ratio` is B's size over A's."""
+    """`what` says it in words. `names` are the fields or tensors, and `ratio` is B's size over A's.
+
+    The tensors may be `redrawn`, with the same spread and other values, or `scaled`, all by that ratio.
+    """
 
     stage: str
     step: int
     what: str
     names: tuple[str, ...] = ()
     ratio: float | None = None
+    redrawn: bool = False
+    scaled: bool = False
 
 
 class Precision(NamedTuple):
@@ -75,6 +80,9 @@ def steps_compared(one: Part, other: Part) -> int:
 
 def first(one: Part, other: Part) -> Difference | None:
     """None if they are the same as far as both go."""
+    targets = [part["settings"]["adapter"].get("target_modules") for part in (one, other)]
+    if targets[0] != targets[1] and (names := sorted(one["trace"]["sizes"].keys() ^ other["trace"]["sizes"].keys())):
+        return _only_one_has(names)  # they were not renamed, though they may be drawn alike
     return next(filter(None, _differences(one["trace"], other["trace"], precision(one, other))), None)
 
 
@@ -87,6 +95,11 @@ def _apart(one: list[float], other: list[float]) -> float:
     if not all(map(math.isfinite, (one[0], other[0]))):
         return 0 if str(one[0]) == str(other[0]) else math.inf
     return max(abs(one[0] - other[0]), math.dist(one[1:5], other[1:5]) / 2)
+
+
+def _exceeds(gap: float, slack: float) -> bool:
+    """The slack is NaN where the values are."""
+    return bool(gap) and not gap <= slack
 
 
 class _Group(NamedTuple):
@@ -141,11 +154,14 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def _only_one_has(names: list[str]) -> Difference:
+    return Difference("weights", 0, f"only one run has {_listed(names)}", tuple(names))
+
+
 def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Difference | None:
     # Tensors that a release has only fused or split hold as many values, and show in the loss if they differ.
     if sum(one.size for one in left[0]) != sum(one.size for one in left[1]):
-        names = [one.name for side in left for one in side]
-        return Difference("weights", 0, f"only one run has {_listed(names)}", tuple(names))
+        return _only_one_has([one.name for side in left for one in side])
     if resized := [(one, other) for one, other in pairs if one.size != other.size]:
         sizes = [f"{one.name} has {one.size:,} values against {other.size:,}" for one, other in resized]
         return Difference("weights", 0, _listed(sizes), tuple(one.name for one, _ in resized))
@@ -155,10 +171,14 @@ def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Di
     names = sorted((name for name, gap in gaps.items() if not gap <= 1e-5), key=lambda name: -gaps[name])
     if not names:
         return None
-    what = (
-        f"{len(names)} of {len(pairs)} kinds of tensor, by up to {gaps[names[0]]:.2g} of their size: {_listed(names)}"
+    redrawn = gaps[names[0]] > 0.3 and all(
+        math.isclose(one.weights[0], other.weights[0], rel_tol=3 / math.sqrt(one.sampled or 1)) for one, other in pairs
     )
-    return Difference("weights", 0, what, tuple(names))
+    return Difference("weights", 0, _largest(names, gaps, len(pairs)), tuple(names), redrawn=redrawn)
+
+
+def _largest(names: list[str], gaps: dict[str, float], kinds: int) -> str:
+    return f"{len(names)} of {kinds} kinds of tensor, by up to {gaps[names[0]]:.2g} of their size: {_listed(names)}"
 
 
 def _data(number: int, ours: Part, theirs: Part) -> Difference | None:
@@ -171,7 +191,7 @@ def _data(number: int, ours: Part, theirs: Part) -> Difference | None:
             found[name] = f"{name} is {', '.join(one['shapes'])} against {', '.join(other['shapes'])}"
         elif one["count"] != other["count"]:
             found[name] = f"{name} counts {one['count']} against {other['count']}"
-        elif one.get("digest") != other.get("digest") or _apart(*sketches) > 1e-4 * sketches[0][0]:
+        elif one.get("digest") != other.get("digest") or _exceeds(_apart(*sketches), 1e-4 * sketches[0][0]):
             found[name] = f"{name} has other values"
     names = sorted(found, key=lambda name: name != "input_ids")
     others = f"; {_listed(names[1:])} differ{'s' * (len(names) == 2)} too" if names[1:] else ""
@@ -186,7 +206,7 @@ def _loss(number: int, ours: str | None, theirs: str | None, allowed: float) -> 
         return None
     ratio = other / one if one and math.isfinite(one + other) else None
     return Difference(
-        "loss", number, f"{one:.5g} against {other:.5g}" + (f" (x{ratio:.4g})" if ratio else ""), (), ratio
+        "loss", number, f"{one:.5g} against {other:.5g}" + (f" (x{ratio:.5g})" if ratio else ""), (), ratio
     )
 
 
@@ -213,15 +233,21 @@ def _tensors(
         ):
             continue
         size = max(a[0], b[0], floor * root if stage == "gradient" else 0)
-        slack = allowed.tensors * size + (allowed.bit / 2 * one.weights[0] if stage == "update" else 0)
+        # In half precision a whole update can be less than the weights' last bit, and noise then tips only a few.
+        rounding = min(allowed.bit / 2 * one.weights[0], size / 4 + 3 * ours.get("rate", 0))
+        slack = allowed.tensors * size + (rounding if stage == "update" else 0)
         # Weight decay moves all values one way, so it stands out from rounding, which does not.
         decays = stage == "update" and abs(a[5] - b[5]) > slack * min(4 / root, 1)
-        if not _apart(a, b) <= slack or decays:
+        if _exceeds(_apart(a, b), slack) or decays:
             gaps[one.name] = _apart(a, b) / (size or 1)
     names = sorted(gaps, key=lambda name: -gaps[name])
     if not names:
         return None
     ratio = lengths[1] / lengths[0] if lengths[0] and math.isfinite(sum(lengths)) else None
     scale = f"its size is x{ratio:.3g}; " if ratio is not None and abs(ratio - 1) > 0.005 else ""
-    what = f"{scale}{len(names)} kinds of tensor, by up to {gaps[names[0]]:.2g} of their size: {_listed(names)}"
-    return Difference(stage, number, what, tuple(names), ratio)
+    rest = (
+        _apart([value * (ratio or 0) for value in sketch(ours, stage, one)], sketch(theirs, stage, other))
+        for one, other in pairs
+    )
+    scaled = bool(scale) and math.hypot(*rest) < allowed.tensors * lengths[1]
+    return Difference(stage, number, scale + _largest(names, gaps, len(pairs)), tuple(names), ratio, scaled=scaled)

@@ -12,23 +12,23 @@ from compatfix.record import NAME, SCHEMA
 _LIMIT = 4 * 2**20  # bytes
 
 
-def read(path: Path) -> dict[str, Any]:
-    """A record, or an error that says why the file is none."""
+def read(path: Path, name: str = NAME) -> dict[str, Any]:
+    """A record, or an error that says why the file, which it calls `name`, is none."""
     if path.stat().st_size > _LIMIT:
-        raise CompatfixError(f"{NAME} is larger than {_LIMIT // 2**20} MiB")
+        raise CompatfixError(f"{name} is larger than {_LIMIT // 2**20} MiB")
     try:
         record = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise CompatfixError(f"{NAME} is not JSON: {error}") from error
+        raise CompatfixError(f"{name} is not JSON: {error}") from error
     if not isinstance(record, dict) or type(record.get("schema")) is not int:
-        raise CompatfixError(f"{NAME} has no schema number")
+        raise CompatfixError(f"{name} has no schema number")
     if record["schema"] > SCHEMA:
-        raise CompatfixError(f"{NAME} has schema {record['schema']}, which needs a newer compatfix")
+        raise CompatfixError(f"{name} has schema {record['schema']}, which needs a newer compatfix")
     parts = record.get("parts")
     if not parts:
-        raise CompatfixError(f"{NAME} has no parts")
+        raise CompatfixError(f"{name} has no parts")
     if not isinstance(parts, list) or not all(map(_is_part, [record, *parts])):
-        raise CompatfixError(f"{NAME} has a value of the wrong type")
+        raise CompatfixError(f"{name} has a value of the wrong type")
     return record
 
 
@@ -41,13 +41,14 @@ def _is_part(part: object) -> bool:
 
 def traced(path: Path) -> tuple[Path, dict[str, Any]]:
     """The file, and its part with a trace, of a record, a checkpoint or a run's folder. Each error names the file."""
+    file = path
     try:
         file = _in_folder(path) if path.is_dir() else path
         if file.exists() and not file.is_file():
             raise CompatfixError("it is not a plain file")
-        record = read(file)
+        record = read(file, "it")
     except (OSError, CompatfixError) as error:
-        raise CompatfixError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        raise CompatfixError(f"{file}: {getattr(error, 'strerror', None) or error}") from error
     part = next(
         (one for one in record["parts"] if isinstance(one.get("trace"), dict) and one["trace"].get("steps")), None
     )

@@ -1,6 +1,7 @@
 """What may explain a run's numbers. The record gets uploaded, so this lists what is allowed into it.
 
-That is numbers and truth values under a library's own names, and one word under each of the names below.
+That is numbers and truth values, from a library's own arguments and from the config that is saved beside the record,
+and words under the names below.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _WORDS = {
     *("model_type", "hidden_act", "activation", "activation_function", "problem_type", "position_embedding_type"),
     *("rope_type", "_attn_implementation", "bias", "peft_type", "padding_side", "truncation_side", "scale_rewards"),
 }
+_MODULES = ("target_modules", "modules_to_save")
 _NESTED = ("rope_parameters", "rope_scaling", "lr_scheduler_kwargs", "gradient_checkpointing_kwargs")
 _OF_TOKENIZER = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "mask_token_id", "padding_side"),
@@ -40,7 +42,8 @@ def of(loop: Loop) -> dict[str, Any]:
     for weight in loop.model.parameters():
         sizes[str(weight.dtype)] = sizes.get(str(weight.dtype), 0) + weight.numel()
     group = {**optimizer.param_groups[0]}
-    group["lr"] = group.pop("initial_lr", group.get("lr"))
+    group.pop("initial_lr", None)
+    group["lr"] = list(dict.fromkeys(one.get("initial_lr", one.get("lr")) for one in optimizer.param_groups))[:8]
     group["weight_decay"] = max(one.get("weight_decay") or 0 for one in optimizer.param_groups)
     return {
         "arguments": arguments,
@@ -112,7 +115,9 @@ def _entries(members: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any
 
 def _plain(name: str, value: Any) -> Any:
     value = value.value if isinstance(value, enum.Enum) else value
-    if isinstance(value, (list, tuple)) and 0 < len(value) <= 2 and name in ("betas", "loss_type"):
+    if name in _MODULES and isinstance(value, (list, set)):
+        return sorted({one for one in (str(one).rpartition(".")[2] for one in value) if one.isidentifier()})[:32]
+    if isinstance(value, (list, tuple)) and 0 < len(value) <= 8 and name in ("betas", "lr", "loss_type"):
         parts = [_plain(name, one) for one in value]
         return None if None in parts else parts[0] if len(parts) == 1 else parts
     if isinstance(value, str):

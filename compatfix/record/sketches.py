@@ -17,7 +17,8 @@ import torch
 
 from compatfix.runtime.protocols import Tensor
 
-_VALUES, _TENSORS, _GROUPS, _SIGNS = 1024, 16, 96, 4  # values a tensor, tensors a group, groups, and rows of signs
+_VALUES, _OF_GROUP = 1024, 2**14  # the most that are taken of a tensor, and of a group
+_TENSORS, _GROUPS, _SIGNS = 128, 96, 4  # tensors a group, groups, and rows of signs
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 Samples = dict[str, Any]  # by group
 
@@ -39,13 +40,14 @@ def size(tensors: list[Tensor]) -> int:
 
 def sample(tensors: list[Tensor], gradient: bool = False) -> Tensor:
     """Some values of a group, or of its gradient. What this rank cannot read is left out."""
-    parts = []
-    for tensor in tensors[:: (len(tensors) - 1) // _TENSORS + 1]:
+    parts, chosen = [], tensors[:: (len(tensors) - 1) // _TENSORS + 1]
+    most = min(_VALUES, _OF_GROUP // len(chosen))
+    for tensor in chosen:
         flat = _flat(tensor)
         taken = _flat(tensor.grad) if gradient and tensor.grad is not None else flat
         if flat is not None:
             absent = gradient and (taken is None or tensor.grad is None or taken.shape != flat.shape)
-            part = (flat if absent else taken)[:: len(flat) // _VALUES | 1][:_VALUES].to("cpu").double()  # type: ignore[index]
+            part = (flat if absent else taken)[:: len(flat) // most | 1][:most].to("cpu").double()  # type: ignore[index]
             parts.append(torch.zeros_like(part) if absent else part)
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64)
 
@@ -58,7 +60,7 @@ def _flat(tensor: Tensor) -> Tensor | None:
 
 @cache
 def _signs() -> Tensor:
-    digest = hashlib.shake_128(b"compatfix").digest(_SIGNS * _TENSORS * _VALUES)
+    digest = hashlib.shake_128(b"compatfix").digest(_SIGNS * _OF_GROUP)
     return torch.frombuffer(bytearray(digest), dtype=torch.uint8).view(_SIGNS, -1).remainder(2).double() * 2 - 1
 
 

@@ -67,7 +67,7 @@ class Tracer(Listener):
                 self._step["random"] = after
             self._note_batch()
         if self._micro_batches > _LONGEST or self._failed:
-            self.stop()
+            self._tell(done=True)
 
     def _random_state(self) -> str:
         """Reading it draws nothing."""
@@ -137,7 +137,9 @@ class Tracer(Listener):
             self.trace["steps"] += [step] * ("weights" in self.trace and not self._failed)
         self._begin()
         self._updates += 1
-        done = last or self._failed or self._updates >= TRACED_STEPS
+        self._tell(done=last or self._failed or self._updates >= TRACED_STEPS)
+
+    def _tell(self, done: bool) -> None:
         if done:
             self.stop()
         self._stepped({"settings": self.settings, "trace": self.trace} if self.trace["steps"] else {}, done)

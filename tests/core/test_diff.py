@@ -38,6 +38,31 @@ def test_a_changed_default_is_named_with_the_line_that_restores_it(command, tmp_
     assert [(one["kind"], one["restore"]) for one in answer["causes"]] == [("changed default", "adam_epsilon=1e-08")]
 
 
+@pytest.mark.parametrize("name", ["final_logit_softcapping", "do_layer_norm_before", "relative_attention_num_buckets"])
+def test_a_key_of_the_config_is_not_taken_for_an_argument_that_cannot_matter(name):
+    assert reach.of_setting("config", name) is not None and reach.of_setting("arguments", "log_on_each_node") is None
+
+
+def test_a_run_that_has_diverged_is_the_same_as_itself(command, tmp_path):
+    def change(part):
+        for step in part["trace"]["steps"]:
+            step.update(loss="nan", gradient=["nan " * 5] * len(step["gradient"]))
+            step.update(update=["nan " * 6] * len(step["update"]))
+
+    file = changed(tmp_path, change)
+    assert (command("diff", file, file)[0], command("diff", SAMPLE, file)[0]) == (0, 1)
+
+
+def test_what_may_part_the_runs_later_is_no_cause(command, tmp_path):
+    file = changed(tmp_path, lambda part: part["settings"]["run"].update(mixed_precision="bf16"))
+    answer = json.loads(command("diff", SAMPLE, file, "--json")[1])
+    assert (answer["same"], answer["causes"], [one["name"] for one in answer["later"]]) == (
+        True,
+        [],
+        ["mixed_precision"],
+    )
+
+
 def test_it_says_no_more_than_was_compared_and_takes_a_runs_folder(command, tmp_path):
     (tmp_path / "checkpoint-10").mkdir()
     changed(tmp_path, lambda part: part["trace"]["steps"].pop()).rename(tmp_path / "checkpoint-10" / "compatfix.json")
@@ -121,6 +146,7 @@ def test_doctor_gives_a_line_for_each_run_of_a_sweep(command, tmp_path):
         (["try", "trl=1", "--", "-c", "1"], "not a requirement"),
         (["run", "--record", "train.py", "-c", "1"], "takes a .json file"),
         (["run", "--record", "a.json", "-c", "1"], "took no step"),
+        (["run", "--unpatched=no", "-c", "1"], "takes no value"),
     ],
 )
 def test_bad_usage(command, words, cause):

@@ -37,8 +37,10 @@ def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
         if folder := capturing.scratch():
             writing.write(loop, history, folder)
             if done:
-                raise SystemExit(0)
+                capturing.end()
 
+    if capturing.scratch():
+        capturing.traced.append(loop)
     return Tracer(loop, stepped).stop
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import compatfix
+from compatfix.cli import diff
 from compatfix.probes.kit import data, folders, models, training
 
 pytestmark = pytest.mark.on(peft=("0.13.0",), trl=("0.11.0",))
@@ -34,6 +35,19 @@ def test_an_adapter_without_a_task_gets_metrics_and_given_label_names_win():
     trainer = training.trainer_for(model, None, parts={"compute_metrics": lambda result: {"rows": 2}})
     assert {"eval_loss", "eval_rows"} <= set(trainer.evaluate(rows))
     assert training.trainer_for(model, None, label_names=[]).label_names == []
+
+
+def test_diff_takes_another_target_for_no_renamed_tensor(tmp_path):
+    import peft
+
+    compatfix.apply()
+    for target in ("k_proj", "v_proj"):
+        model = peft.get_peft_model(models.llama(), peft.LoraConfig(target_modules=[target]))
+        trainer = training.trainer_for(model, data.tokens(4), max_steps=1)
+        trainer.train()
+        trainer.save_model(str(tmp_path / target))
+    answer = diff.compare(tmp_path / "k_proj", tmp_path / "v_proj")
+    assert (answer.found.stage, answer.causes[0].restore) == ("weights", "target_modules=['k_proj']")
 
 
 def packed_labels(rows, **options):

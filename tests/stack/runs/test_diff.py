@@ -1,10 +1,6 @@
 """The trace of real runs: one cause is planted for each stage, and runs that are the same are called so."""
 
 import dataclasses
-import json
-import os
-import subprocess
-import sys
 import types
 from functools import partial
 from pathlib import Path
@@ -44,7 +40,15 @@ def dropping(seed):
     return model
 
 
+def redrawn():
+    model = models.llama()
+    torch.nn.init.normal_(model.lm_head.weight, std=float(model.lm_head.weight.detach().std()))
+    return model
+
+
 PLANTED = {
+    "weights, by the seed": ({"make": redrawn}, "seed"),
+    "data, by the batch": ({"per_device_train_batch_size": 4}, "per_device_train_batch_size"),
     "weights": ({"make": partial(models.llama, initializer_range=0.03)}, "config.initializer_range"),
     "data": ({"data_seed": 7}, "data_seed"),
     "loss": ({"label_smoothing_factor": 0.3}, "label_smoothing_factor"),
@@ -63,10 +67,37 @@ def test_a_planted_cause_is_named_with_its_stage(case, tmp_path):
     assert (answer.found.stage, [one.name for one in answer.causes]) == (case.partition(",")[0], [cause])
 
 
-def test_dropout_alone_is_called_so(tmp_path):
+@pytest.mark.parametrize(("bf16", "stage"), [(False, "loss"), (True, "gradient")])
+def test_dropout_alone_is_called_so(bf16, stage, tmp_path):
     compatfix.apply(strict=True)
-    answer = diff.compare(*(traced(tmp_path / str(seed), partial(dropping, seed)) for seed in (1, 50)))
-    assert (answer.found.stage, [one.kind for one in answer.causes]) == ("loss", ["randomness"])
+    answer = diff.compare(*(traced(tmp_path / str(seed), partial(dropping, seed), bf16=bf16) for seed in (1, 50)))
+    assert (answer.found.stage, [one.kind for one in answer.causes]) == (stage, ["randomness"])
+
+
+@pytest.mark.parametrize("rate", [1e-5, 1e-3])
+def test_weights_in_bf16_hide_no_other_update_and_their_rounding_is_none(rate, tmp_path):
+    def run(name, dtype=torch.bfloat16, attention="eager", **options):
+        make = partial(models.llama, hidden_size=64, attn_implementation=attention)
+        return traced(tmp_path / name, lambda: make().bfloat16().to(dtype), learning_rate=rate, **options)
+
+    compatfix.apply()  # the watch warns of these runs
+    first = run("a")
+    assert diff.compare(first, run("same", attention="sdpa")).found is None
+    answer = diff.compare(first, run("sgd", optim="sgd"))
+    assert (answer.found.stage, answer.causes[0].name) == ("update", "optim")
+    answer = diff.compare(first, run("float32", torch.float32))  # at the low rate, bf16 loses most of the update
+    assert [one.name for one in answer.causes] == ["dtype"] and (answer.found or rate == 1e-3)
+
+
+def test_each_layer_of_a_deep_model_is_seen(tmp_path):
+    def make(factor):
+        model = models.llama(num_hidden_layers=24)
+        model.model.layers[5].mlp.up_proj.weight.data.mul_(factor)
+        return model
+
+    compatfix.apply(strict=True)
+    found = diff.compare(*(traced(tmp_path / str(one), partial(make, one), max_steps=1) for one in (1, 2))).found
+    assert (found.stage, found.names) == ("weights", ("model.layers.*.mlp.up_proj.weight",))
 
 
 @pytest.mark.on(transformers=("5.19.0",))
@@ -131,6 +162,8 @@ def test_a_token_that_is_both_bos_and_eos_is_named_by_its_place(place, token, tm
         for name, rows in {"a": ROWS, "b": marked}.items()
     ]
     assert [one.name for one in diff.compare(*runs).causes] == [token]
+    doubled = traced(tmp_path / "c", rows=marked, parts={"data_collator": collator}, per_device_train_batch_size=4)
+    assert [one.name for one in diff.compare(runs[1], doubled).causes] == ["per_device_train_batch_size"]
 
 
 @dataclasses.dataclass
@@ -164,51 +197,31 @@ def test_on_two_ranks(tmp_path):
     assert diff.compare(tmp_path / "a", tmp_path / "c").found.stage == "update"
 
 
-def test_in_a_loop_that_is_written_by_hand(tmp_path):
-    def loop(name, momentum):
+@pytest.mark.parametrize(
+    ("options", "where", "cause"),
+    [
+        ({"momentum": 0.5}, ("update", 2), "optimizer.momentum"),
+        ({"head_rate": 0.05}, ("update", 1), "optimizer.lr"),
+        ({"warmup": 4}, ("update", 1), "schedule"),
+        ({"clip": 0.01}, ("gradient", 1), "clipping"),
+    ],
+    ids=str,
+)
+def test_in_a_loop_that_is_written_by_hand(options, where, cause, tmp_path):
+    def loop(name, momentum=0.9, head_rate=0.1, warmup=1, clip=1e9):
         accelerator, model = accelerate.Accelerator(cpu=True), models.llama()
-        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum))
+        groups = [{"params": model.model.parameters()}, {"params": model.lm_head.parameters(), "lr": head_rate}]
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(groups, 0.1, momentum))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warmup, 1))
         for row in ROWS[:4]:
             accelerator.backward(model(**data.collate([row])).loss)
+            accelerator.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
         return Path(accelerator.save_state(tmp_path / name))
 
     compatfix.apply(strict=True)
-    assert diff.compare(loop("a", 0.9), loop("b", 0.9))[:2] == (None, 3)
-    answer = diff.compare(tmp_path / "a", loop("c", 0.5))
-    assert (answer.found[:2], [one.name for one in answer.causes]) == (("update", 2), ["optimizer.momentum"])
-
-
-SCRIPT = """
-import transformers
-from compatfix.probes.kit import data, models, training
-saving = {"output_dir": "out", "save_strategy": "steps", "save_steps": 1, "report_to": ["tensorboard"]}
-model, rows = models.bert("ForSequenceClassification"), data.classes(16)
-model.classifier.weight.data.fill_(0.01)
-trainer = training.trainer_for(model, rows, gradient_accumulation_steps=2, max_steps=1000, **saving)
-trainer.train()
-raise SystemExit(7)
-"""
-
-
-@pytest.mark.on(transformers=("5.27.1",), uv=())
-def test_try_compares_with_another_release_and_leaves_everything_as_it_was(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "compatfix", "try", "transformers==5.27.0", "--unpatched", "--", "train.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "The same for the first 3 steps.\n"), done.stderr
-    assert "transformers==5.27.0" in done.stderr and os.listdir(tmp_path) == ["train.py"]
-
-
-@pytest.mark.on(transformers=("5.27.1",))
-def test_run_records_the_first_steps_and_stops(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "compatfix", "run", "--record", "a.json", "--unpatched", "train.py"]
-    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
-    (part,) = json.loads((tmp_path / "a.json").read_text())["parts"]
-    assert (part["applied"], part["last_step"], sorted(os.listdir(tmp_path))) == (
-        ["run-record"],
-        3,
-        ["a.json", "train.py"],
-    )
+    assert diff.compare(loop("a"), loop("b"))[:2] == (None, 3)
+    answer = diff.compare(tmp_path / "a", loop("c", **options))
+    assert (answer.found[:2], [one.name for one in answer.causes]) == (where, [cause])
