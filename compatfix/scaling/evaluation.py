@@ -1,8 +1,10 @@
-"""One evaluation batch. Nothing is decided for a whole evaluation: its collectives do not depend on the loss."""
+"""An evaluation's losses. Each batch is judged alone, and the collectives do not depend on its loss."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,20 +17,36 @@ from compatfix.runtime import messages
 from compatfix.runtime.protocols import Module, Tensor, Trainer
 from compatfix.scaling import EVAL_RANKS, PARTS, SCALER, TOKEN_COUNT, library_loss, observer, quirks, weights
 from compatfix.scaling.observer import Sighting
-from compatfix.scaling.plan import COUNTED
+from compatfix.scaling.plan import COUNTED, MEAN
 from compatfix.scaling.scaler import EVERY_KIND, Scaler
+
+_FOR_MODEL = "evaluation"  # the name under which a call of `evaluate` or `predict` keeps its Evaluations
+
+
+@contextmanager
+def evaluating(trainer: Trainer) -> Iterator[None]:
+    """The batches of one call share an Evaluation, as making one walks the whole model."""
+    with runs.Run(trainer, PARTS) as run:
+        run.keep(_FOR_MODEL, cache(partial(_start, run)))
+        yield
+
+
+def _start(run: runs.Run, model: Module) -> Evaluation | None:
+    release = quirks.of(versions.loaded("transformers"))
+    scales = release.counts_in_evaluation or release.multiplier(release.setting(run.trainer, None)) > 1
+    engine = scales and engines.for_fixes(run.trainer, run.fix_ids & {EVAL_RANKS, TOKEN_COUNT}, model)
+    return Evaluation(run, engine) if engine else None
 
 
 def prediction_step(stock: Callable[..., Any], trainer: Trainer, /, model: Module, *args: Any, **kwargs: Any) -> Any:
     """Wraps upstream's."""
     with runs.Run(trainer, PARTS) as run:
         try:
-            release = quirks.of(versions.loaded("transformers"))
-            scales = release.counts_in_evaluation or release.multiplier(release.setting(trainer, None)) > 1
-            if engine := scales and engines.for_fixes(trainer, run.fix_ids & {EVAL_RANKS, TOKEN_COUNT}, model):
-                evaluation = Evaluation(run, engine)
+            evaluation = (runs.kept_for(trainer, _FOR_MODEL) or partial(_start, run))(model)
+            if evaluation and not evaluation.idle:
+                evaluation.window = None
                 run.intercept(trainer, "compute_loss", evaluation.compute_loss)
-                if release.counts_in_evaluation:
+                if evaluation.quirks.counts_in_evaluation:
                     run.intercept(trainer, "_get_num_items_in_batch", evaluation.count)
                 run.keep(SCALER, evaluation)
         except Exception as error:
@@ -38,6 +56,8 @@ def prediction_step(stock: Callable[..., Any], trainer: Trainer, /, model: Modul
 
 class Evaluation(Scaler):
     """Corrects the count of a library's loss, and takes the ranks' factor off a loss that was not counted over them."""
+
+    idle = False  # a library's mean on one device has nothing to mend. Ranks go on, so that their collectives match
 
     def count(self, method: Callable[..., Any], batches: list[Any], /, *args: Any, **kwargs: Any) -> Any:
         """Trainer's count. Where it has one it has just gathered, so every rank is here."""
@@ -70,6 +90,8 @@ class Evaluation(Scaler):
         found = made and library_loss.read(loss, made, window.batch if own_labels else None)
         undo = 1 / multiplier if EVAL_RANKS in self.parts else 1
         if found is None or found.kind != COUNTED:
+            alone = self.trainer.accelerator.num_processes == self.engine.replicas == multiplier == 1
+            self.idle = bool(found and found.kind == MEAN and alone and not self.owners.users_code)
             is_mean = (
                 found.why != library_loss.UNCLEAR if found else self.owners.declared is False or last.given is None
             )

@@ -28,6 +28,8 @@ def install(patcher: Patcher, module: Any) -> None:
         counter = "_get_num_items_in_batch" if hasattr(trainer, "_get_num_items_in_batch") else "get_batch_samples"
         patcher.wrap(trainer, counter, _handing_to("upstream_count"))
         patcher.wrap(trainer, "prediction_step", evaluation.prediction_step)
+        for name in ("evaluate", "predict"):
+            patcher.around(trainer, name, evaluation.evaluating)
 
 
 def _handing_to(name: str) -> Wrapper:

@@ -21,7 +21,7 @@ EVERY_KIND = (LABELS, SHIFTED, PRESHIFTED)
 
 
 class Scaler:
-    """Mends the losses of one training run, or of one evaluation batch."""
+    """Mends the losses of one training run, or of one evaluation."""
 
     def __init__(self, run: runs.Run, engine: Engine) -> None:
         self.trainer, self.parts, self.engine = run.trainer, run.fix_ids, engine

@@ -180,6 +180,29 @@ def test_eval_loss(case):
     assert reported == pytest.approx(next_token(model, data.collate(RAGGED)).item(), rel=1e-5)
 
 
+def test_each_batch_of_an_evaluation_is_mended_and_none_of_it_lasts_into_the_next():
+    compatfix.apply(strict=True)
+    trainer = training.trainer_for(models.bert("ForSequenceClassification"), None, per_device_eval_batch_size=4)
+    trainer.evaluate(data.classes(8))
+    other = training.trainer_for(model := models.llama(), None, per_device_eval_batch_size=4)
+    vars(trainer).update(vars(other))
+    wanted = sum(next_token(model, data.collate(RAGGED[start : start + 4])).item() for start in (0, 4)) / 2
+    assert trainer.evaluate(RAGGED)["eval_loss"] == pytest.approx(wanted, rel=1e-5)
+
+
+def test_an_evaluation_walks_the_model_no_more_often_for_more_batches():
+    def walks(rows):
+        model, calls = models.bert("ForSequenceClassification"), []
+        stock = model.modules
+        model.modules = lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs)
+        training.trainer_for(model, None, per_device_eval_batch_size=2).evaluate(data.classes(rows))
+        return len(calls)
+
+    released = walks(16) - walks(4)
+    compatfix.apply(strict=True)
+    assert walks(16) - walks(4) <= released
+
+
 def test_evaluating_between_steps_changes_nothing():
     compatfix.apply()
     options = {"evaluation_strategy": "steps", "eval_steps": 1, "parts": {"eval_dataset": RAGGED}, "max_steps": 2}
