@@ -197,6 +197,7 @@ ENVIRONMENTS = [
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
     _env("hf4402", "4.40.2", _files("probes accumulation epochs waste data old_code old_names"), "accelerate==0.30.1"),
+    _env("hf4490", "4.49.0", _files("batches data_after_resume")),  # its callbacks get no data loader
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
     _env("hf4576", "4.57.6", _files("engines models labels saving"), "liger-kernel==0.6.4"),
     _env("hf530", "5.3.0", _files("probes models resume")),

@@ -48,7 +48,8 @@ class TrainerLoop:
 
     @property
     def loader(self) -> Any:
-        return self._trainer.callback_handler.train_dataloader
+        # transformers 4.49 puts it on the state, and leaves the handler's empty.
+        return getattr(self._trainer.state, "train_dataloader", self._trainer.callback_handler.train_dataloader)
 
     @property
     def collator(self) -> Any:

@@ -13,6 +13,7 @@ from compatfix.core.record import Fix
 from compatfix.core.versions import Span
 from compatfix.fixes.checkpoints import passes, random_state
 from compatfix.fixes.guard import deciding
+from compatfix.runs.trainer_loop import TrainerLoop
 from compatfix.runtime.protocols import Trainer
 
 _ID = "resume-shuffle"
@@ -30,14 +31,14 @@ def _saved_in(trainer: Trainer, checkpoint: str) -> passes.Saved:
 
 
 def _start(run: runs.Run) -> None:
-    trainer, handler = run.trainer, run.trainer.callback_handler
+    trainer, loop = run.trainer, TrainerLoop(run.trainer)
     checkpoint = None if trainer.args.ignore_data_skip else run.resumed_from
     reads_on = False  # whether batches will have drawn from the checkpoint's state before Trainer loads it
 
     def save(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         saved: passes.Saved = {}
         with deciding(_ID):
-            saved = passes.describe(handler.train_dataloader)
+            saved = passes.describe(loop.loader)
         with (
             random_state.saving_beside("python", saved)
             if saved.get("start") or saved.get("generators")
@@ -51,7 +52,7 @@ def _start(run: runs.Run) -> None:
         folder, checkpoint = checkpoint, None
         with deciding(_ID):
             if folder and (saved := _saved_in(trainer, folder)):
-                passes.resume(handler.train_dataloader, saved, _ID)
+                passes.resume(loop.loader, saved, _ID)
                 reads_on = bool(saved.get("ahead"))
         return control
 
@@ -61,7 +62,7 @@ def _start(run: runs.Run) -> None:
 
     run.intercept(trainer, "_save_rng_state", save)
     if checkpoint:
-        run.intercept(handler, "on_epoch_begin", on_epoch_begin)
+        run.intercept(trainer.callback_handler, "on_epoch_begin", on_epoch_begin)
         run.intercept(trainer, "_load_rng_state", load)
 
 
