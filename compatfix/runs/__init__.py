@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from compatfix.core.record import Hook
-from compatfix.errors import PatchError
 from compatfix.runtime import messages
+from compatfix.runtime.guard import describe as describe
+from compatfix.runtime.guard import give_up as give_up
+from compatfix.runtime.guard import stand_aside as stand_aside
 from compatfix.runtime.patching import Patcher, Wrapper, intercept
 from compatfix.runtime.protocols import HasAccelerator, Trainer
 from compatfix.runtime.state import process
@@ -49,28 +50,6 @@ def subscribe(fix_ids: str | tuple[str, ...], start: Callable[[Run], None]) -> t
 def kept_for(owner: object, name: str) -> Any:
     """What a subscriber keeps for this trainer or model; None unless its run is in progress."""
     return process.kept.get((id(owner), name))
-
-
-def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "", quietly: bool = False) -> None:
-    """Have `status()` say why these fixes leave this run alone, and say it once."""
-    applied = sorted(fix_id for fix_id in fix_ids if fix_id in process.applied)
-    process.facts.aside.update(dict.fromkeys(applied, reason))
-    if applied:
-        message = message or f"standing aside in this run ({', '.join(applied)}): {reason}."
-        messages.say_once(message, logging.INFO if quietly else logging.WARNING)
-
-
-def describe(error: Exception) -> str:
-    """An error of compatfix's own, as a reason to stand aside."""
-    return f"compatfix met an error of its own, {type(error).__name__}: {error}"
-
-
-def give_up(fix_ids: Iterable[str], reason: str, cause: Exception | None = None) -> None:
-    """Stand aside because of an error in compatfix itself; or raise, under `strict`."""
-    fix_ids = list(fix_ids)
-    if process.strict.intersection(fix_ids):
-        raise PatchError(f"{', '.join(sorted(fix_ids))}: {reason}") from cause
-    stand_aside(fix_ids, reason)
 
 
 def from_all_ranks(run: HasAccelerator, value: T) -> list[T]:

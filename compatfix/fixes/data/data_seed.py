@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.data import loaders
-from compatfix.fixes.guard import deciding
+from compatfix.runs import train_loader
 from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
 
 _ID = "data-seed"
 
 
-def _train_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    loader = stock(trainer, *args, **kwargs)
-    with deciding(_ID):
-        seed = trainer.args.data_seed
-        if seed is not None and functions.is_upstream(trainer._get_train_sampler):
-            for sampler in loaders.samplers(loader):
-                if type(sampler).__name__ == "SeedableRandomSampler" and getattr(sampler, "initial_seed", seed) != seed:
-                    sampler.initial_seed = seed
-                    messages.acted(_ID, "data_seed was ignored", "it now decides the order of the rows")
-    return loader
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "get_train_dataloader", _train_dataloader)
+def _seed(made: train_loader.TrainLoader) -> None:
+    seed = made.trainer.args.data_seed
+    if seed is not None and functions.is_upstream(made.trainer._get_train_sampler):
+        for sampler in loaders.samplers(made.loader):
+            if type(sampler).__name__ == "SeedableRandomSampler" and getattr(sampler, "initial_seed", seed) != seed:
+                sampler.initial_seed = seed
+                messages.acted(_ID, "data_seed was ignored", "it now decides the order of the rows")
 
 
 FIX = Fix(
@@ -40,7 +29,7 @@ FIX = Fix(
     upstream=issue(31818),
     affects=({"transformers": Span("4.38.0", "4.46.0"), "accelerate": Span("0.27.2")},),
     bites_if=[["data-seed"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=train_loader.MADE.add(_ID, _seed, train_loader.HOOK),
     changes_numbers=True,
     only_if="you set data_seed",
 )

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from compatfix import saving
 from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime import messages
@@ -44,11 +45,10 @@ def _pass_on(model: Module, settings: dict[str, Any]) -> None:
     messages.say_once(f"model.config has {', '.join(settings)}; they are passed on to model.generation_config.")
 
 
-def _save(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    if settings := _assigned(model):  # moved for good, as from 4.45 to 4.57
-        _pass_on(model, settings)
-        vars(model.config).update(dict.fromkeys(settings))
-    return stock(model, *args, **kwargs)
+def _move(save: saving.Save) -> None:
+    if settings := _assigned(save.saved):  # moved for good, as from 4.45 to 4.57
+        _pass_on(save.saved, settings)
+        vars(save.saved.config).update(dict.fromkeys(settings))
 
 
 def _generate(place: int, stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +67,6 @@ def _generate(place: int, stock: Any, model: Module, /, *args: Any, **kwargs: An
         for name in settings:
             stack.enter_context(Shadow(model.config, name, None))
         return stock(model, *args, **kwargs)
-
-
-def _patch_saving(patcher: Patcher, modeling: Any) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "save_pretrained", _save)
 
 
 def _patch_generating(patcher: Patcher, generation: Any) -> None:
@@ -95,7 +91,7 @@ FIX = Fix(
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        Hook("transformers.modeling_utils", _patch_saving),
+        *saving.BEFORE.add(_ID, _move, saving.MODEL),
         Hook("transformers.generation.utils", _patch_generating),
     ),
     kind=OLD_CODE,

@@ -3,56 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from types import ModuleType
 from typing import Any
 
+from compatfix import loading
 from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime.patching import Patcher
 
-# Each module, and its class that loads something other than a model.
-_LOADERS = {
-    "configuration_utils": "PretrainedConfig",
-    "tokenization_utils_base": "PreTrainedTokenizerBase",
-    "processing_utils": "ProcessorMixin",
-    "models.auto.configuration_auto": "AutoConfig",
-    "models.auto.tokenization_auto": "AutoTokenizer",
-    "models.auto.processing_auto": "AutoProcessor",
-    "models.auto.image_processing_auto": "AutoImageProcessor",
-    "models.auto.feature_extraction_auto": "AutoFeatureExtractor",
-}
+_ID = "old-loading-arguments"
+_MODELS = (loading.MODEL, loading.AUTO_MODEL)
+_OTHERS = (loading.CONFIG, loading.TOKENIZER, loading.PROCESSOR, loading.AUTO_CONFIG, loading.AUTO_TOKENIZER)
 
 
-def _call(table: str, stock: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs:
-        from compatfix.legacy import loading
+def _translated(table: str, cls: type, keywords: dict[str, Any]) -> dict[str, Any]:
+    if not keywords:
+        return keywords
+    from compatfix.legacy.loading import translated
 
-        kwargs = loading.translated(table, owner if isinstance(owner, type) else type(owner), kwargs)
-    return stock(owner, *args, **kwargs)
-
-
-def _wrap(patcher: Patcher, cls: type, table: str) -> None:
-    for method, rows in (("from_pretrained", table), ("push_to_hub", "push_to_hub")):
-        if method in vars(cls):
-            patcher.wrap(cls, method, partial(_call, rows))
+    return translated(table, cls, keywords)
 
 
-def _patch_models(patcher: Patcher, module: Any) -> None:
-    _wrap(patcher, module.PreTrainedModel, "model")
+def _translate(load: loading.Load) -> None:
+    load.kwargs = _translated("model" if load.kind in _MODELS else "from_pretrained", load.cls, load.kwargs)
 
 
-def _patch_auto_models(patcher: Patcher, module: Any) -> None:
-    for name, cls in list(vars(module).items()):  # each has a copy of its parent's method
-        if name.startswith("AutoModel") and isinstance(cls, type):
-            _wrap(patcher, cls, "model")
+def _push(stock: Callable[..., Any], pushed: object, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(pushed, *args, **_translated("push_to_hub", type(pushed), kwargs))
 
 
-def _patch_loader(patcher: Patcher, module: Any) -> None:
-    _wrap(patcher, getattr(module, _LOADERS[module.__name__.partition(".")[2]]), "from_pretrained")
+def _pushing(kind: Hook, class_name: str) -> Hook:
+    def patch(patcher: Patcher, module: ModuleType) -> None:
+        if "push_to_hub" in vars(getattr(module, class_name)):
+            patcher.wrap(getattr(module, class_name), "push_to_hub", _push)
+
+    return Hook(kind.module, patch)
 
 
 FIX = Fix(
-    id="old-loading-arguments",
+    id=_ID,
     severity="crash",
     summary="from_pretrained refuses load_in_8bit, load_in_4bit, use_auth_token and use_flash_attention_2.",
     symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'load_in_8bit'\".",
@@ -63,9 +52,11 @@ FIX = Fix(
     affects=({"transformers": Span("4.53.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        Hook("transformers.modeling_utils", _patch_models),
-        Hook("transformers.models.auto.modeling_auto", _patch_auto_models),
-        *(Hook(f"transformers.{module}", _patch_loader) for module in _LOADERS),
+        *loading.BEFORE.add(_ID, _translate, *_MODELS, *_OTHERS, *loading.AUTO_PROCESSORS),
+        _pushing(loading.MODEL, "PreTrainedModel"),
+        _pushing(loading.CONFIG, "PretrainedConfig"),
+        _pushing(loading.TOKENIZER, "PreTrainedTokenizerBase"),
+        _pushing(loading.PROCESSOR, "ProcessorMixin"),
     ),
     kind=OLD_CODE,
 )

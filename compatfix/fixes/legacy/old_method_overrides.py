@@ -8,23 +8,21 @@ from compatfix.core.record import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.legacy.overrides import Added, install
 from compatfix.legacy.signatures import OTHERS
-from compatfix.runtime import functions, messages
+from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
+from compatfix.saving import checkpoints
 
 
-def _save_checkpoint(stock: Any, trainer: Any, /, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or "metrics" in kwargs:
-        messages.say_once(f"{type(trainer).__name__} passes `metrics` to _save_checkpoint(model, trial); leave it out.")
-        kwargs.pop("metrics", None)
-    return stock(trainer, model, trial, **kwargs)
+def _drop_metrics(save: checkpoints.CheckpointSave) -> None:
+    if len(save.args) > 2 or "metrics" in save.kwargs:
+        name = type(save.trainer).__name__
+        messages.say_once(f"{name} passes `metrics` to _save_checkpoint(model, trial); leave it out.")
+        save.args = save.args[:2]
+        save.kwargs.pop("metrics", None)
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    table = tuple(Added(*row) for row in OTHERS)
-    trainer_class = trainer_module.Trainer
-    install(patcher, trainer_class, table)
-    if list(functions.signature(trainer_class._save_checkpoint).parameters) == ["self", "model", "trial"]:
-        patcher.wrap(trainer_class, "_save_checkpoint", _save_checkpoint)
+    install(patcher, trainer_module.Trainer, tuple(Added(*row) for row in OTHERS))
 
 
 FIX = Fix(
@@ -39,6 +37,9 @@ FIX = Fix(
     upstream="https://github.com/huggingface/trl/issues/2445",
     affects=({"transformers": Span("4.47.0")},),
     bites_if=[["old-code"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(
+        Hook("transformers.trainer", _patch),
+        *checkpoints.BEFORE.add("old-method-overrides", _drop_metrics, checkpoints.HOOK),
+    ),
     kind=OLD_CODE,
 )

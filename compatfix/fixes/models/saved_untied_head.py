@@ -7,24 +7,21 @@ option also scales the decoder's output, so the saved head takes over that facto
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix import saving
+from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.fixes.models import heads
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, Shadow
+from compatfix.runtime.patching import Shadow
 from compatfix.runtime.protocols import Module
+from compatfix.saving import checkpoints
 
 _ID = "saved-untied-head"
 # Encoder-decoder models in which the option only ties, and those in which it also scales.
 _PLAIN = ("bart", "mbart", "pegasus", "m2m_100", "marian", "blenderbot", "whisper")
 _SCALING = ("t5", "mt5", "umt5", "longt5")
-
-_in_checkpoint: ContextVar[bool] = ContextVar("in_checkpoint", default=False)
 
 
 def _wrongly_tied(model: Module) -> list[Any]:
@@ -46,7 +43,7 @@ def _wrongly_tied(model: Module) -> list[Any]:
     if getattr(model.config, "is_encoder_decoder", False):
         kind = model.config.model_type
         # Trainer copies a checkpoint into a model whose config still says tied, which would scale the head again.
-        if kind in _PLAIN or (kind in _SCALING and not _in_checkpoint.get()):
+        if kind in _PLAIN or (kind in _SCALING and not checkpoints.in_progress()):
             return tying
         messages.alarm(
             "the head differs from the embeddings but the config says tied, so from_pretrained will lose one of them. "
@@ -67,35 +64,13 @@ def _untied_tensors(model: Module, given: dict[str, Any] | None) -> dict[str, An
     return tensors
 
 
-def _save(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as stack:
-        with deciding(_ID):
-            configs = _wrongly_tied(model)
-            if configs and getattr(model.config, "is_encoder_decoder", False):
-                if len(args) > 2:
-                    args = (*args[:2], _untied_tensors(model, args[2]), *args[3:])
-                else:
-                    kwargs["state_dict"] = _untied_tensors(model, kwargs.get("state_dict"))
-            for config in configs:
-                stack.enter_context(Shadow(config, "tie_word_embeddings", False))
-                messages.acted(_ID, "a head of its own was saved as tied", "the saved config now says that it is not")
-        return stock(model, *args, **kwargs)
-
-
-def _save_checkpoint(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    token = _in_checkpoint.set(True)
-    try:
-        return stock(*args, **kwargs)
-    finally:
-        _in_checkpoint.reset(token)
-
-
-def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "_save_checkpoint", _save_checkpoint)
-
-
-def _patch(patcher: Patcher, modeling: Any) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "save_pretrained", _save)
+def _untie(save: saving.Save) -> None:
+    model, configs = save.saved, _wrongly_tied(save.saved)
+    if configs and getattr(model.config, "is_encoder_decoder", False):
+        save.set_argument(2, "state_dict", _untied_tensors(model, save.argument(2, "state_dict")))
+    for config in configs:
+        save.enter(Shadow(config, "tie_word_embeddings", False))
+        messages.acted(_ID, "a head of its own was saved as tied", "the saved config now says that it is not")
 
 
 FIX = Fix(
@@ -107,6 +82,6 @@ FIX = Fix(
     upstream=issue(45127),
     affects=({"transformers": Span("4.38.0", "5.0.0")},),
     bites_if=[["head-trained-apart"]],
-    hooks=(Hook("transformers.modeling_utils", _patch), Hook("transformers.trainer", _patch_trainer)),
+    hooks=(*saving.BEFORE.add(_ID, _untie, saving.MODEL), checkpoints.HOOK),
     only_if="the head of a tied model gets its own weights, as with PEFT's modules_to_save and merge_and_unload",
 )

@@ -1,0 +1,132 @@
+"""The one wrapper of `from_pretrained`. A fix adds a stage to one of the phases below."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from compatfix.core.record import Hook
+from compatfix.runtime import functions
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Module
+from compatfix.runtime.stages import Call, Stages
+
+
+class Weights(NamedTuple):
+    """What upstream's loader did with a model's weight files. A `missing` tensor got no value from them."""
+
+    model: Module
+    files: tuple[str, ...]
+    missing: frozenset[str]
+    unexpected: frozenset[str]
+
+
+@dataclass(eq=False)
+class Load(Call):
+    """One call of `cls.from_pretrained`."""
+
+    cls: type
+    result: Any = None  # the model, config, tokenizer or processor, without what a keyword adds to the return value
+    weights: Weights | None = None  # of a MODEL
+    notes: dict[str, Any] = field(default_factory=dict)  # by fix id: what its first stage leaves for its second
+    # Set by a stage that could make upstream's method fail. That method is then called again without the stages.
+    retry_if: Callable[[Exception], bool] | None = None
+
+
+BEFORE: Stages[Load] = Stages(
+    "old-loading-arguments",  # translates keywords, so every later stage sees this release's
+    "own-model-parameters",  # keeps what __init__ computes
+    "own-model-buffers",
+)
+AFTER: Stages[Load] = Stages(
+    "own-model-parameters",  # reports what it kept
+    "own-model-buffers",
+    "adapter-omissions",  # notes where the weights came from
+    "half-precision-default",  # notes that no dtype was named
+)
+
+_current: ContextVar[Load | None] = ContextVar("load", default=None)
+
+
+def current() -> Load | None:
+    """The innermost load that the calling code is part of."""
+    return _current.get()
+
+
+def _from_pretrained(kind: Hook, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    load = Load(kind, args, kwargs, cls)
+    token = _current.set(load)
+    try:
+        try:
+            with load.cleanup:
+                BEFORE.run(load)
+                returned = stock(cls, *load.args, **load.kwargs)
+        except Exception as error:
+            if not (load.retry_if and load.retry_if(error)):
+                raise
+            load.notes.clear()
+            returned = stock(cls, *load.args, **load.kwargs)
+        load.result = returned[0] if isinstance(returned, tuple) else returned
+        AFTER.run(load)
+        return returned
+    finally:
+        _current.reset(token)
+
+
+def _note_weights(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `_load_pretrained_model`. Its result is a tuple before 5.0, and holds a report from then."""
+    result = stock(*args, **kwargs)
+    if (load := current()) and load.kind is MODEL:
+        given = {**dict(zip(functions.parameters(stock), args)), **kwargs}
+        model, files = given["model"], given.get("checkpoint_files") or given.get("resolved_archive_file") or ()
+        report = result if hasattr(result, "missing_keys") else result[0]
+        keys = (getattr(report, f"{name}_keys") for name in ("missing", "unexpected", "mismatched"))
+        missing, unexpected, mismatched = keys if hasattr(report, "missing_keys") else result[1:4]
+        names = {*missing, *(one if isinstance(one, str) else one[0] for one in mismatched)}
+        load.weights = Weights(
+            model,
+            (files,) if isinstance(files, str) else tuple(map(str, files)),
+            frozenset(_own_name(model, name) for name in names),
+            frozenset(unexpected),
+        )
+    return result
+
+
+def _own_name(model: Module, key: str) -> str:
+    """Before 4.50 a missing key is reported with or without the backbone's prefix, as the checkpoint has its keys."""
+    prefix, first = model.base_model_prefix, key.partition(".")[0]
+    if first in model._modules or first in model._parameters or first in model._buffers:
+        return key
+    return f"{prefix}.{key}" if prefix in model._modules else key.removeprefix(f"{prefix}.")
+
+
+def _kind(module_name: str, *prefixes: str) -> Hook:
+    """For a module's classes whose names begin so. Each AutoModel class has its own copy of the method."""
+
+    def patch(patcher: Patcher, module: ModuleType) -> None:
+        for cls in {one for name, one in vars(module).items() if name.startswith(prefixes) and isinstance(one, type)}:
+            if "from_pretrained" in vars(cls):
+                patcher.wrap(cls, "from_pretrained", partial(_from_pretrained, kind))
+        if kind is MODEL:
+            patcher.wrap(module.PreTrainedModel, "_load_pretrained_model", _note_weights, takes=("model",))
+
+    kind = Hook(f"transformers.{module_name}", patch)
+    return kind
+
+
+MODEL = _kind("modeling_utils", "PreTrainedModel")
+CONFIG = _kind("configuration_utils", "PretrainedConfig", "PreTrainedConfig")
+TOKENIZER = _kind("tokenization_utils_base", "PreTrainedTokenizerBase")
+PROCESSOR = _kind("processing_utils", "ProcessorMixin")
+AUTO_MODEL = _kind("models.auto.modeling_auto", "AutoModel")
+AUTO_CONFIG = _kind("models.auto.configuration_auto", "AutoConfig")
+AUTO_TOKENIZER = _kind("models.auto.tokenization_auto", "AutoTokenizer")
+AUTO_PROCESSORS = (
+    _kind("models.auto.processing_auto", "AutoProcessor"),
+    _kind("models.auto.image_processing_auto", "AutoImageProcessor"),
+    _kind("models.auto.feature_extraction_auto", "AutoFeatureExtractor"),
+)
