@@ -8,6 +8,7 @@ from typing import Any
 from compatfix.errors import (
     BrokenInvariantError,
     CompatfixError,
+    HalfPrecisionError,
     NotRestoredError,
     OldArgumentError,
     PatchError,
@@ -21,6 +22,7 @@ __all__ = [
     "BrokenInvariantError",
     "CompatfixError",
     "FixStatus",
+    "HalfPrecisionError",
     "NotRestoredError",
     "OldArgumentError",
     "PatchError",

@@ -13,13 +13,21 @@ class PatchError(CompatfixError, RuntimeError):
     """A patch could not be installed."""
 
 
-class NotRestoredError(CompatfixError, RuntimeError):
+class RefusalError(CompatfixError):
+    """A fix stops the program on purpose, since going on would give a wrong result."""
+
+
+class NotRestoredError(RefusalError, RuntimeError):
     """A checkpoint's tensors found no place in a model, whose trainable tensors are left without a value."""
 
 
-class OldArgumentError(CompatfixError, ValueError, TypeError):
+class OldArgumentError(RefusalError, ValueError, TypeError):
     """An argument of an earlier release contradicts its successor, or cannot be honoured."""
 
 
 class BrokenInvariantError(CompatfixError, RuntimeError):
     """Under `strict`, the watch found that the run breaks an invariant."""
+
+
+class HalfPrecisionError(RefusalError, RuntimeError):
+    """A model was loaded in float16 by default, cannot be trained so, and does not fit the device in float32."""

@@ -30,8 +30,8 @@ class FixStatus:
 class Report:
     """Every fix's status: iterate over it, or index it by fix id.
 
-    `plan` says how the latest run's loss was treated, `changes` what differed from stock, and `warnings` what the
-    watch found.
+    `plan` says how the latest run's loss was treated, `changes` what differed from stock, `warnings` what the
+    watch found, and `resume` how that run was resumed.
     """
 
     packages: Mapping[str, str | None]
@@ -39,6 +39,7 @@ class Report:
     plan: str = ""
     changes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    resume: str = ""
 
     def __iter__(self) -> Iterator[FixStatus]:
         return iter(self.fixes)
@@ -51,5 +52,5 @@ class Report:
         return [fix.id for fix in self.fixes if fix.state in states]
 
     def __str__(self) -> str:
-        plan = [f"plan: {self.plan}"] if self.plan else []
+        plan = [f"{name}: {text}" for name, text in (("plan", self.plan), ("resume", self.resume)) if text]
         return "\n".join([*map(str, self.fixes), *plan, *(f"warning: {one}" for one in self.warnings)])

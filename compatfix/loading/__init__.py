@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -71,6 +72,8 @@ def _from_pretrained(kind: Hook, stock: Callable[..., Any], cls: type, /, *args:
             load.notes.clear()
             returned = stock(cls, *load.args, **load.kwargs)
         load.result = returned[0] if isinstance(returned, tuple) else returned
+        if load.weights and load.weights.missing:
+            load.weights = load.weights._replace(missing=_still_missing(load.weights))
         AFTER.run(load)
         return returned
     finally:
@@ -80,7 +83,7 @@ def _from_pretrained(kind: Hook, stock: Callable[..., Any], cls: type, /, *args:
 def _note_weights(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `_load_pretrained_model`. Its result is a tuple before 5.0, and holds a report from then."""
     result = stock(*args, **kwargs)
-    if (load := current()) and load.kind is MODEL:
+    if (load := current()) and load.kind is MODEL and not load.weights:  # a second call loads an adapter
         given = {**dict(zip(functions.parameters(stock), args)), **kwargs}
         model, files = given["model"], given.get("checkpoint_files") or given.get("resolved_archive_file") or ()
         report = result if hasattr(result, "missing_keys") else result[0]
@@ -94,6 +97,15 @@ def _note_weights(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             frozenset(unexpected),
         )
     return result
+
+
+def _still_missing(weights: Weights) -> frozenset[str]:
+    """Without the tensors that were tied to a loaded one, and those that the model does not expect in a file."""
+    tensors = dict(weights.model.named_parameters(remove_duplicate=False))
+    loaded = {id(tensor) for name, tensor in tensors.items() if name not in weights.missing}
+    ignored = weights.model._keys_to_ignore_on_load_missing or ()
+    untied = (name for name in weights.missing if id(tensors.get(name)) not in loaded)
+    return frozenset(name for name in untied if not any(re.search(pattern, name) for pattern in ignored))
 
 
 def _own_name(model: Module, key: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from compatfix.core.record import Hook
+from compatfix.errors import RefusalError
 from compatfix.runtime import messages
 from compatfix.runtime.guard import describe as describe
 from compatfix.runtime.guard import give_up as give_up
@@ -97,6 +98,8 @@ def _start(
         run = started.enter_context(Run(trainer, key, checkpoint))
         try:
             process.subscribers[key](run)
+        except RefusalError:  # which all ranks have agreed on
+            raise
         except Exception as error:
             errors[key] = error
     return errors

@@ -32,8 +32,9 @@ class TrainLoader(Call):
 
 # For each loader that upstream's method makes.
 MADE: Stages[TrainLoader] = Stages("data-seed")
-# For the loader of a run, which may come from a subclass, before Trainer plans its steps.
-OF_RUN: Stages[TrainLoader] = Stages("rounded-steps", "resume-position", "resume-stream", "resume-batch-size")
+# For the loader of a run, which may come from a subclass: before it is made, and then before Trainer plans its steps.
+BEFORE_RUN: Stages[TrainLoader] = Stages("resume-batch-size")
+OF_RUN: Stages[TrainLoader] = Stages("rounded-steps", ("resume-position", "resume-stream", "resume-batch-size"))
 
 
 def _made(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,10 +48,13 @@ def _start(run: runs.Run) -> None:
 
     def of_run(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_first
-        loader, was_first, is_first = stock(*args, **kwargs), is_first, False
-        if was_first:
-            OF_RUN.run(TrainLoader(HOOK, args, kwargs, run.trainer, loader, run))
-        return loader
+        was_first, is_first = is_first, False
+        if not was_first:
+            return stock(*args, **kwargs)
+        BEFORE_RUN.run(call := TrainLoader(HOOK, args, kwargs, run.trainer, None, run))
+        call.loader = stock(*args, **kwargs)
+        OF_RUN.run(call)
+        return call.loader
 
     run.intercept(run.trainer, "get_train_dataloader", of_run)
 
@@ -60,9 +64,4 @@ def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
 
 
 HOOK = Hook("transformers.trainer", _patch)
-_RUN_HOOKS = runs.subscribe((), _start)
-
-
-def of_run(fix_id: str, stage: Callable[[TrainLoader], None]) -> tuple[Hook, ...]:
-    """The hooks that put `stage` in this fix's place in OF_RUN."""
-    return *_RUN_HOOKS, *OF_RUN.add(fix_id, stage, HOOK)
+RUN_HOOKS = runs.subscribe((), _start)  # for a fix with a stage in BEFORE_RUN or OF_RUN

@@ -68,7 +68,7 @@ def status() -> Report:
         changes = tuple(change for facts in both for change in facts.acted.values() if change)
         warnings = tuple(warning for facts in both for warning in facts.alarms)
         fixes = tuple(_status(fix, stack, both[0]) for fix in catalogue.FIXES)
-        return Report(stack, fixes, both[0].plan, changes, warnings)
+        return Report(stack, fixes, both[0].plan, changes, warnings, both[0].resume)
 
 
 def announce(report: Report) -> None:

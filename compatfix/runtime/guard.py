@@ -6,16 +6,18 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from compatfix.errors import PatchError
+from compatfix.errors import PatchError, RefusalError
 from compatfix.runtime import messages
 from compatfix.runtime.state import process
 
 
 @contextmanager
 def fail_safe(fix_id: str) -> Iterator[None]:
-    """Catch any error in a block of compatfix's own code, and go on without this fix."""
+    """Catch any error but a refusal in a block of compatfix's own code, and go on without this fix."""
     try:
         yield
+    except RefusalError:
+        raise
     except Exception as error:
         give_up([fix_id], describe(error), error)
 

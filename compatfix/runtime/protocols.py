@@ -65,5 +65,6 @@ class Trainer(Protocol):
     compute_loss: Callable[..., Any]
     training_step: Callable[..., Tensor]
     _globalstep_last_logged: int
+    _train_batch_size: int
 
     def __getattr__(self, name: str) -> Any: ...

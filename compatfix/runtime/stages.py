@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, Union
 
 from compatfix.core.record import Hook
-from compatfix.errors import CompatfixError, PatchError
+from compatfix.errors import RefusalError
 from compatfix.runtime import guard
 from compatfix.runtime.patching import Patcher
 
 T = TypeVar("T")
+Name = Union[str, tuple[str, ...]]
 
 
 @dataclass(eq=False)
@@ -44,16 +45,16 @@ C = TypeVar("C", bound=Call)
 
 
 class Stages(Generic[C]):
-    """One phase of a wrapped call: the ids of the fixes that act in it, in order."""
+    """One phase of a wrapped call: the ids of the fixes that act in it, in order. A tuple of fixes shares a stage."""
 
-    def __init__(self, *order: str) -> None:
+    def __init__(self, *order: Name) -> None:
         self.order = order
-        self._installed: dict[tuple[str, Hook], Callable[[C], None]] = {}
+        self._installed: dict[tuple[Name, Hook], Callable[[C], None]] = {}
 
-    def add(self, fix_id: str, stage: Callable[[C], None], *kinds: Hook) -> tuple[Hook, ...]:
+    def add(self, fix_id: Name, stage: Callable[[C], None], *kinds: Hook) -> tuple[Hook, ...]:
         """The hooks that install the wrappers of these kinds, with `stage` in this fix's place."""
         if fix_id not in self.order:
-            raise ValueError(f"{fix_id} has no place among these stages: {', '.join(self.order)}")
+            raise ValueError(f"{fix_id} has no place among these stages: {self.order}")
 
         def registering(kind: Hook) -> Hook:
             def register(patcher: Patcher, module: object) -> None:
@@ -64,7 +65,7 @@ class Stages(Generic[C]):
         return tuple(hook for kind in kinds for hook in (kind, registering(kind)))
 
     def run(self, call: C) -> None:
-        """A stage that fails is undone and reported. A CompatfixError is meant for the user, and is raised."""
+        """A stage that fails is undone and reported. A RefusalError is meant for the user, and is raised."""
         for fix_id in self.order:
             if stage := self._installed.get((fix_id, call.kind)):
                 args, kwargs, earlier = call.args, dict(call.kwargs), call.cleanup.pop_all()
@@ -73,9 +74,9 @@ class Stages(Generic[C]):
                 except Exception as error:
                     call.args, call.kwargs = args, kwargs
                     call.cleanup.close()
-                    if isinstance(error, CompatfixError) and not isinstance(error, PatchError):
+                    if isinstance(error, RefusalError):
                         raise
-                    guard.give_up([fix_id], guard.describe(error), error)
+                    guard.give_up([fix_id] if isinstance(fix_id, str) else fix_id, guard.describe(error), error)
                 finally:
                     own = call.cleanup.pop_all()
                     call.cleanup.push(earlier)

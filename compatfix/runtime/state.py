@@ -1,4 +1,4 @@
-"""All that compatfix remembers in this process. Nothing is kept on a trainer or a model, which may be pickled."""
+"""Which fixes are in force in this process, and what they have done. What one fix remembers is in its own module."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Facts:
         self.alarms: list[str] = []
         self.said: set[str] = set()
         self.plan = ""  # in words
+        self.resume = ""  # the plan of a resume, in words
         self.loss: dict[str, Any] = {}  # the plan's essentials, for the run's record
         # Each completes `acted` from values that are still on a device, so it is called only when `acted` is read.
         self.deferred: list[Callable[[], None]] = []

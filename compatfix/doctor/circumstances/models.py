@@ -122,6 +122,12 @@ def _trainer(*names: str) -> Callable[[Run, str], Answer]:
     return lambda run, _: None if run.trainer is None else run.trainer in names
 
 
+def _half_precision(run: Run, _: str) -> Answer:
+    """The folder shows the dtype of what was trained, and not whether the script named it."""
+    saved = run.folder.config.get("dtype") or run.folder.config.get("torch_dtype")
+    return at_most(not run.folder.adapter and saved != "float32")
+
+
 _C = Circumstance
 CIRCUMSTANCES = {
     "causal-model": _C("the model is a causal one", lambda run, _: run.is_a(*CAUSAL)),
@@ -135,6 +141,7 @@ CIRCUMSTANCES = {
         "the model has layer types of its own", lambda run, _: at_most(in_config(run, "layer_types")), CODE
     ),
     "own-model": _C("the model's code is your own or remote", _own_model),
+    "half-precision-weights": _C("the model was loaded in half precision without a dtype", _half_precision),
     "own-buffers": _C("it registers a buffer with persistent=False", look=CODE),
     "own-parameters": _C("it adds a parameter that _init_weights does not set", look=CODE),
     "own-init": _C("its _init_weights works in place", look=CODE),

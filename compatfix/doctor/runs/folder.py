@@ -15,8 +15,9 @@ from compatfix.doctor.runs import pickled
 from compatfix.doctor.sources import documents, files
 from compatfix.doctor.sources.files import BadInput, File
 from compatfix.errors import CompatfixError
-from compatfix.fixes.checkpoints import damage
 from compatfix.record import reading
+from compatfix.resuming.checkpoint import judge, newest_first
+from compatfix.resuming.checkpoint import step_of as step_in_name
 
 ARGUMENTS, STATE, CONFIG, ADAPTER = "training_args.bin", "trainer_state.json", "config.json", "adapter_config.json"
 MAX_JSON = 128 * 2**20  # a log of a million steps
@@ -54,7 +55,7 @@ def _names(path: str) -> set[str]:
 def is_run(path: str) -> bool:
     """Whether Trainer wrote this folder. A config or a model card beside code belongs to a project."""
     names = _names(path)
-    if names & {ARGUMENTS, STATE, ADAPTER, record.NAME} or any(map(_was_begun, damage.newest_first(path))):
+    if names & {ARGUMENTS, STATE, ADAPTER, record.NAME} or any(map(_was_begun, newest_first(path))):
         return True
     if any(name.lower().endswith((".py", ".ipynb")) for name in names):
         return False
@@ -71,14 +72,14 @@ def _was_begun(checkpoint: str) -> bool:
 
 def _damage(checkpoint: str) -> str | None:
     try:
-        return damage.of(checkpoint)
+        return judge(checkpoint).reason or None
     except OSError as error:
         raise BadInput(f"cannot read {error.filename}: {error.strerror}") from error
 
 
 def _last_checkpoint(path: str) -> tuple[str | None, dict[str, str]]:
     """The last whole one, or else the last that holds anything; and those that a kill or a full disk has cut."""
-    places = damage.newest_first(path)
+    places = newest_first(path)
     cut: dict[str, str] = {}
     for place in places:
         if not (found := _damage(place)):
@@ -92,7 +93,7 @@ def read(path: str) -> Folder:
     names = _names(path)
     last, cut = _last_checkpoint(path)
     own_name = os.path.basename(os.path.abspath(path))
-    is_checkpoint = damage.step_of(own_name) is not None
+    is_checkpoint = step_in_name(own_name) is not None
     if is_checkpoint and (found := _damage(path)):
         cut[own_name] = found
     folder = Folder(path, names | _names(last) if last else names, is_checkpoint, cut=cut)

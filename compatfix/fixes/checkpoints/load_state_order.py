@@ -2,41 +2,53 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.fixes.checkpoints import passes, random_state
-from compatfix.fixes.data import loaders
 from compatfix.fixes.guard import deciding
+from compatfix.resuming import loader_state, random_state
+from compatfix.runs import loaders
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.runtime.patching import Patcher, intercept
 
 _ID = "load-state-order"
-_loaded: WeakKeyDictionary[Any, passes.Saved] = WeakKeyDictionary()  # until the loader is next read
+_loaded: WeakKeyDictionary[Any, loader_state.Saved] = WeakKeyDictionary()  # until the loader is next read
 # Loaders that were moved on a guess, until something is trained: what was saved, by whom, and the weights' versions.
-_guessed: WeakKeyDictionary[Any, tuple[passes.Saved, Any, list[int]]] = WeakKeyDictionary()
+_guessed: WeakKeyDictionary[Any, tuple[loader_state.Saved, Any, list[int]]] = WeakKeyDictionary()
+
+
+def _file(accelerator: Any, folder: str) -> Path:
+    return Path(folder, f"random_states_{accelerator.process_index}.pkl")
 
 
 def _save_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    saved = []
+    folder = stock(accelerator, *args, **kwargs)
     with deciding(_ID):
-        saved = [passes.describe(loader) for loader in accelerator._dataloaders]
-    if not any(saved):
-        return stock(accelerator, *args, **kwargs)
-    with random_state.saving_beside("random_state", saved):
-        return stock(accelerator, *args, **kwargs)
+        saved = [loader_state.describe(loader) for loader in accelerator._dataloaders]
+        if any(saved) and (file := _file(accelerator, folder)).is_file():
+            random_state.add_loaders(file, saved, file)
+    return folder
 
 
 def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A loader that has finished an epoch, or was told one, is where the script wants it.
-    fresh = [getattr(loader, "iteration", None) == 0 for loader in accelerator._dataloaders]
-    with random_state.numpy_arrays_allowed(), random_state.loading() as found:
+    fresh, folders = [getattr(loader, "iteration", None) == 0 for loader in accelerator._dataloaders], []
+
+    def note_folder(load: Any, /, input_dir: str, *args: Any, **kwargs: Any) -> Any:
+        folders.append(input_dir)  # which accelerate finds by itself under automatic naming
+        return load(input_dir, *args, **kwargs)
+
+    module = sys.modules["accelerate.accelerator"]
+    with random_state.numpy_arrays_allowed(), intercept(module, "load_accelerator_state", note_folder):
         result = stock(accelerator, *args, **kwargs)
     with deciding(_ID):
-        for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found[0] if found else ()):
+        found = random_state.loaders_in(_file(accelerator, folders[0]))
+        for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found or ()):
             if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
                 _loaded[loader] = saved
                 if saved.get("between_epochs") and accelerator._models:
@@ -60,7 +72,7 @@ def _go_on(reader: Any) -> None:
     Any other may read from the first epoch again and drop the batches, which brings the loader there by itself. One
     that saved between epochs is taken to start at the next, and is put back there if it drops that many epochs.
     """
-    loader, skipped = passes.copies.get(reader, (reader, None))
+    loader, skipped = loader_state.copies.get(reader, (reader, None))
     if saved := _loaded.pop(loader, None):
         skips = skipped is not None and skipped <= saved.get("batches", 0)
         if loader.iteration == saved["epoch"] or skips:
@@ -75,7 +87,7 @@ def _go_on(reader: Any) -> None:
         loader.iteration = reader.iteration = 0
     else:
         return
-    passes.resume(loader, saved, _ID)
+    loader_state.resume(loader, saved, _ID)
     _move(loader, saved["epoch"])
     reader.iteration = max(reader.iteration, loader.iteration)
 
@@ -101,12 +113,12 @@ def _skipping(stock: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
 def _iterate(stock: Any, reader: Any, /) -> Any:
     with deciding(_ID):
         _go_on(reader)
-    return _then_move_on(stock(reader), reader) if reader in passes.copies else stock(reader)
+    return _then_move_on(stock(reader), reader) if reader in loader_state.copies else stock(reader)
 
 
 def _then_move_on(batches: Iterator[Any], copy: Any) -> Iterator[Any]:
     yield from batches
-    loader = passes.copies[copy][0]
+    loader = loader_state.copies[copy][0]
     loader.iteration = max(loader.iteration, copy.iteration)
 
 
@@ -135,7 +147,7 @@ FIX = Fix(
     bites_if=[["own-loop"]],
     hooks=(
         Hook("accelerate.accelerator", _patch_accelerator),
-        passes.HOOK,
+        loader_state.HOOK,
         Hook("accelerate.data_loader", _patch_loaders),
     ),
     changes_numbers=True,

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, intercept
+from compatfix.runtime.patching import Patcher, Shadow
+from compatfix.runtime.protocols import Trainer
 
 _ID = "resume-cpu-ranks"
 
 
-def _load(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if str(kwargs.get("map_location")).startswith("cpu:"):
-        kwargs["map_location"] = "cpu"
-        messages.acted(_ID)
-    return stock(*args, **kwargs)
+def _load(stock: Callable[..., None], trainer: Trainer, /, checkpoint: str | None) -> None:
+    with ExitStack() as stack:
+        if checkpoint and str(device := trainer.args.device).startswith("cpu:"):
+            for cache in [name for name, value in vars(trainer.args).items() if value is device]:  # of that property
+                stack.enter_context(Shadow(trainer.args, cache, sys.modules["torch"].device("cpu")))
+                messages.acted(_ID)
+        return stock(trainer, checkpoint)
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    torch = sys.modules["torch"]
-    patcher.around(trainer_module.Trainer, "_load_optimizer_and_scheduler", lambda _: intercept(torch, "load", _load))
+    patcher.wrap(trainer_module.Trainer, "_load_optimizer_and_scheduler", _load, takes=("checkpoint",))
 
 
 FIX = Fix(

@@ -9,7 +9,7 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.data import loaders
+from compatfix.runs import loaders
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 

@@ -4,16 +4,11 @@ data loader. By then a resume has loaded the trained weights; and for the evalua
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 from compatfix import runs
-from compatfix.core.record import Fix, Hook
+from compatfix.core.record import Fix
 from compatfix.core.versions import Span
-from compatfix.fixes.checkpoints import random_state
+from compatfix.resuming import applying, random_state
 from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
 _ID = "resume-reference"
@@ -34,17 +29,12 @@ def _for_evaluation(trainer: Trainer) -> None:
         messages.acted(_ID)
 
 
-@contextmanager
-def _before_loading(trainer: Trainer) -> Iterator[None]:
+def _before_weights(resume: applying.Resume) -> None:
+    trainer = resume.trainer
     if _is_due(trainer, "train") and trainer.is_in_train:
         trainer.get_train_dataloader()
         _for_evaluation(trainer)
         messages.acted(_ID, "the resumed policy would have become its own reference", "the initial model is")
-    yield
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_load_from_checkpoint", _before_loading)
 
 
 FIX = Fix(
@@ -56,7 +46,10 @@ FIX = Fix(
     upstream="https://github.com/huggingface/trl/pull/6443",
     affects=({"trl": Span(fixed="0.29.0")},),
     bites_if=[["resumed", "precomputed-reference", "own-reference"]],
-    hooks=(Hook("transformers.trainer", _patch), *runs.subscribe(_ID, lambda run: _for_evaluation(run.trainer))),
+    hooks=(
+        *applying.BEFORE_WEIGHTS.add(_ID, _before_weights, applying.HOOK),
+        *runs.subscribe(_ID, lambda run: _for_evaluation(run.trainer)),
+    ),
     changes_numbers=True,
     only_if="precompute_ref_log_probs is on, without a ref_model or an adapter",
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.checkpoints import random_state
+from compatfix.resuming import random_state
 from compatfix.runtime.patching import Patcher
 
 

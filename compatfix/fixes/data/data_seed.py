@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.data import loaders
-from compatfix.runs import train_loader
+from compatfix.runs import loaders, train_loader
 from compatfix.runtime import functions, messages
 
 _ID = "data-seed"

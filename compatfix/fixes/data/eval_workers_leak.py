@@ -6,8 +6,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.data import loaders
 from compatfix.fixes.guard import deciding
+from compatfix.runs import loaders
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer

@@ -19,5 +19,6 @@ MODULES = (
     "merge_tied_head",
     "compiled_names",
     "dropped_token_ids",
+    "half_precision_default",
     "unsaved_tensors",
 )

@@ -4,51 +4,29 @@ that is loaded afresh. While a model is saved or restored, its modules stand in 
 
 from __future__ import annotations
 
-import glob
-import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
+from compatfix import saving
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
-from compatfix.fixes.models import files
-from compatfix.runtime import messages
+from compatfix.formats import weight_files
+from compatfix.resuming import applying
+from compatfix.runtime import compiled, messages
+from compatfix.runtime.compiled import INNER
 from compatfix.runtime.patching import Patcher, Proxy, Shadow
 from compatfix.runtime.protocols import Module, Trainer
 
-_ID, _INNER = "compiled-names", "_orig_mod"
-_trials: dict[str, Callable[[], bool]] = {}  # by package, whether its `save_pretrained` has the fault
-
-
-def _inner(module: Any) -> Any:
-    return getattr(module, "_modules", {}).get(_INNER, module)
-
-
-@contextmanager
-def _uncompiled(model: Module) -> Iterator[None]:
-    """Take the wrappers out of the model's tree."""
-    places = [
-        (module._modules, name, child)
-        for module in model.modules()
-        for name, child in module._modules.items()
-        if child is not None and _INNER in child._modules
-    ]
-    for children, name, child in places:
-        children[name] = _inner(child)
-    try:
-        yield
-    finally:
-        for children, name, child in places:
-            children[name] = child
+_ID = "compiled-names"
+_trials: dict[str, Callable[[], bool]] = {}  # by package, whether its `save_pretrained` has the bug
 
 
 def _renamed(tensors: dict[str, Any]) -> dict[str, Any]:
-    return {name.replace(f"{_INNER}.", ""): tensor for name, tensor in tensors.items()}
+    return {name.replace(f"{INNER}.", ""): tensor for name, tensor in tensors.items()}
 
 
 def _acted() -> None:
@@ -67,92 +45,47 @@ def _writes_names_as_they_are(save: Any) -> bool:
         part.weight = torch.nn.Parameter(torch.zeros(1, device="cpu"))
         model.part = torch.compile(part, backend="eager")
         save(model, folder)
-        return list(files.names(folder) or ()) != ["part.weight"]
+        return list(weight_files.names(folder) or ()) != ["part.weight"]
     return True
 
 
-def _save_pretrained(has_fault: Callable[[], bool], stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    given = kwargs.get("state_dict")
-    misnamed = any(_INNER in name for name in given or ())
-    if not (misnamed or any(_INNER in module._modules for module in model.modules())) or not has_fault():
-        return stock(model, *args, **kwargs)
-    with _uncompiled(model):
+def _uncompile(save: saving.Save) -> None:
+    given = save.kwargs.get("state_dict")
+    misnamed = any(INNER in name for name in given or ())
+    if (misnamed or compiled.has_wrappers(save.saved)) and (save.kind is saving.ADAPTER or _trials["transformers"]()):
+        save.enter(compiled.without_wrappers(save.saved))
         if misnamed or not given:
             _acted()
         if given and misnamed:
-            kwargs["state_dict"] = _renamed(given)
-        return stock(model, *args, **kwargs)
-
-
-def _saves_itself(trainer: Trainer) -> bool:
-    """Any other module is saved as a bare state dict, for its owner to load as they see fit."""
-    return hasattr(_inner(trainer.model), "save_pretrained")
+            save.kwargs["state_dict"] = _renamed(given)
 
 
 def _save(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    if _inner(trainer.model) is trainer.model or not _saves_itself(trainer):
+    """A module without `save_pretrained` is saved as a bare state dict, for its owner to load as they see fit."""
+    inner = compiled.inner(trainer.model)
+    if inner is trainer.model or not hasattr(inner, "save_pretrained"):
         return stock(trainer, *args, **kwargs)
-    with Shadow(trainer, "model", _inner(trainer.model)):
-        if _trials.get("transformers", lambda: True)():
+    with Shadow(trainer, "model", inner):
+        if _trials["transformers"]():
             _acted()
         return stock(trainer, *args, **kwargs)
 
 
-def _has_own_names(folder: str) -> bool:
-    """False for a checkpoint that was written without this fix, which fits the compiled model as it is."""
-    names = files.names(folder)
-    if names is None:
-        return bool(glob.glob(os.path.join(glob.escape(folder), "*config.json")))
-    return not any(_INNER in name for name in names)
-
-
-@contextmanager
-def _restoring(trainer: Trainer, folder: str) -> Iterator[Any]:
-    """Gives the module that the folder's tensors are named for."""
-    with ExitStack() as stack:
-        with deciding(_ID):
-            sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled  # they keep checkpoints of their own
-            compiled = any(_INNER in module._modules for module in trainer.model.modules())
-            if compiled and not sharded and _saves_itself(trainer) and _has_own_names(folder):
-                stack.enter_context(Shadow(trainer, "model", _inner(trainer.model)))
-                stack.enter_context(_uncompiled(trainer.model))
-        yield trainer.model
-
-
-def _resume(stock: Any, trainer: Trainer, /, resume_from_checkpoint: str, model: Any = None) -> Any:
-    whole = trainer.model
-    with _restoring(trainer, resume_from_checkpoint) as target:
-        return stock(trainer, resume_from_checkpoint, *([] if model is None else [target if model is whole else model]))
-
-
-def _best(stock: Any, trainer: Trainer, /) -> Any:
-    with _restoring(trainer, trainer.state.best_model_checkpoint):
-        return stock(trainer)
-
-
 def _load_adapter(stock: Any, model: Module, tensors: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as stack:
-        if not any(_INNER in name for name in tensors):
-            stack.enter_context(_uncompiled(model))
+    with nullcontext() if any(INNER in name for name in tensors) else compiled.without_wrappers(model):
         return stock(model, tensors, *args, **kwargs)
 
 
 def _patch_models(patcher: Patcher, modeling: Any) -> None:
-    has_fault = cache(partial(_writes_names_as_they_are, modeling.PreTrainedModel.save_pretrained))
-    patcher.set(_trials, "transformers", has_fault)
-    patcher.wrap(
-        modeling.PreTrainedModel, "save_pretrained", partial(_save_pretrained, has_fault), takes=("state_dict",)
-    )
+    save = modeling.PreTrainedModel.save_pretrained
+    patcher.set(_trials, "transformers", cache(partial(_writes_names_as_they_are, save)))
 
 
 def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
     patcher.wrap(trainer_module.Trainer, "_save", _save)
-    patcher.wrap(trainer_module.Trainer, "_load_from_checkpoint", _resume, takes=("resume_from_checkpoint", "model"))
-    patcher.wrap(trainer_module.Trainer, "_load_best_model", _best)
 
 
 def _patch_peft(patcher: Patcher, peft_model: Any) -> None:
-    patcher.wrap(peft_model.PeftModel, "save_pretrained", partial(_save_pretrained, lambda: True))
     patcher.wrap(peft_model, "set_peft_model_state_dict", _load_adapter)
 
 
@@ -169,6 +102,8 @@ FIX = Fix(
         Hook("transformers.modeling_utils", _patch_models),
         Hook("transformers.trainer", _patch_trainer),
         Hook("peft.peft_model", _patch_peft),
+        *saving.BEFORE.add(_ID, _uncompile, saving.MODEL, saving.ADAPTER),
+        *applying.HOOKS,
     ),
     only_if="you call torch.compile on the model or its layers yourself",
 )

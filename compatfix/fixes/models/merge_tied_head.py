@@ -11,33 +11,33 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.guard import deciding
-from compatfix.fixes.models import heads, samples
-from compatfix.runtime import messages
+from compatfix.fixes.models import heads
+from compatfix.runtime import messages, tensors
 from compatfix.runtime.patching import Patcher, intercept
 from compatfix.runtime.protocols import Module
 
 _ID = "merge-tied-head"
 
 
-def _tied(tuner: Module, layer_class: type, for_good: bool) -> Iterator[tuple[Module, list[samples.Held]]]:
+def _tied(tuner: Module, layer_class: type, for_good: bool) -> Iterator[tuple[Module, list[tensors.Held]]]:
     """Each adapted layer whose weight is shared, with the other places that hold it."""
     # The copy that `modules_to_save` keeps aside is not in use, and trainable tokens are meant for both layers.
     idle = {module.original_module for module in tuner.modules() if "original_module" in module._modules}
-    users: dict[int, list[samples.Held]] = {}
-    for one in samples.held(tuner):
+    users: dict[int, list[tensors.Held]] = {}
+    for one in tensors.held(tuner):
         if one.module not in idle:
             users.setdefault(id(one.tensor), []).append(one)
     for layer in [one for one in tuner.modules() if isinstance(one, layer_class)]:
         inner = layer.get_base_layer()
         weight = inner._parameters.get("weight")
         others = [one for one in users.get(id(weight), ()) if one.module is not inner]
-        shared = others and samples.is_whole(weight)
+        shared = others and tensors.is_whole(weight)
         if shared and not hasattr(layer, "token_indices") and (for_good or not weight.requires_grad):
             yield layer, others
 
 
 def _merge_apart(
-    inner: Any, others: list[samples.Held], untied: list[Module], stock: Any, /, *args: Any, **kwargs: Any
+    inner: Any, others: list[tensors.Held], untied: list[Module], stock: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """One layer's merge. If it changes what the others hold, they get that back, and the layer keeps the result."""
     torch, weight = sys.modules["torch"], inner.weight

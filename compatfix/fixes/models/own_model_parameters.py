@@ -1,15 +1,15 @@
 """transformers 4 turns `torch.nn.init` off while it builds a model, and from 4.51 a parameter also loses the value that
-it was made with. The mechanism is in `construction`.
+it was made with. See `loading.construction`.
 """
 
 from __future__ import annotations
 
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.models import construction
+from compatfix.loading import own_models
 
 FIX = Fix(
-    id=construction.PARAMETERS,
+    id=own_models.PARAMETERS,
     severity="wrong-training",
     summary="from_pretrained leaves a new parameter of your own model as uninitialized memory.",
     symptom='It is listed as "newly initialized" or missing. The loss is NaN or huge, and differs between runs.',
@@ -17,7 +17,7 @@ FIX = Fix(
     upstream=issue(35437),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["own-model", "own-parameters"]],
-    hooks=construction.hooks(construction.PARAMETERS),
+    hooks=own_models.hooks(own_models.PARAMETERS),
     changes_numbers=True,
     only_if="your own model adds a parameter or a layer that _init_weights does not know, such as a gate or a CRF",
 )

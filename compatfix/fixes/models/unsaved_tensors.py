@@ -13,11 +13,11 @@ from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.fixes.guard import deciding
-from compatfix.fixes.models import files, samples
-from compatfix.fixes.models.samples import Held, Sample
-from compatfix.runtime import messages, models
+from compatfix.formats import weight_files
+from compatfix.runtime import messages, models, tensors
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module, Trainer
+from compatfix.runtime.tensors import Held, Sample
 
 _ID = "unsaved-tensors"
 _RECOMPUTED = ("cache", "inv_freq")  # parts of the names of tables that `forward` makes again when it needs to
@@ -34,7 +34,7 @@ def _may_be_state(one: Held) -> bool:
 def _tensors(trainer: Trainer) -> list[Held]:
     model = models.without_torch_wrappers(trainer.model)
     adapted = hasattr(model, "peft_config")
-    return [one for one in samples.held(model) if _may_be_state(one) and not (adapted and one.is_persistent)]
+    return [one for one in tensors.held(model) if _may_be_state(one) and not (adapted and one.is_persistent)]
 
 
 def _start(run: runs.Run) -> None:
@@ -50,10 +50,10 @@ def _changed(one: Held) -> bool:
     return before is not None and before.shape == one.tensor.shape and before.became(Sample.of(one.tensor, one.module))
 
 
-def _absent(tensors: list[Held], written: dict[str, int]) -> list[Held]:
+def _absent(held: list[Held], written: dict[str, int]) -> list[Held]:
     """The persistent tensors that are in the files under none of their names."""
     written = {name.replace("_orig_mod.", ""): size for name, size in written.items()}
-    paths = {one.path.replace("_orig_mod.", ""): one for one in tensors if one.is_persistent}
+    paths = {one.path.replace("_orig_mod.", ""): one for one in held if one.is_persistent}
     found = {id(one.tensor) for path, one in paths.items() if path in written}
     absent = {id(one.tensor): one for one in paths.values() if id(one.tensor) not in found}
     # Saving may rename, split or join tensors. That keeps the number of their values.
@@ -68,12 +68,12 @@ def _save_model(stock: Any, trainer: Trainer, /, output_dir: str | None = None, 
     result = stock(trainer, output_dir, *args, **kwargs)
     with deciding(_ID):
         if _at_start and trainer.args.should_save:
-            tensors, written = _tensors(trainer), files.names(output_dir or trainer.args.output_dir)
-            suspects = [one for one in tensors if not one.is_persistent]
-            suspects += [] if written is None else _absent(tensors, written)
+            held, written = _tensors(trainer), weight_files.names(output_dir or trainer.args.output_dir)
+            suspects = [one for one in held if not one.is_persistent]
+            suspects += [] if written is None else _absent(held, written)
             if lost := [one.path for one in suspects if _changed(one)]:
                 messages.alarm(
-                    f"training has changed {samples.listed(lost)}, which the saved files lack, so the model will not "
+                    f"training has changed {tensors.listed(lost)}, which the saved files lack, so the model will not "
                     "load as it is now. A buffer needs persistent=True to be saved, and a place in the state dict."
                 )
     return result

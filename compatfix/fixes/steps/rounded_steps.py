@@ -1,7 +1,6 @@
 """Up to 4.51 Trainer plans `epochs * (batches // accumulation steps)` steps, and stops short of the epochs asked for.
 
-It keeps that number in a local variable, and before 4.46 also its count of micro-batches. So for the one statement
-that uses it, an argument is a number that gives the right answer, and then puts the plain one back.
+It keeps that number in a local variable, and before 4.46 also its count of micro-batches. `runtime.presets` sets both.
 """
 
 from __future__ import annotations
@@ -14,22 +13,24 @@ from typing import Any
 from compatfix import runs
 from compatfix.core.record import Fix
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Shadow
+from compatfix.runs import train_loader
+from compatfix.runtime import messages, presets
 from compatfix.runtime.state import process
 from compatfix.scaling import SCALER
 
 _ID = "rounded-steps"
 
 
-def _answer_once(run: runs.Run, name: str, operator: str, answer: int) -> None:
-    def operate(number: object, other: object) -> int:
-        shadow.__exit__()
-        return answer
+def _preset(run: runs.Run, name: str, event: str, **result: int) -> None:
+    """Trainer must have used the argument by the time of that callback event."""
+    preset = presets.Preset(_ID, run.trainer.args, name, **result)
 
-    plain = getattr(run.trainer.args, name)
-    shadow = Shadow(run.trainer.args, name, type(name, (type(plain),), {operator: operate})(plain))
-    run.enter_context(shadow)
+    def verified(stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        preset.verify()
+        return stock(*args, **kwargs)
+
+    run.enter_context(preset)
+    run.intercept(run.trainer.callback_handler, event, verified)
 
 
 def _steps(epochs: float, batches: int, size: int, can_end_early: bool) -> tuple[int, int]:
@@ -59,39 +60,29 @@ def _ends_before(scheduler: Any, released: int, steps: int) -> bool:
     )
 
 
-def _plan(run: runs.Run, get_train_dataloader: Callable[[], Any]) -> Any:
-    from transformers.trainer_utils import has_length
-
-    trainer, loader = run.trainer, get_train_dataloader()
+def _plan(made: train_loader.TrainLoader) -> None:
+    run, trainer, batches = made.run, made.trainer, made.batches
     size, epochs = trainer.args.gradient_accumulation_steps, trainer.args.num_train_epochs
-    if trainer.args.max_steps > 0 or not has_length(loader) or len(loader) % size == 0:
-        return loader
-    if runs.kept_for(trainer, _ID):
-        return loader  # the steps are planned, and a callback asks for a loader
-    run.keep(_ID, True)
+    if loaded_in("transformers", Span("4.46.0")) and "accumulation-window" not in process.applied:
+        return  # then the release does not step at an epoch's end, and would never reach the planned number
+    if trainer.args.max_steps > 0 or batches is None or batches % size == 0:
+        return
     rolling = getattr(runs.kept_for(trainer, SCALER), "window", None)
-    released = math.ceil(epochs * max(len(loader) // size, 1))
-    steps, rest = _steps(epochs, len(loader), size, rolling is not None)
+    released = math.ceil(epochs * max(batches // size, 1))
+    steps, rest = _steps(epochs, batches, size, rolling is not None)
     if steps <= released:
-        return loader
+        return
     if not trainer._created_lr_scheduler and _ends_before(trainer.lr_scheduler, released, steps):
         runs.stand_aside(
             [_ID], f"the epochs take {steps} steps, and your scheduler was made for fewer. Give it that many"
         )
-        return loader
-    _answer_once(run, "num_train_epochs", "__mul__", steps)
+        return
+    _preset(run, "num_train_epochs", "on_train_begin", __mul__=steps)
     was = f"{released} steps were planned, which end short of the {epochs:g} epochs asked for"
     messages.acted(_ID, was, f"there are now {steps}")
     if rolling and rest:
         rolling.ends_early = lambda held: held == rest and trainer.state.global_step == steps - 1
-        rolling.ended_early = partial(_answer_once, run, "gradient_accumulation_steps", "__rmod__", 0)
-    return loader
-
-
-def _start(run: runs.Run) -> None:
-    if loaded_in("transformers", Span("4.46.0")) and "accumulation-window" not in process.applied:
-        return  # then the release does not step at an epoch's end, and would never reach the planned number
-    run.intercept(run.trainer, "get_train_dataloader", partial(_plan, run))
+        rolling.ended_early = partial(_preset, run, "gradient_accumulation_steps", "on_substep_end", __rmod__=0)
 
 
 FIX = Fix(
@@ -103,7 +94,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/transformers/compare/v4.51.3...v4.52.0",
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
     bites_if=[["accumulation", "ended-short"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=(*train_loader.RUN_HOOKS, *train_loader.OF_RUN.add(_ID, _plan, train_loader.HOOK)),
     requires=("resume-position",),
     changes_numbers=True,
 )

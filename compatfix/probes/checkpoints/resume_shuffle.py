@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from compatfix.fixes.checkpoints.random_state import numpy_arrays_allowed
 from compatfix.probes import Finding
 from compatfix.probes.kit import data, scoring, training
+from compatfix.resuming.random_state import numpy_arrays_allowed
 
 
 def probe() -> Finding:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import compatfix
-from compatfix.fixes.checkpoints import random_state
 from compatfix.probes.kit import data, ranks, scoring
+from compatfix.resuming import random_state
 
 from . import small
 
@@ -46,7 +46,14 @@ def stops_that_differ(**options):
             again = small.trained(resume=checkpoint, output_dir=small.shared_folder(), **options)
             small.wait_for_all()
             twice = f"{again.args.output_dir}/checkpoint-{step + 1}"
-            ends = [again, *([small.trained(resume=twice, **options)] if step < 6 and os.path.exists(twice) else [])]
+            ends = [
+                again,
+                *(
+                    [small.trained(resume=twice, output_dir=small.shared_folder(), **options)]
+                    if step < 6 and os.path.exists(twice)
+                    else []
+                ),
+            ]
             if any((small.weights(one), one.state.epoch) != (small.weights(whole), whole.state.epoch) for one in ends):
                 found.append(step)
     return found

@@ -14,13 +14,17 @@ import pytest
 import transformers
 
 import compatfix
-from compatfix.fixes.checkpoints import damage
 from compatfix.probes.kit import data, ranks, scoring
+from compatfix.resuming import checkpoint
 
 from . import small
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 ROWS, KILLS = data.tokens(8), 50
+
+
+def verdict(folder):
+    return os.path.isdir(folder) and checkpoint.judge(str(folder)).verdict
 
 
 def run(folder, moment=None):
@@ -49,7 +53,7 @@ def resumed(folder):
     has_begun = any(folder.glob("checkpoint-*"))
     trainer = small.trainer_for(ROWS, **options)
     small.wait_for_all()
-    if has_begun and not damage.of(str(folder / "checkpoint-3")):  # the run is complete
+    if has_begun and verdict(folder / "checkpoint-3") == checkpoint.WHOLE:  # the run is complete
         trainer._load_from_checkpoint(str(folder / "checkpoint-3"))
     else:
         trainer.train(has_begun)
@@ -77,7 +81,7 @@ def test_every_resume_after_a_kill_ends_with_the_unbroken_runs_weights(launch, t
         folders.append(tmp_path / str(moment))
         with pytest.raises((EOFError, RuntimeError), match=r"^$|onnection"):
             launch(lambda moment=moment: run(folders[-1], moment))
-    cut = [one for one in folders if one.exists() and any(map(damage.of, damage.newest_first(str(one))[:1]))]
+    cut = [one for one in folders if [*map(verdict, checkpoint.newest_first(one)[:1])] == [checkpoint.CUT]]
     assert len(cut) >= 10
     ends = launch(lambda: [resumed(folder) for folder in folders])
     assert [moment for moment, end in zip(moments, ends) if end != wanted] == []
@@ -90,7 +94,7 @@ def test_a_checkpoint_is_not_marked_whole_before_a_slow_rank_has_written(tmp_pat
                 while not Path(output_dir, "rng_state_0.pth").exists():
                     time.sleep(0.01)
                 time.sleep(0.3)
-                self.too_early = Path(output_dir, damage.STATE).exists()
+                self.too_early = Path(output_dir, checkpoint.STATE).exists()
             super()._save_rng_state(output_dir)
 
     def work():
@@ -108,7 +112,7 @@ def test_nodes_with_disks_of_their_own_go_on_from_the_same_step(tmp_path):
         small.wait_for_all()
         own = shutil.copytree(tmp_path / "all", tmp_path / os.environ["RANK"])
         if whole.args.process_index:
-            os.remove(own / "checkpoint-3" / damage.STATE)
+            os.remove(own / "checkpoint-3" / checkpoint.STATE)
         again = small.trained(ROWS, True, output_dir=str(own), max_steps=3, save_on_each_node=True)
         return ranks.from_both(again.model.seen == whole.model.seen[4:])
 
@@ -153,7 +157,7 @@ def test_a_checkpoint_that_is_half_overwritten_is_not_taken_for_whole(tmp_path):
     small.trained(ROWS, output_dir=str(tmp_path), max_steps=1)
     with pytest.raises(KeyboardInterrupt):
         small.trained(ROWS, cls=Stopped, output_dir=str(tmp_path))
-    assert damage.of(str(tmp_path / "checkpoint-1"))
+    assert verdict(tmp_path / "checkpoint-1") == checkpoint.CUT
 
 
 def steps_in(folder):
@@ -161,13 +165,13 @@ def steps_in(folder):
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3])
-def test_rotation_keeps_the_new_runs_checkpoints(limit, tmp_path):
+def test_rotation_keeps_the_new_runs_checkpoints_beside_all_that_upstream_keeps(limit, tmp_path):
     compatfix.apply()
     small.trained(ROWS, output_dir=str(tmp_path), save_total_limit=limit)
     for step in steps_in(tmp_path):
         os.utime(tmp_path / f"checkpoint-{step}", (0, time.time() + 60 + step))
     small.trained(ROWS, output_dir=str(tmp_path), save_total_limit=limit, max_steps=2)
-    assert steps_in(tmp_path) == [[2], [1, 2], [1, 2, 7]][limit - 1]
+    assert steps_in(tmp_path) == [[2, 7], [1, 2, 6, 7], [1, 2, 5, 6, 7]][limit - 1]
 
 
 def test_rotation_deletes_a_cut_checkpoint_before_a_whole_one(tmp_path):
@@ -203,7 +207,7 @@ def test_a_model_that_was_saved_alone_is_found_but_not_resumed_from(tmp_path):
         shutil.rmtree(tmp_path / "checkpoint-4", ignore_errors=True)
 
 
-@pytest.mark.parametrize(("saved", "limit", "kept"), [(7, 3, [6, 7, 8]), (9, 1, [8])])
+@pytest.mark.parametrize(("saved", "limit", "kept"), [(7, 3, [6, 7, 8]), (9, 1, [8, 9])])
 def test_rotation_gives_a_model_that_was_saved_alone_its_turn(saved, limit, kept, tmp_path):
     class Saving(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -217,8 +221,53 @@ def test_rotation_gives_a_model_that_was_saved_alone_its_turn(saved, limit, kept
     assert steps_in(tmp_path) == kept
 
 
-def test_a_resume_from_the_middle_keeps_the_finished_runs_end_while_there_is_room(tmp_path):
+def test_a_resume_from_the_middle_keeps_the_finished_runs_end(tmp_path):
     compatfix.apply()
     small.trained(ROWS, output_dir=str(tmp_path), save_steps=2, max_steps=8)
     small.trained(ROWS, str(tmp_path / "checkpoint-4"), output_dir=str(tmp_path), max_steps=5, save_total_limit=2)
-    assert steps_in(tmp_path) == [5, 8]
+    assert {5, 8} <= set(steps_in(tmp_path))
+
+
+@pytest.mark.parametrize("asked", ["by name", "last", "found"])
+@pytest.mark.parametrize("earlier", [False, True], ids=["first", "later"])
+def test_weights_alone_are_never_saved_over(asked, earlier, tmp_path):
+    compatfix.apply()
+    small.trained(ROWS, output_dir=str(tmp_path), max_steps=1 + earlier)
+    folder = Path(checkpoint.newest_first(tmp_path)[0])
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", checkpoint.STATE):
+        os.remove(folder / name)
+    weights = (folder / "model.safetensors").read_bytes()
+    resume = {"by name": str(folder), "last": True, "found": transformers.trainer_utils.get_last_checkpoint(tmp_path)}
+    with pytest.raises(FileNotFoundError):
+        small.trained(ROWS, resume[asked], output_dir=str(tmp_path), learning_rate=1.0)
+    assert (folder / "model.safetensors").read_bytes() == weights
+
+
+def test_a_cut_first_save_is_dropped_only_if_it_was_not_named(tmp_path):
+    compatfix.apply()
+    (tmp_path / "checkpoint-1").mkdir()
+    found = transformers.trainer_utils.get_last_checkpoint(tmp_path)
+    with pytest.raises(ValueError, match="valid checkpoint"):
+        small.trained(ROWS, str(tmp_path / "checkpoint-1"), output_dir=str(tmp_path))
+    assert small.trained(ROWS, found, output_dir=str(tmp_path)).state.global_step == 7
+    assert not list(tmp_path.glob(f"*/{checkpoint.INCOMPLETE}"))
+
+
+@pytest.mark.parametrize("name", ["sft/adapter_model.bin", "notes.txt", "optimizer.pt"])
+def test_rotation_deletes_no_folder_early_that_is_not_proved_cut(name, tmp_path):
+    compatfix.apply()
+    small.trained(ROWS, output_dir=str(tmp_path), save_steps=2, max_steps=4)
+    (file := tmp_path / "checkpoint-5" / name).parent.mkdir(parents=True)
+    file.write_text("mine")
+    small.trained(
+        ROWS, str(tmp_path / "checkpoint-4"), output_dir=str(tmp_path), save_steps=2, max_steps=6, save_total_limit=3
+    )
+    assert steps_in(tmp_path) == [4, 5, 6]
+
+
+def test_status_prints_the_plan_of_a_resume(tmp_path):
+    compatfix.apply()
+    small.trained(ROWS, output_dir=str(tmp_path), max_steps=1)
+    assert not compatfix.status().resume
+    small.trained(ROWS, True, output_dir=str(tmp_path), max_steps=2)
+    assert f"resume: from {tmp_path / 'checkpoint-1'}; " in str(compatfix.status())

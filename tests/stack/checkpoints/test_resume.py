@@ -73,7 +73,7 @@ def test_a_resume_on_other_data_warns(said):
     trained(
         models.llama(), TEXT[:14], f"{first.args.output_dir}/checkpoint-2", gradient_accumulation_steps=4, max_steps=3
     )
-    assert said("may not land on the batch")
+    assert said("may miss the batch")
 
 
 @pytest.mark.parametrize("case", FAMILIES)

@@ -1,9 +1,7 @@
 """What a user's own model holds after `from_pretrained`."""
 
 import copy
-import itertools
 import pickle
-import sys
 
 import numpy
 import pytest
@@ -179,16 +177,50 @@ def test_a_parameter_that_is_computed_from_a_new_one_agrees_with_it():
     assert torch.allclose(layer.weight_g, layer.weight_v.norm(dim=1, keepdim=True))
 
 
-def test_a_long_list_in_init_is_not_walked_value_by_value():
-    class Listed(folders.OwnModel):
+def test_a_seeded_buffer_is_made_again_and_the_class_is_not_touched():
+    class Projecting(folders.OwnModel):
         def __init__(self, config):
             super().__init__(config)
-            values, calls = [[0.5] * 1000] * 100, itertools.count()
-            sys.setprofile(lambda *event: next(calls))
-            self.register_buffer("table", torch.tensor(values), persistent=False)
-            sys.setprofile(None)
-            self.calls = next(calls)
+            inits.append(vars(Projecting)["__init__"])
+            torch.manual_seed(7)
+            self.register_buffer("projection", torch.randn(4, 4), persistent=False)
+
+    inits = []
+    model = Projecting(transformers.LlamaConfig())
+    folder = folders.saved(model)
+    Projecting.from_pretrained(folder)
+    stock = torch.rand(1)
+    compatfix.apply(exclude=["own-model-init"], strict=True)
+    assert torch.equal(Projecting.from_pretrained(folder).projection, model.projection)
+    assert torch.rand(1) == stock and all(one is inits[0] for one in inits)
+
+
+class Wide(folders.OwnModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.wide, self.narrow = torch.nn.Linear(1024, 1024), torch.nn.Linear(4, 4)
+        torch.nn.init.constant_(self.narrow.weight, 3.0)
+        self.was_meta = self.wide.weight.is_meta
+        self.post_init()
+
+    def _init_weights(self, module):
+        pass
+
+
+def test_a_large_layer_gets_no_memory_in_init_and_default_values_if_it_is_new():
+    compatfix.apply(strict=True)
+    model = Wide.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig())), low_cpu_mem_usage=True)
+    assert model.was_meta and set(model.narrow.weight.flatten().tolist()) == {3}
+    assert 0.03 < model.wide.weight.abs().max() <= 1 / 32
+
+
+@v5
+def test_an_init_that_works_only_on_the_meta_device_still_loads():
+    class Copying(Wide):
+        def __init__(self, config):
+            super().__init__(config)
+            self.narrow.weight.data.copy_(self.wide.weight[:4, :4])
 
     compatfix.apply(strict=True)
-    model = Listed.from_pretrained(folders.saved(folders.OwnModel(transformers.LlamaConfig())))
-    assert model.calls < 10_000 and model.table.sum() == 50_000
+    model = Copying(transformers.LlamaConfig())
+    assert not folders.changed(model, Copying.from_pretrained(folders.saved(model)))

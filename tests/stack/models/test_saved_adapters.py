@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import compatfix
-from compatfix.fixes.models import files
+from compatfix.formats import weight_files
 from compatfix.probes.kit import data, folders, models, training
 
 from ..conftest import STACK
@@ -106,7 +106,7 @@ def test_a_merged_adapter_is_kept_under_the_next_unless_the_merged_model_was_sav
     load = loader(models.llama())
     merged = adapted(load(), lora("v_proj")).merge_and_unload()
     folders.saved(merged)
-    assert all("lora_" in name for name in files.names(folders.saved(adapted(merged))))
+    assert all("lora_" in name for name in weight_files.names(folders.saved(adapted(merged))))
     assert loads_as(adapted(adapted(load(), lora("v_proj")).merge_and_unload()), load)
 
 
@@ -120,7 +120,7 @@ def test_an_adapter_that_lacked_nothing_is_saved_as_before(options, said):
         model.to(torch.bfloat16).merge_adapter()
         model.unmerge_adapter()
         folder = folders.saved(model.float())
-        return files.names(folder), files.names(f"{folder}/other")
+        return weight_files.names(folder), weight_files.names(f"{folder}/other")
 
     load = loader(models.llama(tie_word_embeddings=True))
     stock = names()
@@ -131,11 +131,11 @@ def test_an_adapter_that_lacked_nothing_is_saved_as_before(options, said):
 def test_what_the_call_leaves_out_stays_out(said):
     compatfix.apply(strict=True)
     model, folder = adapted(loader(models.llama())()), tempfile.mkdtemp()
-    model.get_input_embeddings().requires_grad_(True)
+    model.get_input_embeddings().requires_grad_(True).weight.data += 1
     model.save_pretrained(folder, save_embedding_layers=False)
-    assert all("lora_" in name for name in files.names(folder)) and not said("")
+    assert all("lora_" in name for name in weight_files.names(folder)) and not said("")
     model.save_pretrained(folder, state_dict={name: one for name, one in model.state_dict().items() if "lora_" in name})
-    assert all("lora_" in name for name in files.names(folder)) and said("saved without")
+    assert all("lora_" in name for name in weight_files.names(folder)) and said("saved without")
 
 
 def test_a_release_that_saves_the_pooler_itself_is_left_alone(said):
@@ -226,7 +226,7 @@ def test_an_adapter_that_is_saved_while_merged_acts_once_on_the_bias(kind):
         one.data += torch.randn_like(one) * one.requires_grad
     model.merge_adapter()
     folder = folders.saved(model)
-    assert any("base_layer" in name for name in files.names(folder)) == (kind == "trained bias")
+    assert any("base_layer" in name for name in weight_files.names(folder)) == (kind == "trained bias")
     assert loads_as(model, load, folder)
 
 
@@ -239,6 +239,61 @@ def test_a_bare_encoders_new_pooler_is_saved_only_once_it_is_seen_in_use():
     model = adapted(load(), lora("query", "dense", init_lora_weights=True))
     unused = folders.saved(model)
     model.pooler.dense.lora_B["default"].weight.data.fill_(1)
-    assert any("pooler.dense.base_layer" in name for name in files.names(folders.saved(model)))
+    assert any("pooler.dense.base_layer" in name for name in weight_files.names(folders.saved(model)))
     compatfix.revert()
     hotswap_adapter(peft.PeftModel.from_pretrained(load(), unused), unused, "default", torch_device="cpu")
+
+
+def is_plain(folder):
+    return all("lora_" in name for name in weight_files.names(folder))
+
+
+@pytest.mark.parametrize("change", ["same weights", "copied weights", "shrunk", "unmerged", "trainable"])
+def test_an_adapter_whose_base_gives_everything_holds_only_lora(change, said):
+    compatfix.apply(strict=True)
+    model = loader(models.llama())(torch_dtype=torch.bfloat16)
+    if change.endswith("weights"):
+        old, model.lm_head = model.lm_head.weight, torch.nn.Linear(1, 1, bias=False)
+        model.lm_head.weight = old if change == "same weights" else torch.nn.Parameter(old.float())
+    elif change == "shrunk":
+        model.resize_token_embeddings(data.WORDS - 2)
+    elif change == "unmerged":
+        (first := adapted(model)).merge_adapter()
+        first.unmerge_adapter()
+        model = first.unload()
+    model = adapted(model)
+    model.get_base_model().model.norm.requires_grad_(change == "trainable")
+    model.peft_config["default"].base_model_name_or_path = None  # as when the Hub cannot be reached
+    assert is_plain(folders.saved(model)) and not said("adapter-omissions")
+
+
+@pytest.mark.parametrize("patched", [True, pytest.param(False, marks=pytest.mark.on(peft=("0.22.0",)))])
+def test_what_one_adapter_adds_leaves_another_and_the_base_alone(patched):
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    first, second = adapted(load()), adapted(load())
+    second.get_base_model().model.norm.requires_grad_(True).weight.data *= 3
+    saved, wanted = [folders.saved(first), folders.saved(second)], [logits(first), logits(second), logits(load())]
+    if not patched:
+        compatfix.revert()
+    model = peft.PeftModel.from_pretrained(load(), saved[0])
+    model.load_adapter(saved[1], "second")
+    got = [logits(model)]
+    model.set_adapter("second")
+    got.append(logits(model))
+    with model.disable_adapter():
+        got.append(logits(model))
+    assert all(torch.allclose(one, other, atol=1e-5) for one, other in zip(got, wanted))
+
+
+def test_an_adapter_with_a_frozen_layer_of_its_own_is_loaded_to_train_and_resumes():
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    model = adapted(load())
+    model.get_base_model().model.norm.weight.data *= 3
+    folder = training.without_rng_state(
+        f"{trained(model, save_steps=1, optim='adamw_torch').args.output_dir}/checkpoint-1"
+    )
+    again = peft.PeftModel.from_pretrained(load(), folder, is_trainable=True)
+    training.trainer_for(again, data.tokens(8), max_steps=2, optim="adamw_torch").train(folder)
+    assert torch.allclose(logits(again), logits(model), atol=1e-5)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import compatfix
-from compatfix.fixes.models import files
+from compatfix.formats import weight_files
 from compatfix.probes.kit import data, folders, models, training
 from compatfix.probes.models.unsaved_tensors import Counting
 
@@ -87,7 +87,7 @@ def test_a_compiled_models_checkpoints_load_afresh_and_resume(make):
 @takes_parts
 def test_a_compiled_models_checkpoint_from_before_apply_still_resumes():
     whole, rest, folder = resumed(by_layer, patched_first=False)
-    assert any("_orig_mod" in name for name in files.names(f"{folder}/checkpoint-2"))
+    assert any("_orig_mod" in name for name in weight_files.names(f"{folder}/checkpoint-2"))
     assert all(torch.allclose(*pair, atol=1e-6) for pair in zip(whole.parameters(), rest.parameters()))
 
 

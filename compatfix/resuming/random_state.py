@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
-
-from compatfix.runtime.patching import intercept
 
 KEY = "data_loaders"  # in the file of random states, whose readers pass over a key that they do not know
 
@@ -62,25 +62,18 @@ def numpy_arrays_allowed() -> Any:
     return serialization.safe_globals([one for one in needed if one not in serialization.get_safe_globals()])
 
 
-def saving_beside(sign: str, value: Any) -> Any:
-    """A context in which the states that upstream saves, known by their key `sign`, get this value too."""
-
-    def save(stock: Any, /, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock({**obj, KEY: value} if type(obj) is dict and sign in obj else obj, *args, **kwargs)
-
-    return intercept(sys.modules["torch"], "save", save)
+def _read(file: Path) -> dict[str, Any]:
+    """With torch's default for `weights_only`, like the releases that can read this file with that torch."""
+    with numpy_arrays_allowed(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return sys.modules["torch"].load(file, map_location="cpu")  # type: ignore[no-any-return]
 
 
-@contextmanager
-def loading() -> Iterator[list[Any]]:
-    """A context that collects those values from the files that upstream reads in it."""
-    found: list[Any] = []
+def add_loaders(file: Path, loaders: object, target: Path) -> None:
+    """Write to `target` the states that upstream has just saved in `file`, and these of its data loaders."""
+    sys.modules["torch"].save({**_read(file), KEY: loaders}, target)
 
-    def load(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        loaded = stock(*args, **kwargs)
-        if type(loaded) is dict and KEY in loaded:
-            found.append(loaded[KEY])
-        return loaded
 
-    with intercept(sys.modules["torch"], "load", load):
-        yield found
+def loaders_in(file: Path) -> Any:
+    """What `add_loaders` has put into a file; None if nothing."""
+    return _read(file).get(KEY) if file.is_file() else None

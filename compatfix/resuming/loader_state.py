@@ -14,9 +14,9 @@ from itertools import islice
 from typing import Any
 
 from compatfix.core.record import Hook
-from compatfix.fixes.checkpoints import random_state
-from compatfix.fixes.checkpoints.random_state import State
-from compatfix.fixes.data import loaders
+from compatfix.resuming import random_state
+from compatfix.resuming.random_state import State
+from compatfix.runs import loaders
 from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher, Shadow
 

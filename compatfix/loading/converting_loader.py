@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.modules.module import _IncompatibleKeys
 
-from compatfix.fixes.checkpoints.resume_weights import conversion
+from compatfix.loading import conversion
 
 _COMPILED = "_orig_mod."
 

@@ -22,7 +22,7 @@ _ID = "own-model-init"
 def _initialize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     if type(model).__module__.startswith("transformers."):
         return stock(model, *args, **kwargs)
-    from compatfix.fixes.models.own_model_init.shield import Shield
+    from compatfix.loading.writes import Shield
 
     shield = None
     with ExitStack() as stack:

@@ -1,0 +1,44 @@
+"""Saving writes a model's hub key names, and Trainer loads them back unconverted and non-strictly.
+
+Upstream still finds, checks and reads the files. Only what it passes to `load_state_dict` is converted.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from compatfix import resuming, runs
+from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.versions import Span
+from compatfix.resuming import applying
+from compatfix.runtime.guard import stand_aside
+from compatfix.runtime.patching import Patcher
+
+
+def _start(run: runs.Run) -> None:
+    if run.trainer.is_fsdp_enabled or run.trainer.is_deepspeed_enabled:
+        stand_aside([FIX.id], "FSDP and DeepSpeed load their own checkpoints rightly", quietly=True)
+
+
+def _check(patcher: Patcher, trainer_module: ModuleType) -> None:
+    from compatfix.loading.conversion import check_upstream
+
+    check_upstream(trainer_module.Trainer)
+
+
+FIX = Fix(
+    id=resuming.WEIGHTS,
+    severity="lost-work",
+    summary="resume_from_checkpoint and load_best_model_at_end do not restore the trained weights of some models.",
+    symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
+    "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
+    errors=["There were missing keys in the checkpoint model loaded"],
+    remedy="Keys and tensors are converted as from_pretrained converts them. If a saved tensor still finds no place "
+    "and a trainable one has no value, the run stops with an error that names them. What is saved does not change.",
+    upstream=issue(43701),
+    affects=({"transformers": Span("4.52.4")},),
+    bites_if=[["resumed", "renamed-weights"], ["best-model-loaded", "renamed-weights"]],
+    hooks=(Hook("transformers.trainer", _check), *applying.HOOKS, *runs.subscribe(resuming.WEIGHTS, _start)),
+    changes_numbers=True,
+    only_if="you resume or load the best model, and the model is saved under other names than it has",
+)
