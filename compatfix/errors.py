@@ -31,3 +31,7 @@ class BrokenInvariantError(CompatfixError, RuntimeError):
 
 class HalfPrecisionError(RefusalError, RuntimeError):
     """A model was loaded in float16 by default, cannot be trained so, and does not fit the device in float32."""
+
+
+class NewerFormatError(RefusalError, ValueError):
+    """A newer release saved a setting or a state that this one cannot honour."""

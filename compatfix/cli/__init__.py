@@ -20,6 +20,7 @@ _COMMANDS = {
     "explain": "explain",
     "run": "run",
     "diff": "diff",
+    "repair": "repair",
     "try": "trying",
 }  # and their modules
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 import json
 import math
 import zipfile
+from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 _MAX_HEADER = 100 * 2**20  # safetensors' own limit
+_BLOCK = 2**20
+_EMBEDDINGS = ("embed", "wte", "shared")
+
+NO_HEAD, COPIED_HEAD, OWN_HEAD = "none", "a copy of the embeddings", "its own"
 
 
 class Header(NamedTuple):
-    """Of a safetensors file: each tensor's shape, and the size in bytes that the whole file must have."""
+    """Of a safetensors file: each tensor's shape, and its first and last byte; and the size of the whole file."""
 
     shapes: dict[str, tuple[int, ...]]
+    places: dict[str, tuple[int, int]]
     size: int
 
 
@@ -27,8 +34,10 @@ def header(file: Path) -> Header | None:
             return None
         try:
             entries = {name: entry for name, entry in json.loads(stream.read(length)).items() if name != "__metadata__"}
-            end = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
-            return Header({name: tuple(entry["shape"]) for name, entry in entries.items()}, 8 + length + end)
+            shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
+            offsets = {name: entry["data_offsets"] for name, entry in entries.items()}
+            places = {name: (8 + length + start, 8 + length + end) for name, (start, end) in offsets.items()}
+            return Header(shapes, places, max((end for _, end in places.values()), default=8 + length))
         except (LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{file.name} has a damaged header") from error
 
@@ -38,6 +47,26 @@ def names(folder: str | Path) -> dict[str, int] | None:
     files = [file for start in ("model", "adapter_model") for file in Path(folder).glob(f"{start}*.safetensors")]
     headers = [one for one in map(header, files) if one]
     return {name: math.prod(shape) for one in headers for name, shape in one.shapes.items()} if headers else None
+
+
+def head(folder: Path) -> str | None:
+    """Whether a model's files hold an `lm_head`, and if it differs from the embeddings. None without safetensors."""
+    headers = {file: found for file in folder.glob("model*.safetensors") if (found := header(file))}
+    tensors = {name: (one.shapes[name], file, one.places[name]) for file, one in headers.items() for name in one.shapes}
+    own = next((tensors[name] for name in tensors if f".{name}".endswith(".lm_head.weight")), None)
+    if own is None:
+        return NO_HEAD if headers else None
+    tables = (one for name, one in tensors.items() if one[0] == own[0] and any(part in name for part in _EMBEDDINGS))
+    return COPIED_HEAD if any(_same_bytes(own[1:], one[1:]) for one in tables) else OWN_HEAD
+
+
+def _same_bytes(*both: tuple[Path, tuple[int, int]]) -> bool:
+    def blocks(file: Path, place: tuple[int, int]) -> Iterator[bytes]:
+        with file.open("rb") as stream:
+            stream.seek(place[0])
+            yield from (stream.read(min(_BLOCK, place[1] - start)) for start in range(*place, _BLOCK))
+
+    return all(one == other for one, other in zip_longest(blocks(*both[0]), blocks(*both[1])))
 
 
 def is_complete(file: Path) -> bool:

@@ -32,6 +32,7 @@ class Load(Call):
 
     cls: type
     result: Any = None  # the model, config, tokenizer or processor, without what a keyword adds to the return value
+    outer: Load | None = None  # the load that this one is part of
     weights: Weights | None = None  # of a MODEL
     notes: dict[str, Any] = field(default_factory=dict)  # by fix id: what its first stage leaves for its second
     # Set by a stage that could make upstream's method fail. That method is then called again without the stages.
@@ -40,14 +41,19 @@ class Load(Call):
 
 BEFORE: Stages[Load] = Stages(
     "old-loading-arguments",  # translates keywords, so every later stage sees this release's
+    "newer-files",  # makes upstream find translated files
     "own-model-parameters",  # keeps what __init__ computes
     "own-model-buffers",
 )
 AFTER: Stages[Load] = Stages(
+    "wrapped-keys",  # loads the tensors that upstream found no place for, so later stages see them as loaded
+    "newer-files",  # ties a head that a newer release saved tied
+    "older-files",
     "own-model-parameters",  # reports what it kept
     "own-model-buffers",
     "adapter-omissions",  # notes where the weights came from
     "half-precision-default",  # notes that no dtype was named
+    "disagreeing-spellings",
 )
 
 _current: ContextVar[Load | None] = ContextVar("load", default=None)
@@ -59,7 +65,7 @@ def current() -> Load | None:
 
 
 def _from_pretrained(kind: Hook, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    load = Load(kind, args, kwargs, cls)
+    load = Load(kind, args, kwargs, cls, outer=current())
     token = _current.set(load)
     try:
         try:
@@ -134,6 +140,11 @@ MODEL = _kind("modeling_utils", "PreTrainedModel")
 CONFIG = _kind("configuration_utils", "PretrainedConfig", "PreTrainedConfig")
 TOKENIZER = _kind("tokenization_utils_base", "PreTrainedTokenizerBase")
 PROCESSOR = _kind("processing_utils", "ProcessorMixin")
+PREPROCESSORS = (
+    _kind("feature_extraction_utils", "FeatureExtractionMixin"),
+    _kind("image_processing_base", "ImageProcessingMixin"),
+    _kind("video_processing_utils", "BaseVideoProcessor"),
+)
 AUTO_MODEL = _kind("models.auto.modeling_auto", "AutoModel")
 AUTO_CONFIG = _kind("models.auto.configuration_auto", "AutoConfig")
 AUTO_TOKENIZER = _kind("models.auto.tokenization_auto", "AutoTokenizer")

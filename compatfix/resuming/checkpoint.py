@@ -17,6 +17,7 @@ WHOLE, WEIGHTS_ONLY, CUT, UNKNOWN = "whole", "weights only", "a cut save", "unkn
 
 _NAME = re.compile(r"checkpoint-(\d{1,18})")
 _RANDOM_STATES = "rng_state*.pth"
+_BEFORE_THE_WEIGHTS = ("config.json", "generation_config.json", _RANDOM_STATES)  # the last by other ranks
 _OF_A_RUN = ("optimizer.pt", "scheduler.pt", "scaler.pt", _RANDOM_STATES)
 _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
 _MODEL = ("model.safetensors", "pytorch_model.bin")
@@ -87,7 +88,7 @@ def judge(path: str) -> Checkpoint:
         return (
             Checkpoint(path, WHOLE) if _is_json(folder / STATE) else Checkpoint(path, CUT, f"its {STATE} is cut short")
         )
-    holds_nothing = all(file.match(_RANDOM_STATES) for file in folder.iterdir())  # which other ranks may write first
+    holds_nothing = all(any(map(file.match, _BEFORE_THE_WEIGHTS)) for file in folder.iterdir())
     # Trainer writes its arguments, the optimizer, the scheduler, the random state and its own state, in that order.
     # Older hand-written loops end with the scheduler, so a folder that does the same proves nothing.
     is_trainers = has("training_args.bin") and has("optimizer.pt")

@@ -25,6 +25,7 @@ class Save(Call):
     saved: Any  # the model, adapter, config, tokenizer or processor
     notes: dict[str, Any] = field(default_factory=dict)  # by fix id: what its first stage leaves for its second
     is_finished: bool = False
+    outer: Save | None = None  # the save that this one is part of
 
     @property
     def folder(self) -> Path:
@@ -34,12 +35,15 @@ class Save(Call):
 
 BEFORE: Stages[Save] = Stages(
     "old-generation-settings",  # moves them off the config, which upstream would refuse
+    "newer-files",  # turns rope_parameters into the attributes of transformers 4
     "compiled-names",  # takes torch.compile's wrappers out, so every later stage sees the model's own names
     "saved-untied-head",
+    "adapter-keys",
 )
 # Once the files are written, and before `push_to_hub=True` uploads them.
 FILES: Stages[Save] = Stages(
     "adapter-omissions",  # lists the added modules in adapter_config.json
+    "older-spellings",
 )
 
 _current: ContextVar[Save | None] = ContextVar("save", default=None)
@@ -51,7 +55,7 @@ def current() -> Save | None:
 
 
 def _save_pretrained(kind: Hook, stock: Callable[..., Any], saved: Any, /, *args: Any, **kwargs: Any) -> Any:
-    save = Save(kind, args, kwargs, saved)
+    save = Save(kind, args, kwargs, saved, outer=current())
     with save.cleanup:
         save.cleanup.callback(_current.reset, _current.set(save))
         BEFORE.run(save)

@@ -142,6 +142,19 @@ CIRCUMSTANCES = {
     ),
     "own-model": _C("the model's code is your own or remote", _own_model),
     "half-precision-weights": _C("the model was loaded in half precision without a dtype", _half_precision),
+    "served-on-earlier": _C(
+        "the saved files are loaded by an earlier release", look="`compatfix doctor FOLDER -r FILE`"
+    ),
+    "saved-by-later": _C("a file that another release saved was loaded"),
+    "other-keys": _C("weights were loaded whose keys do not match the model", look=LOG),
+    "misread-model": _C(
+        "the model is Olmo 3 or BigBirdPegasus",
+        lambda run, _: at_most(run.folder.config.get("model_type") in (None, "olmo3", "bigbird_pegasus")),
+    ),
+    "text-without-image": _C(
+        "LLaVA gets text without an image",
+        lambda run, _: at_most("llava" in str(run.folder.config.get("model_type", "llava"))),
+    ),
     "own-buffers": _C("it registers a buffer with persistent=False", look=CODE),
     "own-parameters": _C("it adds a parameter that _init_weights does not set", look=CODE),
     "own-init": _C("its _init_weights works in place", look=CODE),

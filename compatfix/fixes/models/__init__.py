@@ -13,6 +13,7 @@ MODULES = (
     "norm_weight_decay",
     "scheduler_options",
     "gemma3_token_types",
+    "llava_text_only",
     "encoder_decoder_count",
     "adapter_reference",
     "adapter_omissions",

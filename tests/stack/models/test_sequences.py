@@ -117,9 +117,13 @@ def tensors_in(file):
 
 
 class Sequences(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.stock, self.done, self.is_right = World(self.base), [], False
+
     @initialize(dtype=DTYPES)
     def begin(self, dtype):
-        self.stock, self.done, self.is_right = World(self.base), [], True
+        self.is_right = True
         self.do("load", dtype)
 
     def do(self, action, *arguments):
@@ -161,11 +165,21 @@ class Sequences(RuleBasedStateMachine):
     def prune(self, with_state):
         self.do("prune", ["optimizer.pt", "scheduler.pt", *["trainer_state.json"] * with_state])
 
+    def finish(self):
+        """Whatever came before shows in one more checkpoint, and in an adapter."""
+        if self.stock.checkpoints():
+            self.do("train", 2, "by name")
+        if not self.stock.is_adapted:
+            self.do("add_adapter", "q_proj", "default")
+        self.do("save", "last")
+
     def teardown(self):
+        if self.is_right:
+            self.finish()
         compatfix.apply(exclude=["shifted-token-count"])  # unpatched, that makes every step of some releases wrong
         world, before = World(self.base), {}
         try:
-            for number, (action, arguments, outputs, files) in enumerate(getattr(self, "done", ())):
+            for number, (action, arguments, outputs, files) in enumerate(self.done):
                 got, left = world.do(action, arguments)
                 story = [one[:2] for one in self.done[: number + 1]]
                 if outputs is None:  # then patched may do better, but must lose nothing that unpatched leaves alone
@@ -182,6 +196,6 @@ class Sequences(RuleBasedStateMachine):
 def test_wherever_the_unpatched_result_is_right_the_patched_one_is_the_same():
     Sequences.base = folders.saved(models.llama())
     options = settings(
-        max_examples=40, stateful_step_count=8, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+        max_examples=50, stateful_step_count=6, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(Sequences, settings=options)

@@ -1,0 +1,110 @@
+"""Whether a saved folder loads as the same model on a stack, in words."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from compatfix.core.releases import RELEASES
+from compatfix.core.versions import Span, Stack, Unpinned
+from compatfix.doctor.terminal import show
+from compatfix.formats import configs, differences, portability
+from compatfix.formats.folder import FAILS, SAME, Change, Conflict, Folder, brief
+
+_OLDEST_READERS = {"transformers": "4.46.0", "peft": "0.13.0"}  # that the older spellings are written for
+_SHOWN = 6
+
+
+class Answer(NamedTuple):
+    """`where` names the releases that were asked about, and each of `problems` is a sentence."""
+
+    where: str
+    problems: list[str]
+    fails: bool
+    is_certain: bool
+    can_be_repaired: bool
+
+
+def edit(change: Change) -> str:
+    """What `repair` does."""
+    if not change.key:
+        return f"{change.file}: write {change.value}"
+    return f"{change.file}: " + (
+        f"remove {change.key}" if change.is_removal else f"set {change.key} to {brief(change.value)}"
+    )
+
+
+def _problem(change: Change) -> str:
+    if not change.key:
+        return f"{change.file} is missing. It must hold {change.value}."
+    if change.obstacle:
+        return f"{change.file}: {change.key} is {brief(change.value)}, and {change.obstacle}."
+    if change.is_removal:
+        return f"{change.file}: loading fails on {change.key}, which is {brief(change.instead)}."
+    return f"{change.file}: {change.key} should be {brief(change.value)}, and would be {brief(change.instead)}."
+
+
+def _disagreement(one: Conflict) -> str:
+    return f"{one.file}: {one.old_key} is {brief(one.old_value)}, but {one.new_key} says {brief(one.new_value)}."
+
+
+def unrepairable(folder: Folder) -> list[str]:
+    """What no spelling can give an earlier release, and what only the user can decide."""
+    conflicts = [
+        f"{_disagreement(one)} Delete the one that you do not mean." for one in folder.conflicts if not one.everywhere
+    ]
+    return [*(_problem(one) for one in folder.changes if one.obstacle), *conflicts]
+
+
+def _readers(stack: Stack) -> dict[str, str | Unpinned]:
+    """Of a package that the stack does not name, the oldest release that is written for."""
+    return {package: stack.get(package) or oldest for package, oldest in _OLDEST_READERS.items()}
+
+
+def answer(path: Path, stack: Stack) -> Answer:
+    """For unpatched releases."""
+    folder, readers = portability.examine(path), _readers(stack)
+    if stack.get("transformers") and not stack.get("peft"):  # then it is not known to be an old one
+        readers["peft"] = RELEASES["peft"][-1]
+    needed = {
+        at: Span(fixed=one.since).covers(readers[one.package])
+        for at, one in enumerate(folder.changes)
+        if one.effect != SAME
+    }
+    changes = [folder.changes[at] for at, verdict in needed.items() if verdict is not False]
+    conflicts = [
+        one
+        for one in folder.conflicts
+        if not one.everywhere and Span(fixed=one.since).covers(readers["transformers"]) is not False
+    ]
+    computed = differences.on(folder.json(configs.FILE) or {}, readers["transformers"])
+    problems = [*map(_problem, changes), *map(_disagreement, conflicts), *computed]
+    named = [
+        f"{name} {getattr(one, 'description', one)}"
+        for name, one in readers.items()
+        if name == "transformers" or any(each.package == name for each in changes)
+    ]
+    is_certain = True in needed.values() or not any(isinstance(one, Unpinned) for one in readers.values())
+    repairable = any(not one.obstacle for one in changes)
+    return Answer(" with ".join(named), problems, any(one.effect == FAILS for one in changes), is_certain, repairable)
+
+
+def as_text(found: Answer, path: str, everything: bool) -> None:
+    """Its first line is the answer."""
+    if not found.problems:
+        return show(f"Yes: this folder loads as the same model on {found.where}.", colour="green")
+    verdict = "does not load" if found.fails else "loads as a different model"
+    unsure = f"Perhaps not: some releases of {found.where} do not load this folder as the same model."
+    show(f"No: this folder {verdict} on {found.where}." if found.is_certain else unsure, colour="red")
+    for line in found.problems if everything else found.problems[:_SHOWN]:
+        show(line, 2, hanging=2)
+    if len(found.problems) > _SHOWN and not everything:
+        show(f"--all lists {len(found.problems) - _SHOWN} more.", 2)
+    if found.can_be_repaired:
+        show(f"To fix it, run `compatfix repair {path}`, or call compatfix.apply() where it is loaded.")
+    return None
+
+
+def as_json(found: Answer) -> dict[str, object]:
+    """For --json."""
+    return {"same_model": not found.problems, "on": found.where, "problems": found.problems}

@@ -1,0 +1,96 @@
+"""A file can hold both spellings of a setting, and an edit by hand then changes only one of them."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from compatfix import loading
+from compatfix.core.record import SERVICE, Fix, Hook, source
+from compatfix.core.versions import Span, loaded, loaded_in
+from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
+from compatfix.runtime.patching import Patcher
+
+if TYPE_CHECKING:
+    from compatfix.formats.folder import Folder
+
+_ID = "disagreeing-spellings"
+
+
+def _report(folder: Folder) -> None:
+    from compatfix.formats.folder import brief
+
+    for one in folder.conflicts:
+        used = one.old_key if one.everywhere or loaded_in("transformers", Span(fixed=one.since)) else one.new_key
+        messages.say_once(
+            f"{one.file} has {one.old_key}={brief(one.old_value)}, but {one.new_key} says {brief(one.new_value)}. This "
+            f"release uses {used}. Make them agree, or delete the one that you do not mean."
+        )
+
+
+def _read_config(stock: Callable[..., dict[str, Any]], cls: type, /, json_file: str) -> dict[str, Any]:
+    config = stock(cls, json_file)
+    with fail_safe(_ID):
+        if not isinstance(config, dict):
+            return config
+        from compatfix.formats import configs
+        from compatfix.formats.folder import Folder
+
+        if "auto_map" not in config:  # code of the user's own may mean something else by either key
+            configs.translate(folder := Folder.of(configs.FILE, copy.deepcopy(config)))
+            _report(folder)
+        # transformers 5 lets a `rope_scaling` that was added by hand replace all of `rope_parameters`, with the base.
+        for path, node in configs.nodes(config):
+            if node.get("rope_scaling") and loaded_in("transformers", Span("5.0.0")):
+                configs.translate_rope(Folder(lambda name: None), path, node)
+    return config
+
+
+def _read_model(load: loading.Load) -> None:
+    """Releases also disagree on what some settings compute."""
+    from compatfix.formats import differences
+
+    config = load.result.config
+    is_eager_doge = config.model_type == "doge" and config._attn_implementation == "eager"
+    if type(load.result).__module__.startswith("transformers.") and not is_eager_doge:
+        settings = {**vars(getattr(config, "text_config", None) or config), "model_type": config.model_type}
+        for sentence in differences.on(settings, loaded("transformers") or ""):
+            messages.say_once(sentence)
+
+
+def _read_tokenizer(load: loading.Load) -> None:
+    from compatfix.formats import tokenizers
+    from compatfix.formats.folder import Folder
+
+    path = Path(str(load.argument(0, "pretrained_model_name_or_path")), load.kwargs.get("subfolder") or "")
+    if os.path.isfile(path / tokenizers.TEMPLATE):
+        tokenizers.translate_chat_template(folder := Folder.at(path))
+        _report(folder)
+
+
+def _patch(patcher: Patcher, module: ModuleType) -> None:
+    patcher.wrap(module.PretrainedConfig, "_dict_from_json_file", _read_config, takes=("json_file",))
+
+
+FIX = Fix(
+    id=_ID,
+    severity="lost-work",
+    summary="An edit of config.json or a chat template is ignored, as the release reads another spelling of it.",
+    symptom="No message is printed. The edit works on one release, and not on another.",
+    remedy="Loading names both spellings, and the one that is used. A rope_scaling that you add keeps the rotary base. "
+    "Loading also says if this release is known to compute the model wrongly.",
+    upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
+    affects=({"transformers": Span("4.38.0")},),
+    bites_if=[["always"]],
+    hooks=(
+        Hook(loading.CONFIG.module, _patch),
+        *loading.AFTER.add(_ID, _read_tokenizer, loading.TOKENIZER),
+        *loading.AFTER.add(_ID, _read_model, loading.MODEL),
+    ),
+    kind=SERVICE,
+)

@@ -1,0 +1,172 @@
+"""The reader: transformers 4 reads what a newer release saved as the same thing. `formats` knows the spellings."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from compatfix import loading, saving
+from compatfix.core.record import Fix, Hook, source
+from compatfix.core.versions import Span, loaded_in
+from compatfix.errors import NewerFormatError
+from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
+from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Module
+
+_ID, _ROPE = "newer-files", "rope_parameters"
+_TIED = "tie_word_embeddings_unscaled"  # on a T5's config: transformers 5 saved it as tied, without the scaling
+
+
+def _translate_config(cls: type, config: dict[str, Any]) -> None:
+    """The newer spelling is then dropped, so that no later change leaves it stale."""
+    from compatfix.formats import configs
+    from compatfix.formats.folder import SAME, Folder
+
+    known = sys.modules["transformers"].CONFIG_MAPPING._mapping
+    is_known = config.get("model_type") in known or cls.__module__.startswith("transformers.models.")
+    is_upstreams = is_known and "auto_map" not in config
+    configs.translate(folder := Folder.of(configs.FILE, config), is_upstreams)
+    for change in folder.changes:
+        if change.obstacle and is_upstreams:
+            raise NewerFormatError(
+                f"{configs.FILE} sets {change.key} to {change.value}, and {change.obstacle}. "
+                f"Install transformers>={change.since}."
+            )
+        if change.effect != SAME and loaded_in("transformers", Span(fixed=change.since)):
+            messages.acted(_ID)
+    for _, node in configs.nodes(config) if is_upstreams else ():
+        node.pop(_ROPE, None)
+        if "dtype" in node:
+            node.pop("dtype" if loaded_in("transformers", Span(fixed="4.56.0")) else "torch_dtype", None)
+    if configs.needs_tied_head(config) and str(config.get("transformers_version")).startswith("5."):
+        config.update({"tie_word_embeddings": False, _TIED: True})
+    if is_upstreams:
+        config.pop("scale_decoder_outputs", None)
+
+
+def _read_config(stock: Callable[..., dict[str, Any]], cls: type, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    config = stock(cls, *args, **kwargs)
+    with fail_safe(_ID):
+        if isinstance(config, dict) and (
+            "dtype" in config or _ROPE in config or not str(config.get("transformers_version")).startswith("4.")
+        ):
+            _translate_config(cls, config)
+    return config
+
+
+def _settle_head(load: loading.Load) -> None:
+    """transformers 5 ties a head unless the files hold one that differs. 4 has gone by the config."""
+    from compatfix.loading import heads
+
+    is_from_5 = str(getattr(load.result.config, "transformers_version", "")).startswith("5.")
+    if load.weights and vars(load.result.config).pop(_TIED, False):
+        load.weights = heads.tie_if_missing(load.weights)
+        messages.acted(_ID)
+    elif load.weights and is_from_5 and heads.untie_if_saved(load.weights):
+        messages.acted(_ID)
+
+
+def _take_rope_parameters(config: Any) -> None:
+    """For a config that was given `rope_parameters` in code. Its own class may have set the older attributes later."""
+    from compatfix.formats import configs
+    from compatfix.formats.folder import Folder
+
+    for part in [one for one in vars(config).values() if isinstance(one, sys.modules["transformers"].PretrainedConfig)]:
+        _take_rope_parameters(part)
+    if isinstance(vars(config).get(_ROPE), dict) and type(config).__module__.startswith("transformers."):
+        node = {**vars(config), "model_type": config.model_type}
+        configs.translate_rope(folder := Folder(lambda name: None, is_fresh=True), "", node)
+        for change in folder.changes:
+            if change.obstacle:
+                raise NewerFormatError(f"{change.key} is {change.value}, and {change.obstacle}.")
+            setattr(config, change.key, change.value)
+        if hasattr(config, "rotary_pct"):
+            config.partial_rotary_factor = config.rotary_pct
+        del config.rope_parameters
+        messages.acted(_ID)
+
+
+def _from_dict(stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """A keyword of `from_pretrained` is assigned only if the config has such an attribute."""
+    given = kwargs.pop(_ROPE) if _ROPE in kwargs and cls.__module__.startswith("transformers.") else None
+    result = stock(cls, *args, **kwargs)
+    if given is not None:
+        (config := result[0] if isinstance(result, tuple) else result).rope_parameters = given
+        _take_rope_parameters(config)
+    return result
+
+
+def _init_model(stock: Callable[..., None], model: Module, /, config: Any, *args: Any, **kwargs: Any) -> None:
+    with fail_safe(_ID):
+        if hasattr(config, "model_type"):
+            _take_rope_parameters(config)
+    stock(model, config, *args, **kwargs)
+
+
+def _use_copies(load: loading.Load) -> None:
+    from compatfix.loading.translated import Translated
+
+    load.notes[_ID] = (load.outer and load.outer.notes.get(_ID)) or Translated(load.cleanup)
+
+
+def _cached_file(
+    stock: Callable[..., str | None], /, path_or_repo_id: str, filename: str, **options: Any
+) -> str | None:
+    if (load := loading.current()) and _ID in load.notes:
+        from compatfix.loading.translated import NAMES
+
+        with fail_safe(_ID):
+            if filename in NAMES and (copy := load.notes[_ID].path(stock, path_or_repo_id, filename, options)):
+                if load.notes[_ID].has_acted:
+                    messages.acted(_ID)
+                return str(copy)
+    return stock(path_or_repo_id, filename, **options)
+
+
+def _patch_configs(patcher: Patcher, module: ModuleType) -> None:
+    patcher.wrap(module.PretrainedConfig, "_dict_from_json_file", _read_config)
+    patcher.wrap(module.PretrainedConfig, "from_dict", _from_dict)
+
+
+def _patch_models(patcher: Patcher, module: ModuleType) -> None:
+    patcher.wrap(module.PreTrainedModel, "__init__", _init_model, takes=("config",))
+
+
+def _patch_hub(patcher: Patcher, module: ModuleType) -> None:
+    patcher.wrap_everywhere(module, "cached_file", _cached_file, ("transformers",))
+
+
+_READS_SMALL_FILES = (
+    loading.TOKENIZER,
+    loading.AUTO_TOKENIZER,
+    loading.PROCESSOR,
+    *loading.AUTO_PROCESSORS,
+    *loading.PREPROCESSORS,
+)
+
+FIX = Fix(
+    id=_ID,
+    severity="lost-work",
+    summary="A model, tokenizer or processor that a newer release saved loads as something else, or not at all.",
+    symptom="No message is printed and the outputs differ, as the rotary base or the chat template is lost. Or loading "
+    'fails with "requires the protobuf library" or "Tokenizer class TokenizersBackend does not exist".',
+    errors=["requires the protobuf library", "Tokenizer class TokenizersBackend does not exist"],
+    remedy="The newer spellings are translated as they are read, and so is rope_parameters in code. A setting that "
+    "this release cannot honour raises an error that names the release that can. No file is changed.",
+    upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
+    affects=({"transformers": Span("4.38.0", "5.0.0")},),
+    bites_if=[["saved-by-later"]],
+    hooks=(
+        Hook(loading.CONFIG.module, _patch_configs),
+        Hook(loading.MODEL.module, _patch_models),
+        Hook("transformers.utils", lambda patcher, module: _patch_hub(patcher, module.hub)),
+        *loading.BEFORE.add(_ID, _use_copies, *_READS_SMALL_FILES),
+        *loading.AFTER.add(_ID, _settle_head, loading.MODEL),
+        *saving.BEFORE.add(_ID, lambda save: _take_rope_parameters(save.saved), saving.CONFIG),
+    ),
+    changes_numbers=True,
+    only_if="you load what a newer release has saved",
+)

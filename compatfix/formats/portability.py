@@ -1,0 +1,36 @@
+"""All that a saved folder needs so that earlier releases read it as the same model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from compatfix.errors import CompatfixError
+from compatfix.formats import adapters, configs, processors, tokenizers
+from compatfix.formats.folder import Folder
+
+FILES = (configs.FILE, tokenizers.FILE, processors.FILE, *processors.PART_FILES, adapters.FILE)
+
+
+def holds_a_model(path: Path) -> bool:
+    """Or a tokenizer, a processor or an adapter."""
+    return any((path / name).is_file() for name in FILES)
+
+
+def examine(path: Path) -> Folder:
+    """The folder with its changes, none of which is written yet. Raises CompatfixError for a damaged file."""
+    folder = Folder.at(path)
+    steps = {
+        configs.FILE: configs.translate,
+        tokenizers.FILE: tokenizers.translate,
+        tokenizers.RULES: tokenizers.add_vocabulary,
+        processors.FILE: processors.translate,
+        adapters.FILE: adapters.translate,
+    }
+    for name, step in steps.items():
+        try:
+            step(folder)
+        except OSError as error:
+            raise CompatfixError(f"cannot read {error.filename}: {error.strerror}") from error
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise CompatfixError(f"{path / name}, or a file that it goes with, is damaged: {error}") from error
+    return folder
