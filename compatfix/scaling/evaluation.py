@@ -1,4 +1,7 @@
-"""An evaluation's losses. Each batch is judged alone, and the collectives do not depend on its loss."""
+"""An evaluation's losses. Each batch's loss is inspected and corrected, and the collectives do not depend on it.
+
+On one device, a batch whose loss is a library's plain mean ends that: the rest of the call runs unpatched.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from compatfix.runs.batches import is_tensor
 from compatfix.runtime import code, functions
 from compatfix.runtime.protocols import Tensor
 from compatfix.scaling import COUNT, library_loss, observer, own_mean
@@ -56,10 +57,18 @@ def gather(scaler: Scaler, loss: Tensor, seen: list[Sighting], count: Any, label
     )
     if batch.shift_labels is not None:
         facts = facts._replace(count_is_of=PRESHIFTED if found is None and shifts is not None else None)
+    if (facts.uses_count or by_func) and scaler.count_is_stock and count is not None and len(scaler.window.batches) > 1:
+        ignored = own_mean.ignores_the_count(loss, _number(count), setting.steps, scaler.ranks, facts.multiplier)
+        facts = facts._replace(ignores_count=ignored)
     if facts.uses_count or not (by_func or decide(facts)[:2] == (LEFT, UNDECLARED)):
         return facts
     sizes = {setting.steps, len(scaler.window.batches)}
     return facts._replace(plain_mean=own_mean.is_plain(loss, trainer, owners, sizes, facts.multiplier))
+
+
+def _number(count: Any) -> float:
+    """Under DataParallel the count has a row for each GPU."""
+    return float(count.flatten()[0] if is_tensor(count) else count)
 
 
 def _known(owners: Owners) -> str:

@@ -40,6 +40,21 @@ def is_plain(loss: Tensor, trainer: Trainer, whose: owners.Owners, sizes: set[in
     return not any(_may_be_divided(terms, size, multiplier) for size in sizes)
 
 
+def ignores_the_count(loss: Tensor, count: float, steps: int, ranks: int, multiplier: int) -> bool:
+    """Whether the loss looks like one micro-batch's mean, although its code is given the window's `count`.
+
+    Code may read the count only to log it or to hand it on. A yes leaves the loss as the release treats it.
+    """
+    terms = graph.terms(loss) or []
+    scalars = (abs(one) for term in terms for one in term.scalars)
+    if any(math.isclose(one * divisor, 1, rel_tol=1e-3) for one in scalars for divisor in (count, steps)):
+        return False
+    # A sum is a mean by hand if its divisor is well below this rank's part of the count.
+    divisors = (multiplier / term.weight for term in terms if term.weight and not term.mean)
+    by_hand = any(1 < one < 0.9 * count / ranks for one in divisors)
+    return by_hand or sum(term.weight for term in terms if term.mean) >= 0.999 * multiplier
+
+
 def knows_the_steps(found: list[Any]) -> bool:
     """Whether one of these functions names the accumulation steps."""
     names = (word.lower() for one in found for word in (getattr(one, "__name__", ""), *code.words(one)))

@@ -52,6 +52,7 @@ class Facts(NamedTuple):
     by_func: bool = False  # compute_loss_func made it
     through_trainer: bool = False  # upstream's compute_loss was called on the way
     uses_count: bool = False
+    ignores_count: bool = False  # whatever its code does with the count, the loss looks like one micro-batch's mean
     lacks_count: bool = False  # it uses a count, and this release has none
     cannot_count: bool = False  # a model made it that cannot read the count
     plain_mean: bool = False  # see `own_mean`
@@ -127,6 +128,8 @@ def _for_users_loss(facts: Facts) -> Plan:
         return mean("declared", declared_targets or ROWS)
     if facts.declared is None and facts.by_func and facts.plain_mean:
         return mean(INFERRED, declared_targets)
+    if facts.declared is None and facts.by_func and facts.ignores_count:
+        return Plan(LEFT, UNDECLARED)
     if (facts.declared or facts.loss_func) and facts.lacks_count:
         return Plan(LEFT, f"this release has no {COUNT} to scale it by")
     if facts.by_func and facts.counted and facts.count_is_divided and facts.uses_count and facts.stock_count:
@@ -146,6 +149,6 @@ def _for_users_loss(facts: Facts) -> Plan:
         return mean("Trainer takes it for one")
     if facts.cannot_count:
         return mean("the model cannot read the count")
-    if facts.counted and facts.uses_count:
+    if facts.counted and facts.uses_count and not facts.ignores_count:
         return Plan(SCALED, f"it uses {COUNT}")
     return mean(INFERRED, declared_targets) if facts.plain_mean else Plan(LEFT, UNDECLARED)

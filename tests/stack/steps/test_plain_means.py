@@ -124,6 +124,28 @@ def test_a_loss_that_may_be_divided_by_hand_is_left(place, said):
     assert len(said("cannot tell")) == len(BY_HAND)
 
 
+@pytest.mark.parametrize("in_a_function", [False, True])
+def test_a_mean_whose_code_only_reads_the_count_is_left(in_a_function, said):
+    """On 5.2 to 5.5.3 its gradient is right unpatched, since accelerate divides it."""
+
+    def make(score):
+        def function(outputs, labels, num_items_in_batch=None):
+            return score(outputs.logits, labels, num_items_in_batch)
+
+        class Own(transformers.Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                return function(model(inputs["input_ids"]), inputs["labels"], num_items_in_batch)
+
+        model = models.llama("ForSequenceClassification")
+        return (model, None, {"compute_loss_func": function}) if in_a_function else (model, Own, None)
+
+    means = [lambda x, y, _: ce(x, y), lambda x, y, _: each(x, y).sum() / y.ne(-100).sum()]
+    assert all(is_as_released(partial(make, score)) for score in means)
+    assert len(said("cannot tell whether")) == 2 and not said("the mean over the window")
+    step = step_of(*make(lambda x, y, count: each(x, y).sum() / count))
+    assert deviation(step, ce, step.batches) is None
+
+
 class Hides(transformers.Trainer):
     """The division is inside the mean, where the graph does not show it."""
 
