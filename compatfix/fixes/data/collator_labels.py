@@ -14,6 +14,7 @@ from compatfix.fixes.data import collating
 from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
+from compatfix.runtime.protocols import Tensor
 
 _ID = "collator-labels"
 
@@ -55,11 +56,27 @@ def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
         batch = stock(collator, [{name: row[name] for name in row if name != "labels"} for row in examples])
         messages.acted(_ID)
     places = collating.places(collator, examples, batch["labels"].shape[1])
-    for line, place, mask in zip(batch["labels"], places, masks):
+    labels = batch["labels"]
+    before = labels.tolist()
+    for line, place, mask in zip(labels, places, masks):
         if mask and (line[place][mask] != -100).any():
             line[place][mask] = -100
             messages.acted(_ID, "the collator dropped the -100 of the rows' own labels", "they are now kept")
+    if not (labels[:, 1:] != -100).any():  # the loss skips the first column
+        _keep_one(labels, before)
     return batch
+
+
+def _keep_one(labels: Tensor, before: list[list[int]]) -> None:
+    """The mean over no label is NaN, which the unpatched collator's labels did not give."""
+    counted = [(row, at) for row, line in enumerate(before) for at, label in enumerate(line) if at and label != -100]
+    for row, at in counted[-1:]:
+        labels[row, at] = before[row][at]
+        messages.say_once(
+            f"every label of a batch is -100, which would make its loss NaN ({_ID}).\n"
+            "  Its last token is counted in the loss instead.\n"
+            "  Drop the examples that have no label, or raise the length limit that cuts their answers off."
+        )
 
 
 def _patch(patcher: Patcher, collators: Any) -> None:

@@ -43,6 +43,26 @@ def test_what_a_rows_labels_mask_stays_masked_in_rows_of_several_lengths(side):
     assert collator(side)(rows)["labels"].tolist() == [[NO, NO, 7, EOS], short]
 
 
+@pytest.mark.parametrize("kind", ["pt", "np"])
+def test_a_batch_keeps_one_label_if_it_would_have_none(kind, said):
+    compatfix.apply(strict=True)
+    collate = collator(pad="<s>", return_tensors=kind)
+    empty, first_only, labelled = (
+        {"input_ids": [5, 6, 7], "labels": one} for one in ([NO] * 3, [5, NO, NO], [NO, 6, 7])
+    )
+    assert collate([empty, labelled])["labels"].tolist() == [[NO] * 3, [NO, 6, 7]] and not said("NaN")
+    assert collate([empty, first_only])["labels"].tolist() == [[NO] * 3, [5, NO, 7]] and said("NaN")
+
+
+def test_an_example_without_labels_brings_no_nan_to_training_or_evaluation():
+    compatfix.apply(strict=True)
+    rows = [{name: one.tolist() for name, one in row.items()} for row in data.tokens(2, prompt=4)]
+    rows[0]["labels"] = [NO] * data.WIDTH
+    options = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "logging_nan_inf_filter": False}
+    trainer = training.trainer_for(models.llama(), rows, parts={"data_collator": collator()}, max_steps=2, **options)
+    assert torch.tensor([trainer.train().training_loss, trainer.evaluate(rows)["eval_loss"]]).isfinite().all()
+
+
 def test_labels_that_counted_on_the_collator_are_as_before():
     class Searching(transformers.DataCollatorForLanguageModeling):
         def torch_call(self, examples):
@@ -87,3 +107,43 @@ def test_a_model_outside_the_trainer_that_flattens_attends_across_gaps_as_before
     compatfix.apply(strict=True)
     training.trainer_for(models.llama(), None, parts={"data_collator": transformers.DataCollatorWithFlattening()})
     assert torch.equal(other(input_ids=positions + 4, position_ids=positions).logits, stock)
+
+
+@pytest.mark.on(transformers=("4.44.0", "5.0.0"))
+@pytest.mark.parametrize(("sequences", "bf16"), [(1, False), (2, False), (2, True)])
+def test_a_long_flattened_batch_keeps_one_dense_mask_and_one_sequence_none(sequences, bf16, said):
+    compatfix.apply(strict=True)
+    model, kept = models.llama(use_cache=True, num_hidden_layers=2, attn_implementation="sdpa"), set()
+    rows = [{"input_ids": [5, 6, 7, 8] * (1024 // sequences)}] * sequences
+    collate = transformers.DataCollatorWithFlattening()
+    training.trainer_for(model, rows, parts={"data_collator": collate})
+
+    def note(tensor):
+        kept.update([tensor.data_ptr()] * (tensor.numel() >= 4096**2))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda one: one), torch.autocast("cpu", enabled=bf16):
+        logits = model(**collate(rows)).logits[0]
+    assert len(kept) == len(said("dense attention mask")) == len(said("kept apart")) == sequences - 1
+    assert torch.allclose(logits.chunk(sequences)[0], logits.chunk(sequences)[-1], atol=1e-2 if bf16 else 1e-5)
+
+
+@pytest.mark.on(transformers=("4.53.1", "5.0.0"))
+@pytest.mark.parametrize("why", ["no cache, as TRL asks", "checkpointing", "one sequence", None])
+def test_flattened_rows_claims_a_change_only_if_the_weights_differ(why, said):
+    def collate(self, rows):
+        batch = transformers.DataCollatorWithFlattening.__call__(self, rows)
+        return {**batch, "use_cache": False} if why == "no cache, as TRL asks" else batch
+
+    def weights():
+        model, collator = models.llama(use_cache=True), type("Own", (transformers.DataCollatorWithFlattening,), {})
+        collator.__call__ = collate
+        options = {"gradient_checkpointing": why == "checkpointing", "max_steps": 1, "optim": "sgd"}
+        options.update(per_device_train_batch_size=1 if why == "one sequence" else 2, learning_rate=1.0)
+        training.trainer_for(model, rows, parts={"data_collator": collator()}, **options).train()
+        return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+    rows = [{"input_ids": row["input_ids"].tolist()} for row in data.tokens(2)]
+    stock = weights()
+    compatfix.apply(only=["flattened-rows"], strict=True)
+    assert torch.allclose(weights(), stock, atol=1e-6) == (not said("flattened-rows")) == bool(why)
