@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 CONSISTENT = "consistent under accumulation"
 FACTOR = "off by a factor"
@@ -10,6 +11,16 @@ DIRECTION = "off in direction"
 INHERENT = "scaled right; the rest is inherent in the loss"
 BROKEN_INVARIANT = "breaks an invariant"
 CANNOT_TELL = "cannot tell"
+
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+
+
+class Check(NamedTuple):
+    """One of the watch's checks. `detail` is the warning if it failed, and the reason if it was not run."""
+
+    name: str
+    status: str
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,7 @@ class Verdict:
     `direction` is the distance between the two gradients once they have the same length. `unmended` lists the
     known faults of this stack that are not mended in this process, and `warnings` the invariants that the step
     breaks. Where the steps differ, `gradient_factor` is `scale_factor`, the error of scale, times `remaining_factor`.
+    `checks` says of each invariant whether it passed, failed or was not run.
     """
 
     outcome: str
@@ -31,6 +43,7 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     scale_factor: float | None = None
     remaining_factor: float | None = None
+    checks: tuple[Check, ...] = ()
 
     @property
     def ok(self) -> bool:

@@ -13,6 +13,7 @@ from compatfix.checking import advice, generating, sample, trial
 from compatfix.checking.sample import CannotTell
 from compatfix.checking.trial import Difference, Reference
 from compatfix.core import catalogue
+from compatfix.core.invariants import INVARIANTS
 from compatfix.core.record import CLASH, FAULT
 from compatfix.report import APPLIED, PENDING
 from compatfix.runs import engines
@@ -25,8 +26,19 @@ from compatfix.runtime.state import Facts, process
 from compatfix.scaling import ACCUMULATION
 from compatfix.scaling.owners import Owners, runs_own_backward
 from compatfix.scaling.plan import INFERRED
-from compatfix.verdict import BROKEN_INVARIANT, CANNOT_TELL, CONSISTENT, DIRECTION, FACTOR, INHERENT, Verdict
-from compatfix.watch import watching
+from compatfix.verdict import (
+    BROKEN_INVARIANT,
+    CANNOT_TELL,
+    CONSISTENT,
+    DIRECTION,
+    FACTOR,
+    FAILED,
+    INHERENT,
+    NOT_RUN,
+    Check,
+    Verdict,
+)
+from compatfix.watch import no_end_token, watching
 from compatfix.watch.seen import Seen
 
 
@@ -39,23 +51,25 @@ def examine(trainer: Trainer) -> tuple[Verdict, Seen]:
     """The verdict, and what the watch saw on the way to it."""
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"check() takes a transformers.Trainer, not a {type(trainer).__name__}")
-    warnings: list[str] = []
+    checks: list[Check] = []
     watched = [Seen(TrainerLoop(trainer))]
     facts = Facts(trial=True)
     try:
         _refuse_what_cannot_be_undone(trainer)
         with process.within(facts):
-            verdict = _compare(trainer, warnings, watched)
+            verdict = _compare(trainer, checks, watched)
     except CannotTell as reason:
         verdict = Verdict(CANNOT_TELL, str(reason))
     except Exception as error:  # the user's code can raise anything, and the check must not end their run
         verdict = Verdict(CANNOT_TELL, f"a trial step failed with {type(error).__name__}: {error}")
+    checks = checks or [Check(name, NOT_RUN, "no trial step was taken") for name in INVARIANTS]
+    warnings = tuple(one.detail for one in checks if one.status == FAILED)
     if warnings and (verdict.ok or verdict.outcome == CANNOT_TELL):
         verdict = dataclasses.replace(verdict, outcome=BROKEN_INVARIANT)
     with process.within(facts):  # what stood aside for this trainer as it is now, and not in an earlier run
         left = [one.id for one in activation.status() if one.affected and one.state not in (APPLIED, PENDING)]
     unmended = tuple(one for one in left if catalogue.BY_ID[one].kind in (FAULT, CLASH))
-    return dataclasses.replace(verdict, unmended=unmended, warnings=tuple(warnings)), watched[-1]
+    return dataclasses.replace(verdict, unmended=unmended, warnings=warnings, checks=tuple(checks)), watched[-1]
 
 
 def _refuse_what_cannot_be_undone(trainer: Trainer) -> None:
@@ -72,13 +86,13 @@ def _refuse_what_cannot_be_undone(trainer: Trainer) -> None:
         raise CannotTell("the trainer has no train_dataset.")
 
 
-def _compare(trainer: Trainer, warnings: list[str], watched: list[Seen]) -> Verdict:
+def _compare(trainer: Trainer, checks: list[Check], watched: list[Seen]) -> Verdict:
     batch_size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
     parts = 1 if batch_size == steps == 1 else max(steps, 2)
     rows = max(batch_size // parts, 1) * max(trainer.args.n_gpu, 1)
     whole, micro_batches = (generating if generating.generates(trainer) else sample).take(trainer, parts, rows)
-    watched.append(trial.watched(trainer, micro_batches))
-    warnings += watching.breaches(watched[-1])
+    watched.append(trial.watched(trainer, _enough_for_the_watch(trainer, micro_batches, rows)))
+    checks += watching.checks(watched[-1])
     if parts == 1:
         raise CannotTell("with one row a step, there is nothing to split without using more memory than your run.")
 
@@ -116,6 +130,14 @@ def _compare(trainer: Trainer, warnings: list[str], watched: list[Seen]) -> Verd
             return Verdict(INHERENT, f"{detail} The scale is x1. {advice.INHERENT}", *figures, **sizes)
         return Verdict(DIRECTION, detail, *figures, advice=advice.for_direction(trainer, shifts), **sizes)
     return Verdict(DIRECTION, detail, *figures, advice=advice.for_direction(trainer, None), **sizes)
+
+
+def _enough_for_the_watch(trainer: Trainer, micro_batches: list[Any], rows: int) -> list[Any]:
+    """More micro-batches of that size, if a check needs more examples than these hold and the data has them."""
+    if len(micro_batches) * rows < no_end_token.ENOUGH and not generating.generates(trainer):
+        with suppress(CannotTell):
+            return sample.take(trainer, math.ceil(no_end_token.ENOUGH / rows), rows)[1]
+    return micro_batches
 
 
 def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Difference, whole: object) -> None:

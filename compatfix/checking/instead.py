@@ -18,5 +18,6 @@ def train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: 
     verdict, seen = examine(trainer)
     if messages.on_main_rank():
         showing.one_row(seen)
+        showing.checks(verdict.checks)
         print(verdict, flush=True)
     raise SystemExit(0 if verdict.ok else 1)

@@ -1,12 +1,14 @@
-"""One row as the model gets it, for a person to read."""
+"""One example as the model gets it, and the outcome of each check, for a person to read."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import groupby
 
 from compatfix.doctor.terminal import show
 from compatfix.runs.batches import IGNORED
-from compatfix.watch.rows import Row
+from compatfix.verdict import FAILED, NOT_RUN, PASSED, Check
+from compatfix.watch.rows import Row, tokenizer_of
 from compatfix.watch.seen import Seen
 
 _COLOURS = {"scored": "green", "masked": "yellow", "padding": "red", "input": ""}
@@ -15,12 +17,12 @@ _TOKENS, _RUNS = 120, 24  # that are shown of one run, and the runs of a row
 
 def one_row(seen: Seen) -> None:
     """Print the row with the most padding: each run of scored, masked or padding tokens, decoded."""
-    tokenizer = getattr(seen.loop.tokenizer, "tokenizer", seen.loop.tokenizer)
+    tokenizer = tokenizer_of(seen.loop)
     if not seen.rows:
         return
     row = max(seen.rows, key=lambda one: one.mask.count(0))
     runs = _runs(row)
-    show(f"One row as the model gets it, of {len(row.ids)} tokens:", colour="bold")
+    show(f"One example as the model gets it, of {len(row.ids)} tokens:", colour="bold")
     for kind, tokens in runs[:_RUNS]:
         parts = [tokens] if len(tokens) <= _TOKENS else [tokens[: _TOKENS // 2], tokens[-_TOKENS // 2 :]]
         decodes = hasattr(tokenizer, "decode")
@@ -28,6 +30,16 @@ def one_row(seen: Seen) -> None:
         show(f"{kind:7} {len(tokens):4}  {text}", 2, _COLOURS[kind], 14)
     if len(runs) > _RUNS:
         show(f"and {len(runs) - _RUNS} more runs of tokens", 2)
+    print()
+
+
+def checks(outcomes: Iterable[Check]) -> None:
+    """Print a line for each. The verdict has the whole warning of one that failed."""
+    show("Checks:", colour="bold")
+    for name, status, detail in outcomes:
+        reason = detail.partition("\n")[0].removeprefix(f"{name}: ").removesuffix(".")
+        colour = {PASSED: "green", FAILED: "red", NOT_RUN: ""}[status]
+        show(f"{status:7}  {name}" + (f": {reason}" if reason else ""), 2, colour, 9)
     print()
 
 

@@ -111,7 +111,8 @@ def watched(trainer: Any, batches: list[Any]) -> Seen:
         and "adamw_torch" in arguments.optim
     ):
         step.optimizer, step.peak_rate = "torch.optim.AdamW", arguments.learning_rate
-    sampler.seen.steps, sampler.seen.ranks = [step], runs.from_all_ranks(trainer, {**sampler.note(step), "batches": []})
+    sampler.seen.batches = []  # they did not come from the run's own workers
+    sampler.seen.steps, sampler.seen.ranks = [step], runs.from_all_ranks(trainer, sampler.note(step))
     return sampler.seen
 
 

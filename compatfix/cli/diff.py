@@ -17,11 +17,17 @@ _SHOWN = 5  # causes
 
 
 class Answer(NamedTuple):
-    """`found` is None if the runs are the same for so many `steps`."""
+    """`found` is None if the runs are the same for so many `steps`, in all but what was `not_compared`."""
 
     found: Difference | None
     steps: int
     causes: list[Cause]
+    not_compared: tuple[str, ...] = ()
+
+    @property
+    def differs(self) -> bool:
+        """Where the values are not known, a setting that can change them counts."""
+        return self.found is not None or bool(self.not_compared and self.causes)
 
 
 def register(commands: Any) -> None:
@@ -29,7 +35,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "diff",
         help="say whether two runs trained the same model, and why not",
-        epilog="Exit status: 0 if their first steps are the same, 1 if they differ, 2 for bad usage or input.",
+        epilog="Exit status: 0 if no difference was found, 1 if one was, 2 for bad usage or input.",
     )
     for name in ("A", "B"):
         parser.add_argument(name, help="a record, a checkpoint or a run's folder")
@@ -44,7 +50,7 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps(_as_json(answer), indent=2))
     else:
         as_text(answer)
-    return int(answer.found is not None)
+    return int(answer.differs)
 
 
 def compare(*paths: Path) -> Answer:
@@ -59,14 +65,18 @@ def compare(*paths: Path) -> Answer:
 
 
 def _answer(one: Part, other: Part) -> Answer:
+    whole = comparing.has_values(one) and comparing.has_values(other)
+    if not whole:
+        one, other = comparing.without_values(one), comparing.without_values(other)
     found = comparing.first(one, other)
-    return Answer(found, comparing.steps_compared(one, other), causes.of(one, other, found))
+    listed = causes.of(one, other, found) if found or whole else causes.unseen(one, other)
+    return Answer(found, comparing.steps_compared(one, other), listed, () if whole else comparing.VALUES)
 
 
 def _usable(path: Path) -> Part:
     file, part = reading.traced(path)
     try:
-        comparing.validate(part)
+        comparing.validate(part if comparing.has_values(part) else comparing.without_values(part))
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CompatfixError(f"{file}: its trace is damaged ({type(error).__name__}: {str(error)[:80]})") from None
     return part
@@ -76,27 +86,39 @@ def _as_json(answer: Answer) -> dict[str, Any]:
     found = answer.found
     listed = [{key: value for key, value in one._asdict().items() if key != "rank"} for one in answer.causes]
     return {
-        "same": found is None,
+        "same": None if answer.not_compared and not found else found is None,
+        "not_compared": answer.not_compared,
         "stage": found and found.stage,
         "step": found and found.step,
         "steps_compared": answer.steps,
         "difference": found and found.what,
         "names": found.names if found else [],
-        "causes": listed if found else [],
-        "later": [] if found else listed,
+        "causes": listed if answer.differs else [],
+        "later": [] if answer.differs else listed,
     }
 
 
 def as_text(answer: Answer) -> None:
     """For a person."""
     found, shown = answer.found, answer.causes[:_SHOWN]
-    if found is None:
-        show(f"The same for the first {answer.steps} step{'s' * (answer.steps != 1)}.", colour="green")
+    steps = f"the first {answer.steps} step{'s' * (answer.steps != 1)}"
+    if found is None and answer.not_compared:
+        show(f"The shapes, counts and learning rates of {steps} are the same.")
+    elif found is None:
+        show(f"The same for {steps}.", colour="green")
     else:
         when = f"in step {found.step}" if found.step else "at the start"
-        show(f"Different, first in the {found.stage} {when}: {found.what}.", colour="red", hanging=2)
+        first = "" if answer.not_compared else ", first"
+        show(f"Different{first} in the {found.stage} {when}: {found.what}.", colour="red", hanging=2)
+    if answer.not_compared:
+        show(
+            f"Not compared: the {', '.join(answer.not_compared[:-1])} and {answer.not_compared[-1]}. A record beside "
+            "weights holds none of them. To compare them, record both runs with `compatfix run --record`.",
+            hanging=2,
+        )
     if shown:
-        show("Causes, likeliest first:" if found else "Later steps may differ:", colour="bold")
+        otherwise = "These differ, and can change them:" if answer.not_compared else "Later steps may differ:"
+        show("Causes, likeliest first:" if found else otherwise, colour="bold")
     elif found:
         show("No recorded setting or known fault explains it. Look at the script, its data and its files.")
     for cause in shown:

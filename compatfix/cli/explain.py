@@ -37,7 +37,7 @@ def main(options: argparse.Namespace) -> int:
         return 0
     if (name := text.lower().replace("_", "-").removesuffix(":")) in INVARIANTS:
         show(name, colour="bold")
-        show(f"An invariant that the watch holds a run's first steps to. {INVARIANTS[name]}")
+        show(f"A check of a run's first steps. It warns of this: {INVARIANTS[name]}")
         show(f'Its warning says what was seen, and the line that mends it. apply(exclude=["{name}"]) silences it.')
         return 0
     from compatfix.doctor.sources import files

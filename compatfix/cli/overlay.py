@@ -7,13 +7,34 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from compatfix.core import versions
 from compatfix.errors import CompatfixError
 
 _MOST_RELEASES = 400
+
+
+class Pin(NamedTuple):
+    """One package to install. uv does not always tell the version of one that comes from a `url`."""
+
+    name: str
+    version: str = ""
+    url: str = ""
+
+    @classmethod
+    def parse(cls, line: str) -> Pin:
+        """From uv's `name==version`, `name @ url`, or, if it has the package cached, `name==version (from url)`."""
+        pinned, _, cached = line.partition(" (from ")
+        pinned, _, url = pinned.partition(" @ ")
+        name, _, version = pinned.partition("==")
+        return cls(canonicalize_name(name), version, url or cached.removesuffix(")"))
+
+    def __str__(self) -> str:
+        return f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
 
 
 def _uv(*words: str, given: str = "") -> subprocess.CompletedProcess[str]:
@@ -32,18 +53,18 @@ def _or_refuse(done: subprocess.CompletedProcess[str], requirements: list[str]) 
     return done
 
 
-def changes(requirements: list[str], keeps_torch: bool) -> list[str]:
+def changes(requirements: list[str], keeps_torch: bool) -> list[Pin]:
     """The pins that installing these would add or change."""
     torch = versions.from_metadata("torch") if keeps_torch else None
     asked = [*requirements, *([f"torch=={torch}"] if torch else [])]
     done = _or_refuse(_uv("install", "--dry-run", "--break-system-packages", *asked), requirements)
-    return [line.strip().removeprefix("+ ") for line in done.stderr.splitlines() if line.strip().startswith("+ ")]
+    return [Pin.parse(line[2:]) for line in map(str.strip, done.stderr.splitlines()) if line.startswith("+ ")]
 
 
-def install(pins: list[str], folder: str) -> None:
+def install(pins: list[Pin], folder: str) -> None:
     """Into a folder that is to come first on the path."""
-    if pins:
-        _or_refuse(_uv("install", "--no-deps", "--target", folder, *pins), pins)
+    if wanted := list(map(str, pins)):
+        _or_refuse(_uv("install", "--no-deps", "--target", folder, *wanted), wanted)
 
 
 def releases_between(package: str, start: Version, end: Version) -> list[Version]:

@@ -8,16 +8,16 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from compatfix.core import catalogue, declarations
 from compatfix.errors import CompatfixError
-from compatfix.record import NAME, RECORD, capturing
+from compatfix.record import NAME, RECORD, SCRATCH, capturing, diverting
 
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 _FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
-_NO_STEP = -1000  # no process ends with this status
 NO_STEP = "took no step with Trainer, or with an optimizer that an Accelerator prepared"
 _USAGE = (
     "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check]\n"
@@ -36,7 +36,7 @@ def register(commands: Any) -> None:
         "process that it starts. On several nodes, use it on each. --loss and --shifts-labels declare what a loss of "
         "your own is, as trainer.loss_is_scaled_for_ga and trainer.loss_shifts_labels do. --check runs "
         "compatfix.check() when the script calls train(), prints the verdict and stops. --record trains the first "
-        "steps, writes their record for `compatfix diff`, and stops. --unpatched turns every fix off.",
+        "steps, writes their private record for `compatfix diff`, and stops. --unpatched turns every fix off.",
     )
 
 
@@ -63,11 +63,11 @@ def _environment(settings: dict[str, str], unpatched: bool, packages: str = "") 
     declarations.validate()
     excluded = {*catalogue.excluded_by_environment()}  # a misspelt id stops here, not in each worker
     excluded |= set(catalogue.BY_ID) - {RECORD} if unpatched else set()
-    if capturing.SCRATCH in settings:
+    if SCRATCH in settings:
         settings, excluded = {**settings, "COMPATFIX_DISABLE": ""}, excluded - {RECORD}
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _STARTUP]
     path = os.pathsep.join([_STARTUP, *filter(None, [packages]), *(paths if any(paths) else ())])
-    exclusion = {"COMPATFIX_EXCLUDE": ",".join(sorted(excluded))} if unpatched or capturing.SCRATCH in settings else {}
+    exclusion = {"COMPATFIX_EXCLUDE": ",".join(sorted(excluded))} if unpatched or SCRATCH in settings else {}
     return {**os.environ, **settings, **exclusion, "PYTHONPATH": path}
 
 
@@ -77,19 +77,21 @@ def record(
     unpatched: bool,
     settings: dict[str, str],
     packages: str = "",
-    output: IO[str] | None = None,
-) -> int:
-    """Run the command for its first steps, and give its status. `file` is written only if it took one."""
+    call: Callable[..., int] = subprocess.call,
+) -> int | None:
+    """Run the command for its first steps, and give its status: None if it ended well but took no step."""
     with tempfile.TemporaryDirectory(prefix="compatfix-") as scratch:
         environment = _environment({**settings, **capturing.environment(scratch)}, unpatched, packages)
         try:
-            status = subprocess.call(command, env=environment, stdout=output, stderr=output)
+            status = call(command, env=environment)
             if status == 0 and Path(scratch, NAME).is_file():
                 shutil.copyfile(Path(scratch, NAME), file)
                 return 0
         except OSError as error:
             raise CompatfixError(f"{error.filename}: {error.strerror}") from error
-    return status or _NO_STEP
+        finally:
+            diverting.remove_made_folders(Path(scratch))
+    return status or None
 
 
 def _recorded(command: list[str], file: Path, unpatched: bool, settings: dict[str, str]) -> int:
@@ -98,7 +100,7 @@ def _recorded(command: list[str], file: Path, unpatched: bool, settings: dict[st
     if file.suffix != ".json" or file.is_dir() or not file.parent.is_dir():
         raise CompatfixError(f"--record takes a .json file in a folder that exists, not {str(file)!r}")
     status = record(command, file, unpatched, settings)
-    if status == _NO_STEP:
+    if status is None:
         raise CompatfixError(f"the command {NO_STEP}, so {file} was not written")
     return status if status >= 0 else 128 - status
 

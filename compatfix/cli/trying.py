@@ -13,12 +13,15 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from compatfix.cli import diff, explain, overlay, run
+from compatfix.cli.console import Console
+from compatfix.cli.overlay import Pin
 from compatfix.core import versions
+from compatfix.core.record import CLASH
+from compatfix.doctor import diagnosis
 from compatfix.doctor.terminal import printable, show
 from compatfix.errors import CompatfixError
 
 _USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- SCRIPT.py [ARGS...]"
-_LINES = 12  # of a crashed script's output
 
 
 class Outcome(NamedTuple):
@@ -65,20 +68,17 @@ class Trial:
     def __init__(self, command: list[str], unpatched: bool, keeps_torch: bool, folder: Path) -> None:
         self._command, self._unpatched, self._keeps_torch, self._folder = command, unpatched, keeps_torch, folder
         self._numbers = itertools.count()
-        self._here = folder / "here.json"
+        self._here, self._console = folder / "here.json", Console()
 
     def _record(self, file: Path, packages: str = "") -> str | None:
         """The end of the output, if there is no record."""
-        with open(self._folder / "output", "w+", errors="replace") as output:
-            status = run.record(self._command, file, self._unpatched, {}, packages, output)
-            output.seek(0)
-            return None if file.exists() else output.read()[-20_000:] or f"It printed nothing, and exited {status}."
+        status = run.record(self._command, file, self._unpatched, {}, packages, self._console.call)
+        return None if file.exists() else self._console.output or f"It printed nothing, and exited {status or 0}."
 
     def record_here(self) -> None:
         """What the others are compared with."""
         _progress("Recording the script in this environment.")
-        if output := self._record(self._here):
-            _progress_of_crash(output)
+        if self._record(self._here):
             raise CompatfixError(f"in this environment the script crashed or {run.NO_STEP}")
 
     def require_repeatable(self) -> None:
@@ -91,11 +91,11 @@ class Trial:
                 f"{again.found.what}. Call transformers.set_seed before it makes its data and its model"
             )
 
-    def pins(self, requirements: list[str]) -> list[str]:
+    def pins(self, requirements: list[str]) -> list[Pin]:
         """What these would change."""
         return overlay.changes(requirements, self._keeps_torch)
 
-    def under(self, pins: list[str]) -> Outcome:
+    def under(self, pins: list[Pin]) -> Outcome:
         """Record it with these laid over the environment."""
         file = self._folder / f"{next(self._numbers)}.json"
         with tempfile.TemporaryDirectory(dir=self._folder) as packages:
@@ -104,9 +104,19 @@ class Trial:
         return Outcome(None, crash) if crash else Outcome(diff.compare(self._here, file))
 
 
-def _progress_of_crash(output: str) -> None:
-    for line in output.strip().splitlines()[-_LINES:]:
-        _progress(f"  {line}")
+def _clashes(pins: list[Pin], asked: list[Requirement], unpatched: bool) -> list[str]:
+    """A sentence for each pair of packages that these pins would put at odds, with the requirement that parts them."""
+    here = versions.installed()
+    changed = {pin.name.replace("-", "_"): pin.version or versions.UNREADABLE for pin in pins}
+    there, named = {**here, **changed}, {canonicalize_name(one.name) for one in asked}
+    found = []
+    for one in diagnosis.diagnose(there):
+        if one.fix.kind == CLASH and one.affected and (unpatched or not one.mended) and not one.fix.affected(here):
+            pair = " with ".join(f"{name} {there[name]}" for name in one.fix.packages)
+            ways = [f'"{name}>={version}"' for name, version in one.fixed_in.items() if name not in named]
+            advice = f"Add {' or '.join(ways)} to the requirements." if ways else one.fix.advice
+            found.append(f"Known clash {one.fix.id}, of {pair}: {one.fix.summary} {advice}".strip())
+    return found
 
 
 def launch(words: list[str]) -> int:
@@ -123,6 +133,9 @@ def launch(words: list[str]) -> int:
         if not pins:
             raise CompatfixError(f"this environment has {', '.join(map(str, asked))} already. Name another version")
         ends = _ends(asked[0].name, pins) if "--bisect" in ours else None
+        clashes = _clashes(pins, asked, "--unpatched" in ours)
+        for clash in clashes:
+            _progress(clash)
         trial.record_here()
         _progress(f"Recording it with {', '.join(map(str, asked))}. Packages that differ: {len(pins)}.")
         outcome = trial.under(pins)
@@ -136,13 +149,15 @@ def launch(words: list[str]) -> int:
         show("The script crashes there, before its first steps are done:", colour="red")
         for line in outcome.crash.strip().splitlines()[-3:]:
             show(line, 2, hanging=2)
-        if not explain.show_known(outcome.crash):
+        for clash in clashes:
+            show(clash, hanging=2)
+        if not (explain.show_known(outcome.crash) or clashes):
             show("No known fault or vanished name has this message.")
     return int(outcome.word != "the same")
 
 
-def _ends(package: str, pins: list[str]) -> tuple[Version, Version]:
-    by_name = {canonicalize_name(name): version for name, _, version in (pin.partition("==") for pin in pins)}
+def _ends(package: str, pins: list[Pin]) -> tuple[Version, Version]:
+    by_name = {pin.name: pin.version for pin in pins}
     start, end = (
         versions.parse(one or "") for one in (versions.from_metadata(package), by_name.get(canonicalize_name(package)))
     )

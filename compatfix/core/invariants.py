@@ -1,23 +1,23 @@
-"""The invariants that the watch holds a run to, by name. Each is checked by the module of that name under `watch`."""
+"""The watch's checks by name, each with what it warns of. The module of that name under `watch` runs it."""
 
 INVARIANTS = {
     # Of the batches.
-    "no-labels": "Some label is scored. The length limit or a template that is not found can mask them all.",
-    "no-end-token": "Examples have a stop token among their labels. Without one, the tuned model never stops.",
-    "double-bos": "A row starts with one bos token. A chat template and the tokenizer may each add their own.",
-    "padding-scored": "Padding is not among the labels, as it is in a copy of the padded inputs.",
-    "padding-attended": "Real tokens do not attend to padding, as they do without an attention mask.",
-    "padding-pooled": "A decoder that classifies takes its last real token, which it finds by config.pad_token_id.",
-    "labels-shifted": "Labels are not shifted by hand for a loss that shifts them again.",
-    "repeated-rows": "Data workers and ranks each yield rows of their own.",
-    "untrained-tokens": "The data holds no token whose embedding is new and frozen.",
-    "unknown-tokens": "Most of the text is not the unknown token, as it is with another language's tokenizer.",
+    "no-labels": "Every label is -100, as when the length limit cuts the answers off or a template is not found.",
+    "no-end-token": "No example has a stop token among its labels, so the tuned model does not learn to stop.",
+    "double-bos": "Examples start with two bos tokens, as when a chat template and the tokenizer each add one.",
+    "padding-scored": "Padding is counted in the loss, as when the labels are a copy of the padded inputs.",
+    "padding-attended": "Real tokens attend to padding, as they do without an attention mask.",
+    "padding-pooled": "A decoder classifies by a padding token, as config.pad_token_id is not the tokenizer's.",
+    "labels-shifted": "Labels are shifted by hand for a loss that shifts them again.",
+    "repeated-rows": "Data workers or ranks yield the same examples.",
+    "untrained-tokens": "The data holds tokens whose embeddings are new and frozen.",
+    "unknown-tokens": "Most of the text is the unknown token, as it is with another language's tokenizer.",
     # Of the gradients and the weights.
-    "missing-gradient": "Trainable layers get a gradient. A detach, a no_grad or a loss made anew cuts them off.",
-    "stale-optimizer": "The optimizer holds the model's trainable tensors, also a head that was replaced or resized.",
-    "unchanged-weights": "A step changes the weights that have a gradient. In bf16 a usual rate rounds away.",
-    "rank-drift": "The ranks hold the same weights. They part when the model is called past its DDP wrapper.",
+    "missing-gradient": "Trainable layers get no gradient, as behind a detach, a no_grad or a loss made anew.",
+    "stale-optimizer": "The optimizer lacks trainable tensors, such as a head that was replaced or resized.",
+    "unchanged-weights": "Weights that have a gradient do not change, as when bf16 rounds the update away.",
+    "rank-drift": "The weights differ between ranks, as when the model is called past its DDP wrapper.",
     # Of a loop that is written by hand.
-    "never-zeroed": "A step's gradient is cleared before the next step's is taken.",
-    "unused-accumulation": "Where accumulation is configured, the optimizer does not step on every batch.",
+    "never-zeroed": "A step's gradient is not cleared before the next step's is taken.",
+    "unused-accumulation": "Accumulation is configured, and the optimizer still steps on every batch.",
 }

@@ -4,3 +4,4 @@ RECORD = "run-record"  # the id under which it is turned off
 NAME = "compatfix.json"
 SCHEMA = 1
 TRACED_STEPS = 3
+SCRATCH = "COMPATFIX_SCRATCH"  # the variable that names a recording's own folder, where its record goes too

@@ -6,13 +6,17 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import wrapt
+
+from compatfix.core.record import Hook
+from compatfix.record import SCRATCH, diverting, trackers
 from compatfix.runtime.patching import Patcher
 
-SCRATCH = "COMPATFIX_SCRATCH"  # the variable that names a folder of the command's own, where the record goes too
-traced: list[object] = []  # the loops that have a tracer
+_has_tracer = False
 
 
 def scratch() -> Path | None:
@@ -21,11 +25,14 @@ def scratch() -> Path | None:
 
 
 def environment(folder: str) -> dict[str, str]:
-    """For the command. These turn off the trackers that a script starts by itself."""
-    trackers = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "NEPTUNE_MODE": "debug", "COMET_MODE": "DISABLED"}
-    folders = dict.fromkeys(("WANDB_DIR", "TRACKIO_DIR", "TENSORBOARD_LOGGING_DIR"), folder)
-    mlflow = {"MLFLOW_TRACKING_URI": f"sqlite:///{Path(folder, 'mlflow.db').as_posix()}"}
-    return {SCRATCH: folder, "COMPATFIX_RECORD": "1", "CLEARML_OFFLINE_MODE": "1", **trackers, **folders, **mlflow}
+    """For the command."""
+    return {SCRATCH: folder, "COMPATFIX_RECORD": "1", **trackers.environment(folder)}
+
+
+def note_tracer() -> None:
+    """A loop is being traced, and will end the process itself."""
+    global _has_tracer
+    _has_tracer = True
 
 
 def end() -> NoReturn:
@@ -42,12 +49,12 @@ def end() -> NoReturn:
 
 def _stepped(*_: object) -> None:
     """A loop that cannot be traced would train to its end, and save."""
-    if not traced:
+    if not _has_tracer:
         end()
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
-    """In place of a method that saves or uploads."""
+    """In place of a method that starts trackers."""
 
 
 def _arguments(stock: Callable[..., None], arguments: Any, /) -> None:
@@ -66,33 +73,39 @@ def _train(
     vars(trainer.args).update(output_dir=str(Path(os.environ[SCRATCH], "output")), save_strategy="no")
     handler = trainer.callback_handler
     handler.callbacks = [one for one in handler.callbacks if not _is_tracker(one)]
-    try:
-        return stock(trainer, None if resume_from_checkpoint is True else resume_from_checkpoint, *args, **kwargs)
-    finally:  # it crashed, or took no step
-        vars(trainer.model).update(save_pretrained=_nothing, push_to_hub=_nothing)
+    return stock(trainer, None if resume_from_checkpoint is True else resume_from_checkpoint, *args, **kwargs)
 
 
 def _is_tracker(callback: object) -> bool:
     return any(parent.__module__.startswith("transformers.integrations") for parent in type(callback).__mro__)
 
 
-def patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
-    """Trainer saves no model, and writes all else to the scratch folder."""
-    for name in ("save_model", "push_to_hub"):
-        patcher.wrap(trainer_module.Trainer, name, _nothing)
+def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
     patcher.wrap(trainer_module.Trainer, "train", _train, takes=("resume_from_checkpoint",))
 
 
-def patch_arguments(patcher: Patcher, training_args: Any) -> None:
+def _patch_arguments(patcher: Patcher, training_args: Any) -> None:
     """A script may write to `output_dir` before it makes a Trainer."""
-    if scratch():
-        patcher.wrap(training_args.TrainingArguments, "__post_init__", _arguments)
+    patcher.wrap(training_args.TrainingArguments, "__post_init__", _arguments)
 
 
-def patch_accelerate(patcher: Patcher, module: Any) -> None:
-    """A loop that is written by hand starts no tracker, and saves no state."""
+def _patch_accelerate(patcher: Patcher, module: Any) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     register_optimizer_step_post_hook(_stepped)
-    for name in ("init_trackers", "save_state", "save_model"):
-        patcher.wrap(module.Accelerator, name, _nothing)
+    patcher.wrap(module.Accelerator, "init_trackers", _nothing)
+
+
+_HOOKS = (
+    Hook("transformers.trainer", _patch_trainer),
+    Hook("transformers.training_args", _patch_arguments),
+    Hook("accelerate.accelerator", _patch_accelerate),
+    *diverting.HOOKS,
+    *trackers.HOOKS,
+)
+
+
+def guard() -> None:
+    """As the recorded process starts. These patches belong to no fix, so no `revert()` or `exclude=` takes them off."""
+    for hook in _HOOKS:
+        wrapt.register_post_import_hook(partial(hook.patch, Patcher()), hook.module)

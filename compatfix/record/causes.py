@@ -58,6 +58,14 @@ def of(one: Part, other: Part, found: Difference | None) -> list[Cause]:
     return sorted(causes, key=lambda cause: (cause.rank, cause.kind != "setting"))
 
 
+def unseen(one: Part, other: Part) -> list[Cause]:
+    """For runs whose values are not known: the settings that differ and can matter, and bugs that only one has."""
+    faults = (cause for stage in STAGES for cause in _faults(one, other, Difference(stage, 1, "")))
+    seen = {cause.name: cause for cause in faults if cause.rank == SEEN}
+    settings = [cause for cause, stage in _settings(one, other) if stage or cause.kind == "setting"]
+    return [*seen.values(), *settings]
+
+
 def _carries_over(name: str, stage: str, found: Difference) -> bool:
     """Whether a setting that left its own stage as it was can still show in this one."""
     if "seed" in name:

@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from compatfix.record import privacy
+
+VALUES = ("weights' values", "data's values", "loss", "gradient", "update")  # that only a private record holds
 STAGES = ("weights", "data", "loss", "gradient", "update")
 KINDS = ("arguments", "run", "config", "adapter", "tokenizer", "collator", "optimizer")  # of settings
 _MOST = 256  # groups of tensors, and steps
@@ -44,6 +47,19 @@ def precision(*parts: Part) -> Precision:
     return Precision(2e-3, 0.02, bit) if any(run["tf32"] for run in runs) else Precision(1e-4, 1e-3, bit)
 
 
+def has_values(part: Part) -> bool:
+    """Whether its trace holds sketches and losses, and not only shapes and counts."""
+    return "weights" in part["trace"]
+
+
+def without_values(part: Part) -> Part:
+    """The part with blanks for its values, so that two such differ only in what a record beside weights holds."""
+    trace = privacy.outline(part["trace"])
+    blank = {"loss": None, **dict.fromkeys(("gradient", "update"), [None] * len(trace["sizes"]))}
+    trace.update(weights=["0 0 0 0 0"] * len(trace["sizes"]), steps=[{**step, **blank} for step in trace["steps"]])
+    return {**part, "trace": trace}
+
+
 def validate(part: Part) -> None:
     """Raise one of Python's own errors if the part is not of the form that this module and `causes` read."""
     trace, settings, groups = part["trace"], part["settings"], _groups(part["trace"])
@@ -63,7 +79,11 @@ def validate(part: Part) -> None:
         for stage, length in (("gradient", 5), ("update", 6)):
             fits &= len(step[stage]) == len(groups) and all(len(_numbers(one)) == length for one in step[stage] if one)
         for field in step["data"].values():
-            numbers += [field["count"], _numbers(field.get("sketch", "0 0 0 0 0"))[4], len(", ".join(field["shapes"]))]
+            numbers += [
+                field.get("count", 0),
+                _numbers(field.get("sketch", "0 0 0 0 0"))[4],
+                len(", ".join(field["shapes"])),
+            ]
             fits &= len(field.get("sketch", "0 0 0 0 0").split()) == 5
     if (
         not fits
@@ -178,7 +198,7 @@ def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Di
 
 
 def _largest(names: list[str], gaps: dict[str, float], kinds: int) -> str:
-    return f"{len(names)} of {kinds} kinds of tensor, by up to {gaps[names[0]]:.2g} of their size: {_listed(names)}"
+    return f"{len(names)} of {kinds} parameter groups, by up to {gaps[names[0]]:.2g} of their size: {_listed(names)}"
 
 
 def _data(number: int, ours: Part, theirs: Part) -> Difference | None:
@@ -189,7 +209,7 @@ def _data(number: int, ours: Part, theirs: Part) -> Difference | None:
         sketches = [_numbers(each.get("sketch", "0 0 0 0 0")) for each in (one, other)]
         if one["shapes"] != other["shapes"]:
             found[name] = f"{name} is {', '.join(one['shapes'])} against {', '.join(other['shapes'])}"
-        elif one["count"] != other["count"]:
+        elif "count" in one and "count" in other and one["count"] != other["count"]:
             found[name] = f"{name} counts {one['count']} against {other['count']}"
         elif one.get("digest") != other.get("digest") or _exceeds(_apart(*sketches), 1e-4 * sketches[0][0]):
             found[name] = f"{name} has other values"

@@ -1,8 +1,4 @@
-"""What may explain a run's numbers. The record gets uploaded, so this lists what is allowed into it.
-
-That is numbers and truth values, from a library's own arguments and from the config that is saved beside the record,
-and words under the names below.
-"""
+"""What may explain a run's numbers: numbers and truth values, and words under the names below."""
 
 from __future__ import annotations
 
@@ -15,7 +11,7 @@ from typing import Any
 import torch
 
 from compatfix.runs.loop import Loop, innermost
-from compatfix.runtime import models
+from compatfix.runtime import functions, models
 
 _LIBRARIES = ("transformers", "trl", "peft", "accelerate", "torch", "sentence_transformers", "bitsandbytes")
 _WORDS = {
@@ -28,6 +24,17 @@ _NESTED = ("rope_parameters", "rope_scaling", "lr_scheduler_kwargs", "gradient_c
 _OF_TOKENIZER = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "mask_token_id", "padding_side"),
     *("truncation_side", "add_bos_token", "add_eos_token", "add_prefix_space", "model_max_length"),
+)
+# Transformers 4 takes these from a config's **kwargs.
+_OF_EVERY_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "problem_type", "is_decoder")
+_OF_ROPE = ("rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings")
+_OF_OPTIMIZER = (
+    *("class", "lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "maximize"),
+    *("alpha", "centered", "relative_step", "scale_parameter", "warmup_init", "clip_threshold", "decay_rate"),
+)
+_OF_THE_RUN = (  # not the seed, which orders the data and draws the noise of private training
+    *("dtype", "mixed_precision", "device", "tf32", "ranks", "gradient_accumulation_steps", "batch_size"),
+    "trainable_values",
 )
 _MOST = 160  # entries of one kind
 
@@ -68,6 +75,28 @@ def of(loop: Loop) -> dict[str, Any]:
             "seed": torch.initial_seed() if torch.initial_seed() < 2**32 else None,  # a larger one was never set
         },
     }
+
+
+def library_keys(loop: Loop) -> dict[str, set[str]]:
+    """For each kind that can hold keys of the user's own, those that a library's class defines."""
+    config, adapters = getattr(models.unwrap(loop.model), "config", None), getattr(loop.model, "peft_config", None)
+    of_config = _defined(config) | {f"{table}.{name}" for table in _NESTED[:2] for name in _OF_ROPE}
+    for table in ("text_config", "vision_config"):
+        of_config |= {f"{table}.{name}" for name in _defined(getattr(config, table, None))}
+    return {
+        "config": of_config | {"_attn_implementation", *_OF_EVERY_CONFIG},
+        "adapter": _defined(next(iter(adapters.values()), None)) if isinstance(adapters, dict) else set(),
+        "collator": _defined(loop.collator) | {"class"},
+        "optimizer": set(_OF_OPTIMIZER),
+        "run": set(_OF_THE_RUN),
+    }
+
+
+def _defined(thing: object) -> set[str]:
+    classes = [one for one in type(thing).__mro__ if _is_librarys(one)]
+    fields = (name for one in classes for name in vars(one).get("__dataclass_fields__", ()))
+    makers = (vars(one)["__init__"] for one in classes if "__init__" in vars(one))
+    return {*fields, *(name for maker in makers for name in functions.parameters(maker))}
 
 
 def _is_librarys(thing: object) -> bool:

@@ -40,8 +40,8 @@ def size(tensors: list[Tensor]) -> int:
 
 def sample(tensors: list[Tensor], gradient: bool = False) -> Tensor:
     """Some values of a group, or of its gradient. What this rank cannot read is left out."""
-    parts, chosen = [], tensors[:: (len(tensors) - 1) // _TENSORS + 1]
-    most = min(_VALUES, _OF_GROUP // len(chosen))
+    parts, chosen = [], tensors[:: max(len(tensors) - 1, 0) // _TENSORS + 1]
+    most = min(_VALUES, _OF_GROUP // (len(chosen) or 1))
     for tensor in chosen:
         flat = _flat(tensor)
         taken = _flat(tensor.grad) if gradient and tensor.grad is not None else flat

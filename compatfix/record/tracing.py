@@ -21,10 +21,13 @@ _LONGEST = 4096  # micro-batches, for a loop whose steps are not seen
 
 
 class Tracer(Listener):
-    """After each step it gives `stepped` the trace and the settings, and whether it is done."""
+    """After each step it gives `stepped` the trace and the settings, and whether it is done.
 
-    def __init__(self, loop: Loop, stepped: Callable[[dict[str, Any], bool], None]) -> None:
-        self._loop, self._stepped = loop, stepped
+    Only `with_values` does it take sketches, digests and losses. Otherwise it notes sizes, shapes and counts.
+    """
+
+    def __init__(self, loop: Loop, stepped: Callable[[dict[str, Any], bool], None], with_values: bool) -> None:
+        self._loop, self._stepped, self._with_values = loop, stepped, with_values
         self.trace: dict[str, Any] = {"steps": []}
         self.settings: dict[str, Any] = {}
         self._micro_batches, self._updates, self._failed = 0, 0, False
@@ -55,11 +58,9 @@ class Tracer(Listener):
         self._micro_batches += 1
         self._batch, random = dict(batch) if isinstance(batch, Mapping) else {}, None
         with self._guarded():
-            if "weights" not in self.trace and not self._failed:
+            if "sizes" not in self.trace and not self._failed:
                 self.trace["first_step"], self.settings = self._loop.step, settings.of(self._loop)
-                samples = {name: (sketches.size(one), sketches.sample(one)) for name, one in self._groups().items()}
-                self.trace["sizes"] = {name: f"{size} {len(values)}" for name, (size, values) in samples.items()}
-                self.trace["weights"] = [sketches.of(values) for _, values in samples.values()]
+                self._note_weights()
             random = self._random_state()
         yield
         with self._guarded():
@@ -69,8 +70,18 @@ class Tracer(Listener):
         if self._micro_batches > _LONGEST or self._failed:
             self._tell(done=True)
 
-    def _random_state(self) -> str:
+    def _note_weights(self) -> None:
+        groups = self._groups()
+        samples = [sketches.sample(one if self._with_values else []) for one in groups.values()]
+        sizes = (f"{sketches.size(one)} {len(values)}" for one, values in zip(groups.values(), samples))
+        self.trace["sizes"] = dict(zip(groups, sizes))
+        if self._with_values:
+            self.trace["weights"] = list(map(sketches.of, samples))
+
+    def _random_state(self) -> str | None:
         """Reading it draws nothing."""
+        if not self._with_values:
+            return None
         device = self._loop.accelerator.device
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
         return hashlib.sha256(b"".join(one.numpy().tobytes() for one in states)).hexdigest()[:8]
@@ -89,6 +100,8 @@ class Tracer(Listener):
             entry["shapes"] += ["x".join(map(str, tensor.shape))] * (len(entry["shapes"]) < _SHAPES)
             counted = tensor.ne(IGNORED) if name.endswith("labels") else tensor.ne(0) if "mask" in name else None
             entry["count"] += tensor.numel() if counted is None else int(counted.sum())
+            if not self._with_values:
+                continue
             if tensor.is_floating_point():  # another machine may round it differently
                 self._digests[name] = [
                     *self._digests.get(name, []),
@@ -116,13 +129,13 @@ class Tracer(Listener):
                 self._step[name] = self._step.get(name, 0) + int(found.sum())
 
     def loss(self, loss: Tensor) -> None:
-        if is_tensor(loss):
+        if self._with_values and is_tensor(loss):
             self._losses.append(loss.detach().float().mean())
 
     def gradients(self) -> None:
         with self._guarded():
             self._step["rate"] = max(float(one.get("lr") or 0) for one in innermost(self._loop.optimizer).param_groups)
-            for name, tensors in self._groups().items():
+            for name, tensors in self._groups().items() if self._with_values else ():
                 if name in self.trace.get("sizes", ()) and any(one.grad is not None for one in tensors):
                     gradient = sketches.sample(tensors, gradient=True) / self._loop.gradient_scale
                     self._sampled[name] = tensors, sketches.sample(tensors), gradient
@@ -134,7 +147,7 @@ class Tracer(Listener):
             taken = [None if skipped else self._sampled.get(name) for name in names]
             step["gradient"] = [one and sketches.of(one[2]) for one in taken]
             step["update"] = [one and sketches.of_update(one[1], sketches.sample(one[0]), one[2]) for one in taken]
-            self.trace["steps"] += [step] * ("weights" in self.trace and not self._failed)
+            self.trace["steps"] += [step] * ("sizes" in self.trace and not self._failed)
         self._begin()
         self._updates += 1
         self._tell(done=last or self._failed or self._updates >= TRACED_STEPS)

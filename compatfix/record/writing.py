@@ -1,17 +1,18 @@
-"""Writes `compatfix.json`. These folders get uploaded, so it holds no path, host name, token or data."""
+"""Writes `compatfix.json`. Beside weights, which get uploaded, it holds only what `privacy` allows."""
 
 from __future__ import annotations
 
 import json
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import compatfix
 from compatfix.core import versions
-from compatfix.record import NAME, RECORD, SCHEMA, reading
+from compatfix.record import NAME, RECORD, SCHEMA, privacy, reading
 from compatfix.runs.loop import Loop
 from compatfix.runtime import messages, models
 from compatfix.runtime.state import Facts, process
@@ -53,17 +54,20 @@ class History:
             **({} if any("trace" in one for one in self.earlier) else self.traced),
         }
 
-    def record(self, loop: Loop) -> dict[str, Any]:
-        """The whole file."""
-        parts = [*self.earlier, self.part(loop)]
-        return {
-            "schema": SCHEMA,
-            "compatfix": parts[-1]["compatfix"],
-            "packages": parts[-1]["packages"],
-            "mended": sorted({one for part in parts for one in part.get("mended", ())}),
-            "warnings": list(dict.fromkeys(one for part in parts for one in part.get("warnings", ()))),
-            "parts": parts,
-        }
+    def parts(self, loop: Loop) -> list[dict[str, Any]]:
+        """Oldest first."""
+        return [*self.earlier, self.part(loop)]
+
+
+def _record(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "compatfix": parts[-1]["compatfix"],
+        "packages": parts[-1]["packages"],
+        "mended": sorted({one for part in parts for one in part.get("mended", ())}),
+        "warnings": list(dict.fromkeys(one for part in parts for one in part.get("warnings", ()))),
+        "parts": parts,
+    }
 
 
 def parts_in(checkpoint: Path) -> list[dict[str, Any]]:
@@ -74,15 +78,35 @@ def parts_in(checkpoint: Path) -> list[dict[str, Any]]:
 
 
 def write(loop: Loop, history: History | None, folder: Path) -> None:
-    """On the saving rank, replace the folder's record in one step. A failure is told, and ends nothing."""
-    try:
+    """On the saving rank, replace the record beside some weights."""
+    from compatfix.record import settings
+
+    with _reporting_failure():
         # Without a history nothing was trained here, so an earlier run's record says more.
-        if not loop.saves or (history is None and (folder / NAME).exists()):
-            return
-        text = json.dumps((history or History([], process.facts, False)).record(loop), indent=1) + "\n"
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".compatfix-") as scratch:
-            Path(scratch, NAME).write_text(text, encoding="utf-8")
-            os.replace(Path(scratch, NAME), folder / NAME)
+        if loop.saves and (history is not None or not (folder / NAME).exists()):
+            parts, keys = (history or History([], process.facts, False)).parts(loop), settings.library_keys(loop)
+            _replace(folder, _record([privacy.public(part, keys) for part in parts]))
+
+
+def write_private(loop: Loop, history: History, folder: Path) -> None:
+    """The whole record, for `run --record` and `try`."""
+    with _reporting_failure():
+        if loop.saves:
+            _replace(folder, {"private": True, **_record(history.parts(loop))})
+
+
+def _replace(folder: Path, record: dict[str, Any]) -> None:
+    text = json.dumps(record, indent=1) + "\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".compatfix-") as scratch:
+        Path(scratch, NAME).write_text(text, encoding="utf-8")
+        os.replace(Path(scratch, NAME), folder / NAME)
+
+
+@contextmanager
+def _reporting_failure() -> Iterator[None]:
+    """It ends no run and no save."""
+    try:
+        yield
     except Exception as error:
         messages.say_once(f"{NAME} could not be written ({RECORD}): {type(error).__name__}.", any_rank=True)

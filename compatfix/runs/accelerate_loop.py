@@ -27,6 +27,7 @@ class AccelerateLoop:
     """A `loop.Loop`: the first optimizer that an Accelerator prepared, with the model whose tensors it holds."""
 
     name, gpus, arguments, gradient_scale = "accelerate", 1, None, 1.0
+    is_sft = False
     scores_with_model = False  # until a gradient is seen to pass through the loss that the model made
 
     def __init__(self, accelerator: Accelerator, model: Module) -> None:

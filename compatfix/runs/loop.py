@@ -87,6 +87,10 @@ class Loop(Protocol):
         """Whether the loss is the one that the model makes of its labels."""
 
     @property
+    def is_sft(self) -> bool:
+        """Whether TRL's SFTTrainer runs it."""
+
+    @property
     def step(self) -> int:
         """The optimizer steps so far, with those before a resume."""
 

@@ -76,6 +76,10 @@ class TrainerLoop:
         return bool(process.facts.loss.get("library")) or (stock and not vars(self._trainer).get("compute_loss_func"))
 
     @property
+    def is_sft(self) -> bool:
+        return any(one.__name__ == "SFTTrainer" and one.__module__[:4] == "trl." for one in type(self._trainer).__mro__)
+
+    @property
     def step(self) -> int:
         return int(self._trainer.state.global_step)
 

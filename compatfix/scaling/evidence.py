@@ -60,6 +60,9 @@ def gather(scaler: Scaler, loss: Tensor, seen: list[Sighting], count: Any, label
     if (facts.uses_count or by_func) and scaler.count_is_stock and count is not None and len(scaler.window.batches) > 1:
         ignored = own_mean.ignores_the_count(loss, _number(count), setting.steps, scaler.ranks, facts.multiplier)
         facts = facts._replace(ignores_count=ignored)
+    # TRL's SFTTrainer computes its loss itself, so an override that hands it back is known only by the division.
+    if owners.extends_counted and count is not None and own_mean.is_divided_by(loss, _number(count)):
+        facts = facts._replace(known=COUNTED)
     if facts.uses_count or not (by_func or decide(facts)[:2] == (LEFT, UNDECLARED)):
         return facts
     sizes = {setting.steps, len(scaler.window.batches)}

@@ -55,6 +55,13 @@ def ignores_the_count(loss: Tensor, count: float, steps: int, ranks: int, multip
     return by_hand or sum(term.weight for term in terms if term.mean) >= 0.999 * multiplier
 
 
+def is_divided_by(loss: Tensor, count: float) -> bool:
+    """Whether every term of the loss is a sum over this count."""
+    terms = graph.terms(loss) or []
+    divided = (not term.mean and any(math.isclose(abs(one) * count, 1) for one in term.scalars) for term in terms)
+    return bool(terms) and all(divided)
+
+
 def knows_the_steps(found: list[Any]) -> bool:
     """Whether one of these functions names the accumulation steps."""
     names = (word.lower() for one in found for word in (getattr(one, "__name__", ""), *code.words(one)))

@@ -55,6 +55,8 @@ class Owners:
         self.hooked = not all(map(is_a_librarys, model._forward_hooks.values()))
         self.users_code = self.overridden or self.hooked or not self.library_model
         self.known = _known(trainer.compute_loss)
+        parents = (_known(vars(one)["compute_loss"]) for one in type(trainer).__mro__ if "compute_loss" in vars(one))
+        self.extends_counted = any(one and one.divides_by_count for one in parents)
         self.library_trainer = _package(trainer.compute_loss) in ("trl", "llamafactory")
         self.loss_func = getattr(trainer, "compute_loss_func", None)
         self.scaled: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)

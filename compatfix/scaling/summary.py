@@ -123,10 +123,9 @@ def _tell_left(scaler: Scaler, plan: Plan) -> None:
     name, matters = scaler.owners.name, scaler.trainer.args.gradient_accumulation_steps * scaler.ranks > 1
     unclear = plan.why in (library_loss.UNCLEAR, evidence.UNEXPECTED, OWN_BACKWARD)
     message = (
-        f"cannot tell whether {name} returns one micro-batch's mean or is already scaled for gradient "
-        "accumulation, so it is left as this release treats it. Set `trainer.loss_is_scaled_for_ga = False` if it "
-        f"is a plain mean, or True if it is divided by {COUNT} or the accumulation steps. Without editing the script: "
-        "`compatfix run --loss mean` or `--loss scaled`; `compatfix run --check` tells you which."
+        f"cannot tell whether {name} returns one micro-batch's mean, or is scaled for gradient accumulation.\n"
+        "  It is left as this release treats it, which may be off by a factor. `compatfix run --check` tells you.\n"
+        "  Set `trainer.loss_is_scaled_for_ga = False` for a mean and True otherwise, or use `compatfix run --loss`."
     )
     asks = plan.why == UNDECLARED and matters
     loud = asks or (unclear and matters) or "ranks" in plan.why or (COUNT in plan.why and not unclear)
@@ -144,7 +143,7 @@ def _ask_about_count(scaler: Scaler, through_trainer: bool) -> None:
     by_token = undeclared and window.sizes(LABELS) and window.batch.labels.dim() > 1
     if by_token and window.sizes(LABELS) != window.sizes(SHIFTED):
         messages.say_once(
-            f"{owners.name} is your own, so compatfix cannot tell whether it scores labels or labels[..., 1:], "
-            f"and leaves {COUNT} as released. The two counts differ on your data. Set "
-            "`trainer.loss_shifts_labels = True` if the loss predicts the next token, or False if not."
+            f"{owners.name} is your own, so compatfix cannot tell whether it scores labels or labels[..., 1:].\n"
+            f"  {COUNT} is left as released, so the loss may be divided by a slightly wrong count.\n"
+            "  Set `trainer.loss_shifts_labels = True` if the loss predicts the next token, or False if not."
         )

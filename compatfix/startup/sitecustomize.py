@@ -17,10 +17,22 @@ def _start() -> None:
         try:
             from compatfix.runtime import activation
 
-            activation.apply_at_startup()
+            try:
+                activation.apply_at_startup()
+            finally:
+                _guard_a_recording()
             _check_in_place_of_training()
         except Exception as error:
             sys.stderr.write("compatfix: the fixes are not applied in " + sys.executable + ": " + str(error) + "\n")
+
+
+def _guard_a_recording() -> None:
+    from compatfix.record import SCRATCH
+
+    if os.environ.get(SCRATCH):
+        from compatfix.record import capturing
+
+        capturing.guard()
 
 
 def _check_in_place_of_training() -> None:

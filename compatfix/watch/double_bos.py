@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from compatfix.watch.rows import leading
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning, if most rows start with exactly two. More than that is padding."""
-    text = seen.text
+def breach(seen: Seen) -> Breach | None:
+    """If most examples start with exactly two. More than that is padding."""
+    text = seen.with_tokenizer()
+    need(text.bos is not None, "the tokenizer has no bos token")
     starts = [leading(row.attended, text.bos) for row in seen.rows]
     doubled = starts.count(2)
-    if text.bos is None or doubled < 2 or 2 * doubled <= len(starts) or (text.bos == text.pad and max(starts) > 2):
+    if doubled < 2 or 2 * doubled <= len(starts) or (text.bos == text.pad and max(starts) > 2):
         return None
-    return (
-        f"{doubled} of {len(starts)} rows start with two bos tokens. The chat template or your text has one, and the "
-        "tokenizer adds another. Tokenize with `add_special_tokens=False`."
+    return Breach(
+        f"{doubled} of {len(starts)} examples start with two bos tokens, one from the text and one from the tokenizer",
+        "The model is trained on a start that it will not get at inference",
+        "Tokenize with `add_special_tokens=False`",
     )

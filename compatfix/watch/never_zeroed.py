@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning, if it was left in every step after the first."""
-    later = seen.steps[1:]
-    if not later or not all(step.carried for step in later):
+def breach(seen: Seen) -> Breach | None:
+    """If it was left in every step after the first."""
+    later = seen.by_hand()[1:]
+    if not all(step.carried for step in later):
         return None
-    return (
-        f"in {len(later)} of {len(later)} steps, the gradient of the step before was still there when the backward "
-        "pass began, so it keeps adding up. Call `optimizer.zero_grad()` right after `optimizer.step()`."
+    return Breach(
+        "the gradient of the step before is still there when a backward pass begins",
+        "It keeps adding up, so each step follows old batches",
+        "Call `optimizer.zero_grad()` right after `optimizer.step()`",
     )

@@ -2,36 +2,59 @@
 
 from __future__ import annotations
 
+import re
+from itertools import permutations
+
 from compatfix.runs.batches import IGNORED
-from compatfix.watch.rows import Row, leading
-from compatfix.watch.seen import Seen
+from compatfix.watch.rows import Row, leading, tokenizer_of
+from compatfix.watch.seen import Breach, Seen, need
 
-_ENOUGH = 6  # rows
+ENOUGH, _COMPARED = 6, 24  # examples
+_OVERLAP = 4  # tokens
+_IN_A_SENTENCE = re.compile(r" [a-z]|[,.;)]")  # how a first token may be spelt
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning, if no row has one."""
-    text, rows = seen.text, [row for row in seen.scored if row.mask and _answer(row)]
-    if not text.causal or not text.stops or len(rows) < _ENOUGH:
-        return None
+def breach(seen: Seen) -> Breach | None:
+    """If no example has one."""
+    rows, text = [row for row in seen.next_token() if row.mask and _answer(row)], seen.with_tokenizer()
+    need(text.stops, "the tokenizer and the model name no stop token")
     answers = [_answer(row) for row in rows]
     # A chat format may end a turn with a token of its own, or with the same words every time.
     marks = text.special - {text.unknown, text.pad}
     if any(text.stops & {*one} or marks & {*one[-3:]} for one in answers):
         return None
+    need(len(rows) >= ENOUGH, f"it needs {ENOUGH} examples, and saw {len(rows)}")
     if len({tuple(one[-2:]) for one in answers}) == 1 or max(map(len, answers)) == 1:
         return None
     lengths = [len(row.attended) - leading(row.attended[::-1], text.pad) for row in rows]
     prompted = [leading((one for one, on in zip(row.labels, row.mask) if on), IGNORED) > 1 for row in rows]
-    if 2 * sum(length < max(lengths) or prompt for length, prompt in zip(lengths, prompted)) < len(rows):
-        return None
+    blocks = 2 * sum(length < max(lengths) or prompt for length, prompt in zip(lengths, prompted)) < len(rows)
+    need(not blocks and not _are_windows(rows, seen), "the sequences look like blocks or windows of a corpus")
     if any(text.stops & {*row.attended[1:]} and length == len(row.attended) for row, length in zip(rows, lengths)):
-        cause = "The rows hold one, and its label is masked. Give it its own id as the label, and mask only the padding"
+        remedy = "They hold one whose label is -100. Give it its own id as the label, and mask only the padding"
     elif min(lengths) == max(lengths):
-        cause = "Every row is as long as the limit, so their ends are cut off. Raise `max_length`"
+        remedy = "Each is as long as the limit, which cuts its end off. Raise `max_length`"
     else:
-        cause = "The tokenizer adds none. Append it: `text + tokenizer.eos_token`"
-    return f"0 of {len(rows)} rows have a stop token among their labels, so the tuned model will not stop. {cause}."
+        remedy = "The tokenizer adds none. Append it: `text + tokenizer.eos_token`"
+    wrong = f"none of {len(rows)} examples has a stop token among its labels"
+    return Breach(wrong, "The model does not learn to stop", remedy, "windows of a corpus")
+
+
+def _are_windows(rows: list[Row], seen: Seen) -> bool:
+    """Whether a good part of them begin in the middle of a text, or one begins with the end of another."""
+    sequences, tokenizer = [row.attended for row in rows[:_COMPARED]], tokenizer_of(seen.loop)
+    firsts = [one[0] for one in sequences]
+    words = [tokenizer.decode([one]) for one in firsts if one in range(len(tokenizer))]
+    in_a_sentence = sum(bool(_IN_A_SENTENCE.match(word)) for word in words)
+    if len(set(firsts)) > 1 and (3 * in_a_sentence >= len(firsts) or seen.text.bos in firsts):
+        return True
+    starts = [one[1:] if one[0] == seen.text.bos else one for one in sequences]
+    return any(_continues(later, earlier) for later, earlier in permutations(starts, 2))
+
+
+def _continues(later: list[int], earlier: list[int]) -> bool:
+    places = (at for at in range(1, len(earlier) - _OVERLAP + 1) if earlier[at : at + _OVERLAP] == later[:_OVERLAP])
+    return any(len(earlier) - at < len(later) and earlier[at:] == later[: len(earlier) - at] for at in places)
 
 
 def _answer(row: Row) -> list[int]:

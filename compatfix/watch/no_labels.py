@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning, unless the loss gets a gradient from something other than the labels."""
+def breach(seen: Seen) -> Breach | None:
+    """Unless the loss gets a gradient from something other than the labels."""
+    labelled = {step.labelled for step in seen.steps}
+    need(labelled - {None}, "the batches have no `labels`")
     learns = any(values.gradient.nan_to_num().any() for step in seen.steps for values in step.values.values())
-    if learns or {step.labelled for step in seen.steps} != {False}:
+    if learns or labelled != {False}:
         return None
-    return (
-        "no label is scored: `labels` is -100 everywhere in the first steps, so nothing is learned. The answers are "
-        "cut off by the length limit, or the collator does not find their start. Look at "
-        '`next(iter(trainer.get_train_dataloader()))["labels"]`, and raise `max_length` or mend the template.'
+    return Breach(
+        "every label of the first steps is -100: the answers are cut off, or the collator does not find their start",
+        "Nothing is learned",
+        "Raise `max_length`, or fix the response template",
     )

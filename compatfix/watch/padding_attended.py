@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from compatfix.runtime import models
 from compatfix.watch.rows import leading
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 _MAKE_THEIR_OWN_MASK = ("xlm", "flaubert", "fnet")  # the last has no attention
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning."""
-    text, rows = seen.text, [row for row in seen.rows if row.mask]
-    if text.pad is None or not (text.causal or _attends_both_ways(seen)):
-        return None
+def breach(seen: Seen) -> Breach | None:
+    """If some examples have a run of padding tokens that the mask lets through."""
+    text, rows = seen.with_tokenizer(), [row for row in seen.rows if row.mask]
+    need(text.pad is not None, "the tokenizer has no padding token")
+    need(rows and (text.causal or _attends_both_ways(seen)), "compatfix does not know what this model attends to")
     ends = [(row.attended, [] if text.causal else row.attended[::-1]) for row in rows]
     runs = [max(leading(side, text.pad) for side in sides) for sides in ends]
     padded = sum(run >= max(text.least_padding, 2) and run < len(row.ids) for run, row in zip(runs, rows))
     if not padded or len(set(runs)) == 1:  # the same run in every row is part of a format
         return None
-    return (
-        f"in {padded} of {len(rows)} rows the real tokens attend to padding. The batch has no attention mask, or one "
-        "of all ones. Let the collator return the mask: `tokenizer.pad(rows, return_tensors='pt')` has it."
+    return Breach(
+        f"in {padded} of {len(rows)} examples real tokens attend to padding: the attention mask is missing or all ones",
+        "The model's outputs depend on how much padding a batch has",
+        "Let the collator return the mask, as `tokenizer.pad(examples, return_tensors='pt')` does",
     )
 
 

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from compatfix.runtime import code, models
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning, where the rows are padded on the right with another token."""
+def breach(seen: Seen) -> Breach | None:
+    """Where the examples are padded on the right with another token."""
     model = models.unwrap(seen.loop.model)
-    if not type(model).__name__.endswith("ForSequenceClassification") or not models.computes_upstreams_loss(model):
-        return None
-    pad, words = getattr(model.config, "pad_token_id", None), code.words(model.forward)
-    if pad is None or not {"pad_token_id", "pooled_logits"} <= words:
-        return None
-    wrong = sum(bool(row.mask) and not row.mask[-1] and row.ids[-1] != pad for row in seen.rows)
+    classifies = type(model).__name__.endswith("ForSequenceClassification") and models.computes_upstreams_loss(model)
+    pools = classifies and {"pad_token_id", "pooled_logits"} <= code.words(model.forward)
+    need(pools, "the model is not a decoder that classifies")
+    pad = getattr(model.config, "pad_token_id", None)
+    need(pad is not None, "the config has no pad_token_id")
+    wrong = sum(bool(row.mask) and not row.mask[-1] and row.ids[-1] != pad for row in seen.examples())
     if not wrong:
         return None
-    return (
-        f"{wrong} of {len(seen.rows)} rows are classified by a padding token. They are padded with another token than "
-        "the model's config names. Set `model.config.pad_token_id = tokenizer.pad_token_id`."
+    return Breach(
+        f"{wrong} of {len(seen.rows)} examples are padded with another token than the model's config names",
+        "They are classified by a padding token",
+        "Set `model.config.pad_token_id = tokenizer.pad_token_id`",
     )

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from compatfix.watch.rows import Row, Text, leading
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning. One scored padding token in a row may be its end, so it takes more."""
-    text, rows = seen.text, [row for row in seen.rows if row.labels] if seen.text.scores else []
+def breach(seen: Seen) -> Breach | None:
+    """One padding token among an example's labels may be its end, so it takes more."""
+    text, rows = seen.text, seen.labelled()
     found = [count for row in rows if (count := _scored(row, text)) >= max(text.least_padding, 2)]
     if not found:
+        need(text.has_tokenizer or any(0 in row.mask for row in rows), "no tokenizer or mask tells what is padding")
         return None
-    return (
-        f"{len(found)} of {len(rows)} rows have padding among their labels, {sum(found)} tokens in all, so the model "
-        "learns to write padding and the loss looks better than it is. The labels were copied from the padded inputs, "
-        "or padded with the same token. Mask them: `labels[attention_mask == 0] = -100`, or use DataCollatorForSeq2Seq."
+    return Breach(
+        f"{len(found)} of {len(rows)} examples have padding among their labels, {sum(found)} tokens in all",
+        "The model learns to write padding, and the loss looks better than it is",
+        "Mask them: `labels[attention_mask == 0] = -100`, or use DataCollatorForSeq2Seq",
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compatfix.watch.sample import StepSample, listed
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 _TENSORS, _VALUES = 32, 32
 
@@ -23,17 +23,19 @@ def fingerprint(step: StepSample, not_shared: set[str]) -> Fingerprint:
     return found
 
 
-def breach(seen: Seen) -> str | None:
+def breach(seen: Seen) -> Breach | None:
     """The warning, for tensors that are further apart than a small part of a step: devices can round differently."""
-    ranks, apart = [one["weights"] for one in seen.ranks] or [{}], []
+    need(seen.loop.engine == "DDP", "the run is not under DDP")
+    need(len(seen.ranks) > 1, "no other rank answered")
+    ranks, apart = [one["weights"] for one in seen.ranks], []
     for name, (values, moved) in ranks[0].items():
         others = [other[name][0] for other in ranks[1:] if name in other]
         if moved and any(abs(one - two) > 0.1 * moved for other in others for one, two in zip(values, other)):
             apart.append(name)
     if not apart:
         return None
-    return (
-        f"the weights differ between ranks, so each trains a model of its own: {listed(apart)}. Gradients are not "
-        "reduced, as happens when a call goes past the DDP wrapper. Call the model that `prepare` returns; in "
-        "compute_loss and training_step, the one that is passed in: `model(**inputs)`, not `self.model(**inputs)`."
+    return Breach(
+        f"the weights differ between ranks: {listed(apart)}",
+        "Gradients are not reduced, so each rank trains a model of its own",
+        "Call the model that `prepare` returns, or that compute_loss is given: `model(**inputs)`, not `self.model`",
     )

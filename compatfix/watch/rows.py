@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from compatfix.runs.batches import field, is_tensor, rows_in
 from compatfix.runs.loop import Loop
-from compatfix.runtime import code, models
+from compatfix.runtime import code, functions, models
+from compatfix.runtime.protocols import Module
 
 _DIGESTED = 512  # values a row
 
@@ -31,6 +32,8 @@ class Row(NamedTuple):
 class Text(NamedTuple):
     """Without a tokenizer, no token is known."""
 
+    is_transformers: bool = False  # the model
+    has_tokenizer: bool = False
     scores: bool = False  # the loss is that of upstream's model, which skips nothing but -100
     causal: bool = False  # that loss predicts the next token
     decodes: bool = False  # the labels are a text of their own, for a decoder
@@ -67,7 +70,17 @@ def of(inputs: Mapping[str, Any], most: int) -> list[Row]:
         mask if mask is not None and mask.shape == ids.shape else None,
     )
     lists: list[Any] = [[[]] * count if one is None else one[:count].tolist() for one in columns]
-    return [Row(*row) for row in zip(*lists)]
+    rows, positions = [Row(*row) for row in zip(*lists)], field(inputs, "position_ids")
+    if not packed or positions is None or positions.shape != ids.shape:
+        return rows
+    return [one for row, places in zip(rows, positions[:count].tolist()) for one in _unpacked(row, places)]
+
+
+def _unpacked(row: Row, positions: list[int]) -> list[Row]:
+    """The sequences of a flattened row. TRL pads it with tokens that are each at position 0."""
+    bounds = [0, *(at for at, position in enumerate(positions) if at and not position), len(positions)]
+    parts = (slice(start, end) for start, end in zip(bounds, bounds[1:]) if end - start > 1)
+    return [Row(row.ids[part], row.labels[part], [1] * len(row.ids[part])) for part in parts]
 
 
 def digest(batch: object) -> str:
@@ -82,21 +95,34 @@ def digest(batch: object) -> str:
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:16] if len(set(rows)) >= min(count or 1, 2) else ""
 
 
-def text_of(loop: Loop) -> Text:
+def tokenizer_of(loop: Loop) -> Any:
+    """The loop's tokenizer, or its processor's."""
+    return getattr(loop.tokenizer, "tokenizer", loop.tokenizer)
+
+
+def _pairing(loop: Loop, model: Module, fused_head: bool) -> str | None:
+    """How the loss pairs logits with labels. TRL's SFTTrainer replaces `forward` with one that always shifts them."""
+    by_trl = not functions.is_upstream(model.forward) and functions.is_upstream(model.forward, ("transformers", "trl"))
+    if by_trl:
+        return "shifted" if loop.is_sft and (fused_head or loop.scores_with_model) else None
+    masks_itself = {"shift_attention_mask", "active_loss"} & code.words(model.forward)
+    return models.token_loss(model) if loop.scores_with_model and not masks_itself else None
+
+
+def text_of(loop: Loop, fused_head: bool) -> Text:
     """For a model of transformers."""
-    model, tokenizer = models.unwrap(loop.model), getattr(loop.tokenizer, "tokenizer", loop.tokenizer)
+    model, tokenizer = models.unwrap(loop.model), tokenizer_of(loop)
     if "transformers.modeling_utils" not in sys.modules or model not in models.pretrained_parts(model)[:1]:
         return Text()
-    masks_itself = {"shift_attention_mask", "active_loss"} & code.words(model.forward)
-    pairing = models.token_loss(model) if loop.scores_with_model and not masks_itself else None
-    decodes = bool(getattr(model.config, "is_encoder_decoder", False))
-    text = Text(pairing is not None, pairing == "shifted" and not decodes, decodes)
+    pairing, decodes = _pairing(loop, model, fused_head), bool(getattr(model.config, "is_encoder_decoder", False))
+    text = Text(True, False, pairing is not None, pairing == "shifted" and not decodes, decodes)
     if not hasattr(tokenizer, "all_special_ids"):
         return text
     ends = (
         getattr(one, "eos_token_id", None) for one in (tokenizer, model.config, vars(model).get("generation_config"))
     )
     return text._replace(
+        has_tokenizer=True,
         bos=tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
         pad=tokenizer.pad_token_id,
         unknown=tokenizer.unk_token_id,

@@ -18,8 +18,9 @@ class Call(NamedTuple):
     """A module with trainable tensors of its own ran. `cut` says that its floating inputs carried no gradient."""
 
     tensors: tuple[str, ...]
-    cut: bool
-    under_no_grad: bool = False  # although an input carried one
+    cut: bool = False
+    carries: bool = False  # an input carried one
+    no_grad: bool = False  # it ran under no_grad, other than for gradient checkpointing
 
 
 @dataclass
@@ -117,7 +118,7 @@ def _spread(names: Sequence[str], most: int) -> Sequence[str]:
     return names if len(names) <= most else [names[place * len(names) // most] for place in range(most)]
 
 
-def listed(names: Iterable[str], most: int = 4) -> str:
+def listed(names: Iterable[str], most: int = 1) -> str:
     """Some tensors' names for a message."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -6,30 +6,35 @@ import torch
 
 from compatfix.runtime.protocols import Tensor
 from compatfix.watch.sample import StepSample, Values, listed
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 # Other optimizers may keep finer copies or carry the rounding error over, and then a rare change is right.
 _PLAIN = ("torch.optim.", "transformers.optimization.", "bitsandbytes.optim.")
 _ENOUGH = 64  # values with a gradient
 
 
-def breach(seen: Seen) -> str | None:
+def breach(seen: Seen) -> Breach | None:
     """The warning, if every step shows it."""
-    found = [_in_step(step) for step in seen.steps]
-    return found[-1] if found and all(found) else None
+    steps = seen.with_gradients()
+    need(steps[-1].optimizer.startswith(_PLAIN), "this optimizer is not known, and may keep finer copies")
+    sampled = [values for step in steps for values in step.values.values()]
+    can_tell = any(one.after is not None or one.before.element_size() < 4 for one in sampled)
+    need(can_tell, "it needs a real optimizer step, or weights in half precision")
+    found = [_in_step(step) for step in steps]
+    return found[-1] if all(found) else None
 
 
-def _in_step(step: StepSample) -> str | None:
+def _in_step(step: StepSample) -> Breach | None:
     held = {name: values for name, values in step.values.items() if name not in step.unheld and values.gradient.any()}
     halves = {name: values for name, values in held.items() if values.before.element_size() < 4}
-    if halves and step.optimizer.startswith(_PLAIN) and (warning := _rounded_away(step, halves)):
+    if halves and (warning := _rounded_away(step, halves)):
         return warning
     due = {name: values for name, values in held.items() if values.after is not None and _must_move(step, values)}
-    if step.optimizer.startswith(_PLAIN) and due and all(torch.equal(one.before, one.after) for one in due.values()):
-        return (
-            f"the weights do not change in an optimizer step, although they have a gradient and the rate is "
-            f"{step.rate:.3g}: {listed(due)}. The optimizer's step() is skipped or undone, or the gradient is cleared "
-            "before it: take `zero_grad()` out of your training_step or callback."
+    if due and all(torch.equal(one.before, one.after) for one in due.values()):
+        return Breach(
+            f"the weights do not change in an optimizer step, although they have a gradient: {listed(due)}",
+            "Nothing is learned",
+            "The step is skipped, or the gradient is cleared before it. Take `zero_grad()` out of your own code",
         )
     return None
 
@@ -61,7 +66,7 @@ def _moves(step: StepSample, values: Values) -> Tensor | None:
     return moved[values.gradient != 0]
 
 
-def _rounded_away(step: StepSample, halves: dict[str, Values]) -> str | None:
+def _rounded_away(step: StepSample, halves: dict[str, Values]) -> Breach | None:
     moves = {name: moved for name, values in halves.items() if (moved := _moves(step, values)) is not None}
     if not step.peak_rate or sum(map(len, moves.values())) < _ENOUGH:
         return None
@@ -71,10 +76,9 @@ def _rounded_away(step: StepSample, halves: dict[str, Values]) -> str | None:
     share = sum(still[name] * size for name, size in sizes.items()) / sum(sizes.values())
     if share <= 0.5:
         return None
-    worst = sorted(still, key=lambda name: -still[name] * sizes[name])
-    dtype = str(halves[worst[0]].before.dtype).removeprefix("torch.")
-    return (
-        f"{share:.0%} of the {dtype} weights that have a gradient do not change in a step at the rate "
-        f"{step.peak_rate:.3g}: {listed(worst)}. The update is too small for {dtype}, and is rounded away. Keep "
-        "the weights in full precision, with `model.float()` before training, and pass `bf16=True` for the speed."
+    dtype = str(next(iter(halves.values())).before.dtype).removeprefix("torch.")
+    return Breach(
+        f"{share:.0%} of the {dtype} weights do not change in a step at the learning rate {step.peak_rate:.3g}",
+        "Their updates are rounded away, so the model learns much less",
+        "Call `model.float()` before training, and pass `bf16=True` for the speed",
     )

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 _ENOUGH = 32  # tokens
 
 
-def breach(seen: Seen) -> str | None:
-    """The warning, unless that token also pads, starts or ends a row."""
-    text = seen.text
-    if text.unknown is None or text.unknown in (text.pad, text.bos, *text.stops):
-        return None
+def breach(seen: Seen) -> Breach | None:
+    """Unless that token also pads, starts or ends an example."""
+    text = seen.with_tokenizer()
+    need(text.unknown not in (None, text.pad, text.bos, *text.stops), "the tokenizer has no unknown token of its own")
     words = [one for row in seen.rows for one in row.attended if one == text.unknown or one not in text.special]
-    unknown = words.count(text.unknown)
-    if len(words) < _ENOUGH or 2 * unknown <= len(words):
+    need(len(words) >= _ENOUGH, f"it needs {_ENOUGH} tokens, and saw {len(words)}")
+    unknown = sum(one == text.unknown for one in words)
+    if 2 * unknown <= len(words):
         return None
-    return (
-        f"{unknown} of {len(words)} tokens are the unknown token, so the model sees little of the text. The tokenizer "
-        "is for another language or script, or was made without its vocabulary. Load the model's own with "
-        "`AutoTokenizer.from_pretrained`, or choose a multilingual model."
+    return Breach(
+        f"{unknown} of {len(words)} tokens are the unknown token, as with another language's tokenizer",
+        "The model sees little of the text",
+        "Load the model's own tokenizer with `AutoTokenizer.from_pretrained`, or choose a multilingual model",
     )

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from compatfix.runtime import models
 from compatfix.runtime.protocols import Module, Tensor
-
-if TYPE_CHECKING:
-    from compatfix.watch.seen import Seen
+from compatfix.watch.seen import Breach, Seen, need
 
 # For each model that was resized: its first new token, and some values of the last as they were drawn.
 _grown: WeakKeyDictionary[Module, tuple[int, Tensor]] = WeakKeyDictionary()
@@ -35,14 +33,15 @@ def resizing(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: 
     return resized
 
 
-def breach(seen: Seen) -> str | None:
+def breach(seen: Seen) -> Breach | None:
     """The warning, for rows that resizing drew and nothing has written since, and for rows of zeros."""
     model = models.unwrap(seen.loop.model)
-    table = _table(model)
+    table, rows = _table(model), seen.examples()
+    need(table is not None, "this process does not hold the input embeddings whole")
     if table is None or any(one.requires_grad for one in model.get_input_embeddings().parameters()):
         return None
     padding = {seen.text.pad, getattr(model.get_input_embeddings(), "padding_idx", None)}
-    tokens = sorted({one for row in seen.rows if row.mask for one in row.attended if 0 <= one < len(table)} - padding)
+    tokens = sorted({one for row in rows if row.mask for one in row.attended if 0 <= one < len(table)} - padding)
     first, drawn = _grown.get(model, (len(table), None))
     is_as_drawn = drawn is not None and bool((table[-1, :8].cpu() == drawn.to(table.dtype)).all())
     special = [one for one in tokens if one in seen.text.special]  # such as those that a base model only reserves
@@ -50,8 +49,9 @@ def breach(seen: Seen) -> str | None:
     if not new:
         return None
     holding = sum(not new.isdisjoint(row.attended) for row in seen.rows)
-    return (
-        f"{holding} of {len(seen.rows)} rows hold {len(new)} added tokens whose embeddings were never trained, and are "
-        "frozen. The model cannot tell them apart or learn to write them. Train them: add "
-        '`modules_to_save=["embed_tokens", "lm_head"]` or `trainable_token_indices` to the adapter\'s config.'
+    return Breach(
+        f"{holding} of {len(rows)} examples hold {len(new)} added tokens whose embeddings are untrained and frozen",
+        "The model cannot tell them apart or learn to write them",
+        'Add `modules_to_save=["embed_tokens", "lm_head"]` or `trainable_token_indices` to the adapter\'s config',
+        "placeholders",
     )

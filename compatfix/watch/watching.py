@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
@@ -16,9 +17,10 @@ from compatfix.runs.loop import Listener, Loop
 from compatfix.runtime import messages
 from compatfix.runtime.protocols import Tensor
 from compatfix.runtime.state import process
+from compatfix.verdict import FAILED, NOT_RUN, PASSED, Check
 from compatfix.watch import WATCH, missing_gradient, rank_drift, rows, sample, shards
 from compatfix.watch.sample import StepSample
-from compatfix.watch.seen import Seen
+from compatfix.watch.seen import NotRun, Seen
 
 _STEPS = 3  # that were really taken, at a rate above zero
 _PATIENCE = 30  # steps in all, since fp16 skips its first ones
@@ -26,12 +28,20 @@ _BATCHES, _TOKENS = 64, 2**17  # that are kept
 _LONGEST = 4096  # micro-batches, for a loop whose steps are not seen
 
 
-def breaches(seen: Seen) -> list[str]:
-    """The warning of each invariant that is broken, with its name."""
-    seen.text = rows.text_of(seen.loop)
-    names = [name for name in INVARIANTS if name not in process.silenced]
-    found = ((name, import_module(f"compatfix.watch.{name.replace('-', '_')}").breach(seen)) for name in names)
-    return [f"{name}: {warning}" for name, warning in found if warning]
+def checks(seen: Seen) -> list[Check]:
+    """The outcome of each invariant."""
+    seen.text = rows.text_of(seen.loop, seen.fused_head)
+    return [_check(name, seen) for name in INVARIANTS]
+
+
+def _check(name: str, seen: Seen) -> Check:
+    if name in process.silenced:
+        return Check(name, NOT_RUN, "it is excluded")
+    try:
+        breach = import_module(f"compatfix.watch.{name.replace('-', '_')}").breach(seen)
+    except NotRun as reason:
+        return Check(name, NOT_RUN, str(reason))
+    return Check(name, FAILED, breach.warning(name)) if breach else Check(name, PASSED)
 
 
 class Sampler(Listener):
@@ -61,7 +71,7 @@ class Sampler(Listener):
             if len(self.seen.batches) < _BATCHES:
                 self.seen.batches.append(rows.digest(batch))
             if self._traces and shards.can_be_traced(self.loop):
-                stack.enter_context(missing_gradient.tracing(self.loop.model, self.step.calls))
+                stack.enter_context(missing_gradient.tracing(self.loop.model, batch, self.step.calls))
             stack.enter_context(shards.noting_gradients(self.loop, self.step.with_gradient))
             self._traces = False
         return stack
@@ -70,6 +80,7 @@ class Sampler(Listener):
         with self._guarded():
             new = rows.of(inputs, _TOKENS - self._tokens)
             self.seen.rows += new
+            self.seen.fused_head |= inputs.get("fused_lm_head") is True
             self._tokens += sum(len(row.ids) for row in new)
 
     def before_backward(self) -> None:
@@ -123,13 +134,16 @@ class Watch(Sampler):
             self._judge()
 
     def _judge(self) -> None:
-        warnings: list[str] = []
+        found: list[Check] = []
         with self._guarded():
-            warnings = [] if self.error else breaches(self.seen)
+            found = [] if self.error else checks(self.seen)
+        warnings = [one.detail for one in found if one.status == FAILED]
+        if skipped := [f"{one.name} ({one.detail})" for one in found if one.status == NOT_RUN]:
+            messages.say_once(f"checks that were not run: {'; '.join(skipped)}.", logging.INFO)
         self.seen, self._weights, self._held = Seen(self.loop), {}, []
         if self.error:
             runs.give_up([WATCH], runs.describe(self.error), self.error)
         for warning in warnings:
             messages.alarm(warning)
         if warnings and WATCH in process.strict:
-            raise BrokenInvariantError(" ".join(warnings))
+            raise BrokenInvariantError("\n".join(warnings))

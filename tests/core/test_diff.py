@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from compatfix.cli import diff, overlay, trying
 from compatfix.core import catalogue
-from compatfix.record import reach
+from compatfix.record import privacy, reach
 from compatfix.record.comparing import Difference
 
 RECORDS = Path(__file__).with_name("records")
@@ -63,6 +64,14 @@ def test_what_may_part_the_runs_later_is_no_cause(command, tmp_path):
     )
 
 
+def test_it_says_what_a_record_beside_weights_lacks(command, tmp_path):
+    file = changed(tmp_path, lambda part: part.update(trace=privacy.outline(part["trace"])))
+    status, out, _ = command("diff", SAMPLE, file)
+    assert status == 0 and "Not compared: the weights' values" in out and "The same for" not in out
+    answer = json.loads(command("diff", file, file, "--json")[1])
+    assert answer["same"] is None and "loss" in answer["not_compared"]
+
+
 def test_it_says_no_more_than_was_compared_and_takes_a_runs_folder(command, tmp_path):
     (tmp_path / "checkpoint-10").mkdir()
     changed(tmp_path, lambda part: part["trace"]["steps"].pop()).rename(tmp_path / "checkpoint-10" / "compatfix.json")
@@ -98,10 +107,14 @@ PLACES += [
 
 @settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(
-    st.sampled_from(PLACES), st.sampled_from([None, -1, 1e400, "", "nan nan nan nan nan", "1 2", [], {}, [[]], "\x1b"])
+    st.sampled_from(PLACES),
+    st.sampled_from([None, -1, 1e400, "", "nan nan nan nan nan", "1 2", [], {}, [[]], "\x1b"]),
+    st.booleans(),
 )
-def test_any_damage_gives_an_answer_or_its_cause(command, tmp_path, path, value):
+def test_any_damage_gives_an_answer_or_its_cause(command, tmp_path, path, value, lacks_values):
     def change(part):
+        if lacks_values and "weights" not in path:
+            del part["trace"]["weights"]
         for key in path[:-1]:
             part = part[key]
         part[path[-1]] = value
@@ -168,3 +181,30 @@ def test_bisecting_finds_the_first_release_that_differs_and_runs(monkeypatch, ca
     monkeypatch.setattr(overlay, "releases_between", lambda *_: [Version(str(one)) for one in range(1, 13)])
     trying._bisect(Trial(), "trl", [], (Version("0"), Version("12")), Trial().under(12))
     assert capsys.readouterr().out.startswith(f"trl {min(set(range(first, 13)) - crashing)} is the first")
+
+
+@pytest.mark.parametrize("line", ["my_lib @ file:///a/b.whl", "my-lib==1.0 (from file:///a/b.whl)"])
+def test_a_direct_url_is_installed_from_there_whether_or_not_uv_has_it_cached(line):
+    assert str(overlay.Pin.parse(line)) == "my-lib @ file:///a/b.whl"
+
+
+def test_a_clash_is_named_with_the_requirement_to_add(monkeypatch):
+    here = {"transformers": "4.57.6", "accelerate": "1.10.1", "torch": "2.13.0", "peft": "0.17.1"}
+    monkeypatch.setattr(trying.versions, "installed", lambda: {**dict.fromkeys(trying.versions.PACKAGES), **here})
+    pins, asked = [overlay.Pin("transformers", "5.27.1")], [Requirement("transformers==5.27.1")]
+    (clash,) = trying._clashes(pins, asked, False)
+    assert "peft-hybrid-cache" in clash and clash.endswith('Add "peft>=0.18.0" to the requirements.')
+    assert trying._clashes([*pins, overlay.Pin("peft", "0.18.0")], asked, False) == []
+
+
+def test_each_run_gets_the_piped_input_and_shows_its_prompt():
+    script = """
+import os, sys
+from compatfix.cli.console import Console
+console = Console()
+for asking in ("print(input('Name? '))", "pass", "import sys; print(len(sys.stdin.read()))"):
+    console.call([sys.executable, "-c", asking], dict(os.environ))
+    print(console.output.strip())
+"""
+    done = subprocess.run([sys.executable, "-c", script], input="Ada\n" + "x" * 10**6, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["Name? Ada", "", "1000004"] and "Name? " in done.stderr

@@ -70,7 +70,7 @@ def test_an_error_on_one_rank_makes_both_stand_aside(place):
     assert ranks.on_two_ranks(partial(run, True)) == stock
 
 
-@pytest.mark.parametrize("place", ["watch.sample:before_step", "watch.sample:after_step", "watch.watching:breaches"])
+@pytest.mark.parametrize("place", ["watch.sample:before_step", "watch.sample:after_step", "watch.watching:checks"])
 def test_an_error_in_the_watch_changes_nothing(place, said):
     compatfix.apply()
     before = steps()

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.record import RECORD, capturing, writing
+from compatfix.record import RECORD, capturing, diverting, writing
 from compatfix.runs import accelerate_loop
 from compatfix.runs.accelerate_loop import AccelerateLoop
 from compatfix.runs.loop import Loop
@@ -35,13 +35,13 @@ def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
     def stepped(traced: dict[str, Any], done: bool) -> None:
         history.traced = traced
         if folder := capturing.scratch():
-            writing.write(loop, history, folder)
+            writing.write_private(loop, history, folder)
             if done:
                 capturing.end()
 
     if capturing.scratch():
-        capturing.traced.append(loop)
-    return Tracer(loop, stepped).stop
+        capturing.note_tracer()
+    return Tracer(loop, stepped, with_values=bool(capturing.scratch())).stop
 
 
 def _start_loop(loop: AccelerateLoop) -> None:
@@ -57,7 +57,7 @@ def _start(run: runs.Run) -> None:
     if run.resumed_from:
         earlier = writing.parts_in(Path(run.resumed_from))
     else:  # a second train() goes on from the first one's weights, unless the model is made anew
-        earlier = before.record(loop)["parts"] if before and not trainer.model_init else []
+        earlier = before.parts(loop) if before and not trainer.model_init else []
         if earlier and earlier[-1]["first_step"] == earlier[-1]["last_step"] == 0:
             earlier.pop()  # it took no step, as when auto_find_batch_size tries again
     history = _histories[trainer] = writing.History(earlier, process.facts, bool(run.resumed_from))
@@ -136,14 +136,10 @@ def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
     patcher.wrap(module.Accelerator, "load_state", _load_state)
     patcher.wrap(module.Accelerator, "save_model", _save_weights, takes=("save_directory",))
     patcher.set(accelerate_loop.starters, RECORD, _start_loop)
-    if capturing.scratch():
-        capturing.patch_accelerate(patcher, module)
 
 
 def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
     patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
-    if capturing.scratch():
-        capturing.patch_trainer(patcher, trainer_module)
 
 
 FIX = Fix(
@@ -159,8 +155,9 @@ FIX = Fix(
         accelerate_loop.HOOK,
         Hook(accelerate_loop.HOOK.module, _patch_accelerate),
         Hook("transformers.trainer", _patch),
-        Hook("transformers.training_args", capturing.patch_arguments),
         *runs.subscribe(RECORD, _start),
+        # Again, outside the other fixes: when apply() installs them anew, they must not get the user's real folder.
+        *(diverting.HOOKS if capturing.scratch() else ()),
     ),
     kind=SERVICE,
 )

@@ -46,8 +46,8 @@ def _start(run: runs.Run) -> None:
     def look() -> None:
         if losses and not math.isfinite(total().tolist()):
             messages.alarm(
-                "a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: the log shows "
-                "the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
+                "hidden-nan-loss: a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: "
+                "the log shows the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
                 any_rank=True,
             )
         losses.clear()

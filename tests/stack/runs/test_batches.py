@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import compatfix
+from compatfix.core.invariants import INVARIANTS
 from compatfix.probes.kit import data, models, ranks, training
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
@@ -53,6 +54,10 @@ def blocks(tokenizer):
     return torch.tensor(tokenizer(" ".join(TEXTS)).input_ids[:96]).view(12, 8).tolist()
 
 
+def cut_examples(tokenizer):
+    return [tokenizer(f"Say it: {text} and so on").input_ids[:8] for text in TEXTS]
+
+
 def grown(model, trained=False):
     model.resize_token_embeddings(model.config.vocab_size + 1)
     model.get_input_embeddings().requires_grad_(trained)
@@ -83,7 +88,7 @@ BY_ROW, WORKERS = {"labels": lambda ids: ids[:, 0] % 3}, {"dataloader_num_worker
 CASES = {
     "no-end-token": (partial(told, texts(end="")), partial(told, blocks)),
     "no-end-token, behind a prompt": (
-        partial(told, blocks, labels=lambda ids: ids.index_fill(1, torch.arange(3), -100)),
+        partial(told, cut_examples, labels=lambda ids: ids.index_fill(1, torch.arange(3), -100)),
         partial(told, texts(end=" ### End")),
     ),
     "double-bos": (partial(told, partial(chats, start="<|im_start|>"), CHAT), partial(told, chats, CHAT)),
@@ -124,6 +129,15 @@ CASES = {
 def test_the_mistake_is_told_and_its_look_alike_is_not(case):
     broken, healthy = CASES[case]
     assert (broken(), healthy()) == ([case.partition(",")[0]], [])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_windows_of_a_corpus_need_no_stop_token(overlap):
+    def windows(tokenizer):
+        corpus = tokenizer(" ".join(TEXTS).upper() if overlap else " ".join(TEXTS)).input_ids
+        return [corpus[start * (4 if overlap else 9) :][: 9 + start % 3] for start in range(12)]
+
+    assert told(windows) == []
 
 
 def test_labels_that_an_override_scores_in_its_own_way_are_its_own_affair():
@@ -169,3 +183,6 @@ def test_run_check_shows_a_row_as_the_model_gets_it():
     _, masked, scored, padding, *_ = map(str.split, done.stdout.splitlines())
     assert (done.returncode, masked, scored[0], padding[0]) == (0, ["masked", "3", "Say", "it."], "scored", "padding")
     assert scored[-1] == "Yes<|endoftext|>" and "\x1b" not in done.stdout
+    listed = " ".join(done.stdout.split())
+    assert all(f" {name}" in listed for name in INVARIANTS) and "passed no-end-token" in listed
+    assert "not run rank-drift: the run is not under DDP" in listed

@@ -33,7 +33,9 @@ def test_run_records_the_first_steps_and_stops(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "compatfix", "run", "--record", "a.json", "--unpatched", "train.py"]
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
-    (part,) = json.loads((tmp_path / "a.json").read_text())["parts"]
+    record = json.loads((tmp_path / "a.json").read_text())
+    (part,) = record["parts"]
+    assert record["private"] and "digest" in part["trace"]["steps"][0]["data"]["labels"]
     assert (part["applied"], part["last_step"], sorted(os.listdir(tmp_path))) == (
         ["run-record"],
         3,

@@ -119,6 +119,9 @@ def test_layers_without_a_gradient_are_reported():
     verdict = compatfix.check(trainer_for(model, data.tokens(8)))
     assert (verdict.ok, verdict.outcome) == (False, "breaks an invariant")
     assert "no gradient" in verdict.warnings[0] and "embed_tokens" in str(verdict)
+    outcomes = {name: rest for name, *rest in verdict.checks}
+    assert (outcomes["missing-gradient"][0], outcomes["labels-shifted"]) == ("failed", ["passed", ""])
+    assert outcomes["no-end-token"] == ["not run", "neither the trainer nor its collator has a tokenizer"]
 
 
 @newest

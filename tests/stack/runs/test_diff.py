@@ -1,6 +1,8 @@
 """The trace of real runs: one cause is planted for each stage, and runs that are the same are called so."""
 
 import dataclasses
+import multiprocessing
+import os
 import types
 from functools import partial
 from pathlib import Path
@@ -14,17 +16,40 @@ import compatfix
 from compatfix import cli
 from compatfix.cli import diff
 from compatfix.probes.kit import data, models, ranks, training
+from compatfix.record import SCRATCH, capturing
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 RECORDS = Path(__file__).parents[2] / "core" / "records"
 ROWS = data.tokens(24, ragged=True)
 
 
-def traced(folder, make=models.llama, rows=ROWS, **options):
+def recording(folder):
+    """From here this process is as under `run --record`, and ends with its third step."""
+    folder.mkdir(exist_ok=True)
+    os.environ[SCRATCH] = str(folder)
+
+
+def in_a_recording(folder, action):
+    child = multiprocessing.get_context("fork").Process(target=lambda: (recording(folder), action()))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    return folder
+
+
+def trained(make=models.llama, rows=ROWS, **options):
     options = {"gradient_accumulation_steps": 2, "max_steps": 4, "learning_rate": 1e-3, **options}
     trainer = training.trainer_for(make(), rows, **options)
     trainer.train()
-    trainer.save_model(str(folder))
+    return trainer
+
+
+def traced(folder, *args, **options):
+    return in_a_recording(folder, partial(trained, *args, **options))
+
+
+def saved(folder, *args, **options):
+    trained(*args, **options).save_model(str(folder))
     return folder
 
 
@@ -166,6 +191,24 @@ def test_a_token_that_is_both_bos_and_eos_is_named_by_its_place(place, token, tm
     assert [one.name for one in diff.compare(runs[1], doubled).causes] == ["per_device_train_batch_size"]
 
 
+@pytest.mark.parametrize(
+    ("options", "stage", "causes"),
+    [
+        ({}, None, []),
+        ({"label_smoothing_factor": 0.3}, None, ["label_smoothing_factor"]),
+        ({"per_device_train_batch_size": 4}, "data", ["per_device_train_batch_size"]),
+        ({"warmup_steps": 2}, "update", ["warmup_steps"]),
+    ],
+    ids=str,
+)
+def test_saved_models_are_compared_by_shapes_and_settings(options, stage, causes, tmp_path):
+    compatfix.apply(strict=True)
+    firsts, other = (traced(tmp_path / "a"), saved(tmp_path / "b")), saved(tmp_path / "c", **options)
+    for answer in (diff.compare(first, other) for first in firsts):
+        assert (answer.found and answer.found.stage, [one.name for one in answer.causes]) == (stage, causes)
+        assert "gradient" in answer.not_compared and answer.differs == bool(options)
+
+
 @dataclasses.dataclass
 class Own(transformers.TrainingArguments):
     customer: str = "private_customer"
@@ -190,9 +233,14 @@ def test_the_record_is_small_and_holds_nothing_private(tmp_path):
 
 
 def test_on_two_ranks(tmp_path):
+    def run(folder, **options):
+        recording(folder)
+        capturing.end = lambda: None  # each rank has still to answer
+        trained(**options)
+
     compatfix.apply(strict=True)
     for name, options in {"a": {}, "b": {}, "c": {"max_grad_norm": 0.01, "optim": "sgd"}}.items():
-        ranks.on_two_ranks(partial(traced, tmp_path / name, **options))
+        ranks.on_two_ranks(partial(run, tmp_path / name, **options))
     assert diff.compare(tmp_path / "a", tmp_path / "b").found is None
     assert diff.compare(tmp_path / "a", tmp_path / "c").found.stage == "update"
 
@@ -208,7 +256,7 @@ def test_on_two_ranks(tmp_path):
     ids=str,
 )
 def test_in_a_loop_that_is_written_by_hand(options, where, cause, tmp_path):
-    def loop(name, momentum=0.9, head_rate=0.1, warmup=1, clip=1e9):
+    def steps(momentum=0.9, head_rate=0.1, warmup=1, clip=1e9):
         accelerator, model = accelerate.Accelerator(cpu=True), models.llama()
         groups = [{"params": model.model.parameters()}, {"params": model.lm_head.parameters(), "lr": head_rate}]
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(groups, 0.1, momentum))
@@ -219,7 +267,9 @@ def test_in_a_loop_that_is_written_by_hand(options, where, cause, tmp_path):
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-        return Path(accelerator.save_state(tmp_path / name))
+
+    def loop(name, **options):
+        return in_a_recording(tmp_path / name, partial(steps, **options))
 
     compatfix.apply(strict=True)
     assert diff.compare(loop("a"), loop("b"))[:2] == (None, 3)

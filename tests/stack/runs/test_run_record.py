@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import compatfix
@@ -134,6 +135,58 @@ def test_a_fix_is_named_only_if_it_changed_a_number(tmp_path):
     compatfix.apply(strict=True)
     assert mended(data.tokens(8)) == []
     assert mended(data.tokens(4) + data.tokens(4, ragged=True)) == ["gradient-accumulation"]  # in the second step
+
+
+def test_it_is_the_same_whatever_the_values_of_the_data_and_the_weights(tmp_path):
+    def text(name, seed):
+        model, generator = models.bert("ForSequenceClassification", num_labels=1), torch.Generator().manual_seed(seed)
+        model.classifier.weight.data.normal_(generator=generator)
+        ids, labels = torch.randint(4, 40, (4, 6), generator=generator), torch.rand(4, generator=generator)
+        rows = [{"input_ids": one, "labels": label} for one, label in zip(ids, labels)]
+        trainer = training.trainer_for(model, rows, per_device_train_batch_size=1, max_steps=3)
+        trainer.train()
+        trainer.save_model(str(tmp_path / name))
+        return (tmp_path / name / "compatfix.json").read_text()
+
+    compatfix.apply(strict=True)
+    first = text("a", 1)
+    assert first == text("b", 2)
+    assert json.loads(first)["parts"][0]["trace"]["steps"][0]["data"]["input_ids"] == {"shapes": ["1x6"], "count": 6}
+
+
+def test_it_holds_no_key_column_or_answer_length_of_the_users(tmp_path):
+    model = models.llama(secret_threshold=7)
+    model.heads = torch.nn.ModuleDict({"secret customer": torch.nn.Linear(1, 1, bias=False)})
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: logits * model.heads["secret customer"].weight)
+    model.register_forward_pre_hook(
+        lambda _, args, given: (args, {n: given[n] for n in rows[0] if "sec" not in n}), with_kwargs=True
+    )
+    optimizer = torch.optim.SGD([{"params": [*model.model.parameters(), model.lm_head.weight], "secret_id": 3}], 0.1)
+    rows = [{**row, "secret_mask": torch.ones(2)} for row in data.tokens(4, prompt=3)]
+    compatfix.apply()
+    options = {"per_device_train_batch_size": 1, "max_steps": 3}
+    trainer = training.trainer_for(model, rows, parts={"optimizers": (optimizer, None)}, **options)
+    trainer.train()
+    trainer.save_model(str(tmp_path))
+    record = record_in(tmp_path)
+    assert "secret customer" in compatfix.status().warnings[0] and record["warnings"][0].startswith("stale-optimizer")
+    assert "secret" not in json.dumps(record) and record["parts"][0]["settings"]["config"]["hidden_size"] == 16
+    assert record["parts"][0]["trace"]["steps"][0]["data"]["labels"] == {"shapes": ["1x10"]}
+
+
+def test_a_resume_copies_nothing_private_from_a_record_of_1_3_0(tmp_path):
+    run(tmp_path, max_steps=2)
+    earlier = json.loads(SAMPLE.with_name("1.3.0.json").read_text())
+    earlier["parts"][0]["settings"]["config"]["secret_threshold"] = 7
+    earlier["parts"][0]["warnings"] = ["stale-optimizer: it lacks heads.secret", "secret has no value"]
+    (tmp_path / "checkpoint-2" / "compatfix.json").write_text(json.dumps(earlier))
+    compatfix.apply()
+    run(tmp_path, "checkpoint-2")
+    first = record_in(tmp_path / "checkpoint-4")["parts"][0]
+    assert set(first["trace"]) == {"first_step", "sizes", "steps"} and len(first["warnings"]) == 2
+    assert {name for step in first["trace"]["steps"] for name in step} == {"data", "rate"}
+    text = (tmp_path / "checkpoint-4" / "compatfix.json").read_text()
+    assert "digest" not in text and "secret" not in text and record_in(tmp_path / "checkpoint-2") == earlier
 
 
 def test_the_variable_turns_it_off(tmp_path):

@@ -67,7 +67,7 @@ FAULTS = {
     "a loss that is a new tensor": (partial(run, cls=CutsTheLoss), "no gradient", "embed_tokens"),
     "no label": (
         lambda: run(rows=data.tokens(16, prompt=data.WIDTH), gradient_accumulation_steps=2),
-        "no label is scored",
+        "every label",
     ),
 }
 
@@ -79,6 +79,7 @@ def test_a_broken_invariant_gets_one_warning(case, said):
     action()
     (warning,) = compatfix.status().warnings
     assert all(word in warning for word in words) and len(said(warning)) == 1
+    assert len(warning.splitlines()) == 3 and max(map(len, warning.splitlines())) < 140
 
 
 def test_an_invariant_is_named_silenced_alone_and_stops_a_strict_run():
@@ -120,6 +121,18 @@ def test_each_rank_watches_its_own_shard_under_fsdp(version):
         "labels-shifted",
         "unchanged-weights",
     ]
+
+
+def test_an_encoder_under_no_grad_may_be_deliberate_and_its_warning_has_the_line_that_silences_it():
+    def warnings():
+        model = models.llama()
+        model.model.forward = torch.no_grad()(model.model.forward)
+        return run(model) and compatfix.status().warnings
+
+    compatfix.apply()
+    (warning,) = warnings()
+    exec(warning.splitlines()[1].partition("If deliberate")[2].partition("): ")[2])
+    assert warnings() == ()
 
 
 def test_a_second_run_is_warned_too(said):
@@ -192,6 +205,36 @@ def second_optimizer():
     return run(model, cls=Steps, parts={"optimizers": (first, None)})
 
 
+def second_optimizer_that_has_not_stepped():
+    model = models.llama()
+    first, second = torch.optim.AdamW(model.model.parameters()), torch.optim.AdamW(model.lm_head.parameters())
+    run(model, parts={"optimizers": (first, None)})
+    second.step()
+
+
+class Distilling(torch.nn.Module):
+    """The teacher runs first, and is not frozen."""
+
+    def __init__(self, make, view=lambda inputs: inputs):
+        super().__init__()
+        self.teacher, self.student, self.view = make(), make(), view
+
+    def forward(self, inputs):
+        with torch.no_grad():
+            wanted = self.teacher(self.view(inputs))[0]
+        return {"loss": torch.nn.functional.mse_loss(self.student(self.view(inputs))[0], wanted + 1)}
+
+
+def layers():
+    return torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+
+
+def student_with_frozen_embeddings():
+    model = Distilling(models.llama)
+    model.student.get_input_embeddings().requires_grad_(False)
+    run(model, [{"inputs": row["input_ids"]} for row in ROWS])
+
+
 def steps_in_the_backward_pass():
     def step(weight):
         weight.data.add_(weight.grad, alpha=-0.1)
@@ -253,6 +296,10 @@ HEALTHY = {
     "a frozen encoder with an unused pooler": frozen_encoder_with_an_unused_pooler,
     "an unused tensor around frozen layers": unused_tensor_around_frozen_layers,
     "a second optimizer": second_optimizer,
+    "a second optimizer that has not stepped": second_optimizer_that_has_not_stepped,
+    "a teacher": lambda: run(Distilling(layers), [{"inputs": torch.ones(4)}] * 16),
+    "a teacher with a view of its own": lambda: run(Distilling(layers, torch.sin), [{"inputs": torch.ones(4)}] * 16),
+    "a teacher before frozen embeddings": student_with_frozen_embeddings,
     "steps in the backward pass": steps_in_the_backward_pass,
     "an unread layer under reentrant checkpointing": unread_layer_under_checkpointing,
     "a zero matrix": zero_matrix,

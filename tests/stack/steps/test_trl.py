@@ -222,3 +222,53 @@ def test_the_other_trainers_of_sentence_transformers(kind, tmp_path):
 
     assert loss(2) == pytest.approx(loss(8), rel=1e-4)
     assert "weigh their rows (it is a library's)" in compatfix.status().plan
+
+
+def sft_on(rows, cls=None, **options):
+    import datasets
+    import trl
+
+    from compatfix.probes.kit import preferences
+
+    arguments = training.arguments(cls=trl.SFTConfig, bf16=False, max_steps=3, per_device_train_batch_size=4, **options)
+    parts = {"processing_class": preferences.tokenizer(), "train_dataset": datasets.Dataset.from_list(rows)}
+    return (cls or trl.SFTTrainer)(models.llama(), arguments, **parts)
+
+
+def examples(end=(2,)):
+    return [[*row["input_ids"][: 5 + number % 5].tolist(), *end] for number, row in enumerate(data.tokens(16))]
+
+
+@pytest.mark.on(trl=("1.20.0",))
+@pytest.mark.parametrize(
+    ("rows", "options", "broken"),
+    [
+        ([{"input_ids": row} for row in examples()], {}, []),
+        ([{"input_ids": row[:-1], "labels": row[1:]} for row in examples()], {}, ["labels-shifted"]),
+        ([{"input_ids": row} for row in examples(())], {}, ["no-end-token"]),
+        ([{"input_ids": row} for row in examples(())], {"padding_free": True, "max_length": None}, ["no-end-token"]),
+    ],
+    ids=["healthy", "shifted", "no end", "no end, flattened"],
+)
+def test_the_labels_are_checked_under_sfts_fused_head(rows, options, broken):
+    compatfix.apply()
+    trainer = sft_on(rows, **options)
+    outcomes = {one.name: one.status for one in compatfix.check(trainer).checks}
+    trainer.train()
+    assert [one.partition(":")[0] for one in compatfix.status().warnings] == broken
+    for name in ("labels-shifted", "no-end-token", "padding-scored"):
+        assert outcomes[name] == ("failed" if name in broken else "passed")
+
+
+@pytest.mark.on(trl=("1.20.0",))
+def test_an_override_that_hands_back_sfts_loss_gets_no_warning(said):
+    import trl
+
+    class Logging(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    compatfix.apply(strict=True)
+    rows = [{"input_ids": row} for row in examples()]
+    own, plain = (sft_on(rows, cls, gradient_accumulation_steps=2).train().training_loss for cls in (Logging, None))
+    assert own == pytest.approx(plain) and said("") == []
