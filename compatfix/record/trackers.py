@@ -20,7 +20,8 @@ def environment(folder: str) -> dict[str, str]:
     modes = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "NEPTUNE_MODE": "debug", "COMET_MODE": "DISABLED"}
     folders = dict.fromkeys(("WANDB_DIR", "TRACKIO_DIR", "TENSORBOARD_LOGGING_DIR", "COMET_OFFLINE_DIRECTORY"), folder)
     mlflow = {"MLFLOW_TRACKING_URI": _mlflow_store(folder), "MLFLOW_ALLOW_FILE_STORE": "true"}
-    return {**modes, **folders, **mlflow, "CLEARML_OFFLINE_MODE": "1"}
+    # Comet's automatic logging starts experiments, and imports other packages past the hooks below.
+    return {**modes, **folders, **mlflow, "CLEARML_OFFLINE_MODE": "1", "COMET_DISABLE_AUTO_LOGGING": "1"}
 
 
 def _mlflow_store(folder: str) -> str:
