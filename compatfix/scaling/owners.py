@@ -66,6 +66,8 @@ class Owners:
         self.opted_out = _opted_out(trainer, model)
         declared = (getattr(owner, "loss_shifts_labels", None) for owner in (trainer, self.loss_func, model))
         self.shifts: bool | None = next((one for one in declared if one is not None), self.known and self.known.shifts)
+        if self.shifts is None and _is_trls_dft(self.loss_func):
+            self.shifts = True
         if self.shifts is None and (own_loss or callable(self.loss_func)):
             self.shifts = declarations.read(declarations.SHIFTS)
         adapters = getattr(trainer.model, "peft_config", None)
@@ -123,6 +125,11 @@ def _package(compute_loss: Callable[..., Any]) -> str | None:
     """The package that the method is from, unless other code has wrapped it."""
     packages = {functions.package_of(layer) for layer in functions.layers(compute_loss)} - {"transformers", "compatfix"}
     return packages.pop() if len(packages) == 1 else None
+
+
+def _is_trls_dft(loss_func: Any) -> bool:
+    """From TRL 0.23, SFTTrainer makes this next-token loss its `compute_loss_func`."""
+    return _package(loss_func) == "trl" and functions.innermost(loss_func).__name__ == "dft_loss"
 
 
 def _known(compute_loss: Callable[..., Any]) -> Known | None:

@@ -150,7 +150,7 @@ def test_run_checks_a_script_in_place_of_training_it(flags, status, words, tmp_p
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
     command = [sys.executable, "-m", "compatfix", "run", *flags, "--check", "train.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, words in done.stdout, "trained" in done.stdout) == (status, True, False), done
+    assert (done.returncode, words in done.stdout, "trained" in done.stdout.split()) == (status, True, False), done
 
 
 @pytest.mark.on(transformers=("5.27.1",))

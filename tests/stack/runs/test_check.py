@@ -111,6 +111,17 @@ def test_what_the_advice_mends_is_told_apart_from_what_is_inherent():
     assert (second.scale_factor, second.gradient_factor) == pytest.approx((1, first.remaining_factor), rel=1e-3)
 
 
+def test_a_stale_optimizer_is_reported_by_the_check_and_by_the_run_after_it():
+    model = models.llama()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model.lm_head = torch.nn.Linear(16, data.WORDS)
+    compatfix.apply()
+    trainer = trainer_for(model, data.tokens(8), parts={"optimizers": (optimizer, None)})
+    checked = compatfix.check(trainer).warnings
+    trainer.train()
+    assert [one.partition(":")[0] for one in (*checked, *compatfix.status().warnings)] == ["stale-optimizer"] * 2
+
+
 def test_layers_without_a_gradient_are_reported():
     model = models.llama()
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda module, inputs, output: output.detach())

@@ -60,3 +60,14 @@ def test_four_micro_batches_equal_one_batch(case, tmp_path):
     assert error() < 1e-3 < stock
     # The empty template adds no eos.
     assert {one.partition(":")[0] for one in compatfix.status().warnings} <= {"no-end-token"}
+
+
+@pytest.mark.on(trl=("0.23.0", "1.0.0"))
+def test_trls_dft_loss_is_not_taken_for_the_users_own(said):
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply(strict=True)
+    trainer = preferences.trainer_for("SFT", loss_type="dft", per_device_train_batch_size=8, max_steps=1)
+    batch = next(iter(trainer.get_train_dataloader()))
+    mean = trainer.compute_loss_func(trainer.model(batch["input_ids"]), batch["labels"]).item()
+    assert trainer.train().training_loss == pytest.approx(mean, rel=1e-4) and not said("cannot tell")
