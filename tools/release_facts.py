@@ -1,6 +1,6 @@
 """Writes what doctor must know of a release that is not installed: python -m tools.release_facts
 
-It reads the source of every supported transformers release, and imports none. `compatfix.doctor.runs.releases`
+It reads the source of every supported transformers release, and imports none. `compatfix.doctor.folders.releases`
 describes the file.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from compatfix.core.releases import RELEASES
 from compatfix.core.versions import Span
-from compatfix.doctor.runs.releases import COUNTED, FILE, MEAN, MEAN_WITH_KWARGS, UNCLEAR
+from compatfix.doctor.folders.releases import COUNTED, FILE, MEAN, MEAN_WITH_KWARGS, UNCLEAR
 
 from .surface import unpacked
 

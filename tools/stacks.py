@@ -138,6 +138,8 @@ _BOUNDARIES = [
     *_clash("sft-end-of-text", "trl", "0.8.0/4.40.2"),
     *_with("peft", "0.10.0", "4.40.2", "adapter-omissions", "merge-tied-head"),
     *_with("peft", "0.22.0", "5.27.1", "adapter-omissions", "merge-tied-head"),
+    *_with("peft", "0.10.0", "4.40.2", "adapter-keys", "newer-adapter-config"),
+    *_with("peft", "0.21.3 0.22.0", "5.27.1", "adapter-keys", "newer-adapter-config"),
     *_clash("old-peft-names", "peft", "0.9.0/4.40.2 0.10.0/4.40.2"),
     *_clash("peft-missing-names", "peft", "0.13.2/4.42.4 0.14.0/4.42.4"),
     *_clash("peft-missing-names", "peft", "0.14.0/4.43.0/0.31.0 0.15.0/4.43.0/0.31.0 0.15.0/4.43.0/0.32.0"),
@@ -171,7 +173,10 @@ def _files(names: str) -> str:
 
 SUITE, PROBES, CORE = "tests/stack", _files("probes"), "tests/core"
 _OLD_TRL = _files("old_trl")
-_DOCTOR_ON_PEFT = f"{_files('doctor_runs')}::test_an_adapter_takes_its_model_from_the_base"
+_WITH_PEFT = (
+    f"{_files('doctor_runs')}::test_an_adapter_takes_its_model_from_the_base "
+    f"{_files('precision')}::test_an_adapter_and_its_head_are_float32_on_a_base_that_stays {_files('diverting')}"
+)
 # For a stack that is there for another package: the probes that depend on transformers alone run elsewhere.
 _NOT_ALONE = '-k "not transformers_alone"'
 _PAIRS = f"{PROBES} {_NOT_ALONE}"
@@ -187,7 +192,9 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
-_ON_4_46 = "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models"
+_ON_4_46 = (
+    "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models portable"
+)
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
@@ -199,7 +206,7 @@ ENVIRONMENTS = [
     _env("hf4402", "4.40.2", _files("probes accumulation epochs waste data old_code old_names"), "accelerate==0.30.1"),
     _env("hf4490", "4.49.0", _files("batches data_after_resume")),  # its callbacks get no data loader
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
-    _env("hf4576", "4.57.6", _files("engines models labels saving"), "liger-kernel==0.6.4"),
+    _env("hf4576", "4.57.6", _files("engines models labels saving portable own_models"), "liger-kernel==0.6.4"),
     _env("hf530", "5.3.0", _files("probes models resume")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
@@ -208,13 +215,13 @@ ENVIRONMENTS = [
     _env(
         "trlnewest",
         _NEWEST,
-        f"{_OLD_TRL} {_files('saved_adapters resume_adapters')} {_DOCTOR_ON_PEFT} {_WITH_TRL}",
-        _TRL_NEWEST,
+        f"{_OLD_TRL} {_files('saved_adapters resume_adapters sequences adapter_keys')} {_WITH_PEFT} {_WITH_TRL}",
+        f"{_TRL_NEWEST} wandb mlflow-skinny comet_ml",
     ),
     _env(
         "trl0191",
         "4.53.3",
-        _files("adapters saved_adapters resume_adapters old_trl"),
+        _files("adapters saved_adapters resume_adapters adapter_keys old_trl"),
         "trl==0.19.1 peft==0.17.1 datasets==3.6.0",
     ),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),

@@ -8,7 +8,7 @@ from itertools import groupby
 from compatfix.doctor.terminal import show
 from compatfix.runs.batches import IGNORED
 from compatfix.verdict import FAILED, NOT_RUN, PASSED, Check
-from compatfix.watch.rows import Row, tokenizer_of
+from compatfix.watch.rows import Row
 from compatfix.watch.seen import Seen
 
 _COLOURS = {"scored": "green", "masked": "yellow", "padding": "red", "input": ""}
@@ -17,7 +17,7 @@ _TOKENS, _RUNS = 120, 24  # that are shown of one run, and the runs of a row
 
 def one_row(seen: Seen) -> None:
     """Print the row with the most padding: each run of scored, masked or padding tokens, decoded."""
-    tokenizer = tokenizer_of(seen.loop)
+    tokenizer = seen.loop.tokenizer
     if not seen.rows:
         return
     row = max(seen.rows, key=lambda one: one.mask.count(0))

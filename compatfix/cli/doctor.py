@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from compatfix.core.record import CHOICE, CLASH, SEVERITIES
@@ -65,12 +66,13 @@ def main(options: argparse.Namespace) -> int:
         raise CompatfixError(f"--verify runs the installed releases, so it cannot be combined with {other}")
     if options.path is None:
         return _of_stack(options)
-    from compatfix.doctor.runs import folder, sweep
+    from compatfix.doctor.folders import folder, sweep
+    from compatfix.formats import portability
 
     path = options.path
     if os.path.isdir(path):
-        if folder.is_run(path):
-            return _of_run(options)
+        if folder.is_run(path) or (portability.holds_a_model(Path(path)) and not folder.has_code(path)):
+            return _of_folder(options)
         return _of_runs(options, names) if (names := sweep.runs_in(path)) else _of_code(options)
     if os.path.isfile(path) and path.lower().endswith(_PINS):
         raise CompatfixError(f"{path} is not Python code. To audit the versions in it: compatfix doctor -r {path}")
@@ -111,14 +113,34 @@ def _of_stack(options: argparse.Namespace) -> int:
     return int(groundless or remains or refused or any(proof["patched"][0] == "broken" for proof in proofs.values()))
 
 
+def _of_folder(options: argparse.Namespace) -> int:
+    """Whether the saved model loads as itself elsewhere, and whether its run was hurt. The likelier question leads."""
+    from compatfix.doctor import portability
+    from compatfix.doctor.folders import folder
+
+    given, path = sources.read_stack(options.requirement or ()), Path(options.path)
+    is_elsewhere = portability.is_another_release(path, given)
+    if not portability.is_asked(path, folder.is_trainers(options.path), is_elsewhere):
+        return _of_run(options)
+    found = portability.answer(path, given)
+    if options.json:
+        options.portability = portability.as_json(found)
+    else:
+        portability.as_text(found, options.path, options.all)
+    # These versions are the server's, and say nothing of the run.
+    options.requirement = None if is_elsewhere else options.requirement
+    return int(bool(found.problems)) | (_of_run(options) if options.json or options.all else 0)
+
+
 def _of_run(options: argparse.Namespace) -> int:
-    from compatfix.doctor.runs import concerns, folder, run
-    from compatfix.doctor.runs import output as run_output
+    from compatfix.doctor.folders import concerns, folder, run
+    from compatfix.doctor.folders import output as run_output
 
     parts = run.parts(folder.read(options.path), sources.read_stack(options.requirement or ()))
     last, found = parts[-1], concerns.find(parts)
     if options.json:
-        output.as_json(last.stack, diagnose(last.stack), {}, run_output.remarks(last), run_output.as_json(last, found))
+        answer = {**run_output.as_json(last, found), **getattr(options, "portability", {})}
+        output.as_json(last.stack, diagnose(last.stack), {}, run_output.remarks(last), answer)
     else:
         run_output.as_text(last, found, options.all)
     return int(
@@ -127,7 +149,7 @@ def _of_run(options: argparse.Namespace) -> int:
 
 
 def _of_runs(options: argparse.Namespace, names: list[str]) -> int:
-    from compatfix.doctor.runs import sweep
+    from compatfix.doctor.folders import sweep
 
     given = sources.read_stack(options.requirement or ())
     lines = [sweep.judged(options.path, name, given) for name in names]

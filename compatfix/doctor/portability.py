@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from compatfix.core.releases import RELEASES
 from compatfix.core.versions import Span, Stack, Unpinned
 from compatfix.doctor.terminal import show
+from compatfix.errors import CompatfixError
 from compatfix.formats import configs, differences, portability
 from compatfix.formats.folder import FAILS, SAME, Change, Conflict, Folder, brief
 
@@ -54,6 +56,20 @@ def unrepairable(folder: Folder) -> list[str]:
         f"{_disagreement(one)} Delete the one that you do not mean." for one in folder.conflicts if not one.everywhere
     ]
     return [*(_problem(one) for one in folder.changes if one.obstacle), *conflicts]
+
+
+def is_another_release(path: Path, stack: Stack) -> bool:
+    """Whether the stack's transformers cannot be the one that saved the folder."""
+    given, saved = stack.get("transformers"), None
+    with suppress(CompatfixError):
+        saved = (Folder.at(path).json(configs.FILE) or {}).get("transformers_version")
+    possible = given.candidates if isinstance(given, Unpinned) else given and (given,)
+    return bool(possible and isinstance(saved, str) and saved not in possible)
+
+
+def is_asked(path: Path, was_trained: bool, is_elsewhere: bool) -> bool:
+    """Of a folder that Trainer wrote, only if the versions of another machine were given."""
+    return portability.holds_a_model(path) and (is_elsewhere or not was_trained)
 
 
 def _readers(stack: Stack) -> dict[str, str | Unpinned]:
@@ -107,4 +123,4 @@ def as_text(found: Answer, path: str, everything: bool) -> None:
 
 def as_json(found: Answer) -> dict[str, object]:
     """For --json."""
-    return {"same_model": not found.problems, "on": found.where, "problems": found.problems}
+    return {"loading": {"same_model": not found.problems, "on": found.where, "problems": found.problems}}

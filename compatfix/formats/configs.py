@@ -56,11 +56,15 @@ def _at(node: Any, path: tuple[str, ...]) -> Any:
     return node
 
 
-def _rename(folder: Folder, path: str, node: Json, is_upstreams: bool, of_rope: bool) -> None:
+def rows_for(node: Json) -> list[renamed.Renamed]:
+    """Those of the table that hold for a config."""
     own = [row for row in renamed.CONFIG if node.get("model_type") in row.only]
-    rows = [*own, *(row for row in renamed.CONFIG if not row.only and all(row.new != one.new for one in own))]
+    return [*own, *(row for row in renamed.CONFIG if not row.only and all(row.new != one.new for one in own))]
+
+
+def _rename(folder: Folder, path: str, node: Json, is_upstreams: bool, of_rope: bool) -> None:
     written: Json = {}
-    for row in (row for row in rows if (row.new[0] == ROPE) == of_rope):
+    for row in (row for row in rows_for(node) if (row.new[0] == ROPE) == of_rope):
         if (value := _at(node, row.new)) in (_ABSENT, None):
             continue
         if written.setdefault(row.old, value) != value:

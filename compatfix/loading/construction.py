@@ -191,4 +191,4 @@ class Construction:
                 was = f"from_pretrained left {kind} of {model_name} uninitialized"
                 messages.acted(fix_id, was, "they have their values from __init__")
             elif _key(one) in self._without_value and getattr(weights.model, "hf_device_map", None) is None:
-                messages.alarm(f"{one.path} of {model_name} has no value after loading. Set it in _init_weights.")
+                messages.alarm(f"{fix_id}: {one.path} of {model_name} has no value. Set it in _init_weights.")

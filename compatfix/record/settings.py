@@ -44,7 +44,7 @@ def of(loop: Loop) -> dict[str, Any]:
     model, accelerator, optimizer = models.unwrap(loop.model), loop.accelerator, innermost(loop.optimizer)
     arguments, defaults = _arguments(loop.arguments)
     config, adapters = getattr(model, "config", None), getattr(loop.model, "peft_config", None)
-    tokenizer, collator = getattr(loop.tokenizer, "tokenizer", loop.tokenizer), loop.collator
+    tokenizer, collator = loop.tokenizer, loop.collator
     sizes: dict[str, int] = {}
     for weight in loop.model.parameters():
         sizes[str(weight.dtype)] = sizes.get(str(weight.dtype), 0) + weight.numel()

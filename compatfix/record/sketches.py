@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from compatfix.runtime.protocols import Tensor
+from compatfix.runtime.tensors import spread
 
 _VALUES, _OF_GROUP = 1024, 2**14  # the most that are taken of a tensor, and of a group
 _TENSORS, _GROUPS, _SIGNS = 128, 96, 4  # tensors a group, groups, and rows of signs
@@ -47,7 +48,7 @@ def sample(tensors: list[Tensor], gradient: bool = False) -> Tensor:
         taken = _flat(tensor.grad) if gradient and tensor.grad is not None else flat
         if flat is not None:
             absent = gradient and (taken is None or tensor.grad is None or taken.shape != flat.shape)
-            part = (flat if absent else taken)[:: len(flat) // most | 1][:most].to("cpu").double()  # type: ignore[index]
+            part = spread(flat if absent else taken, most).to("cpu").double()
             parts.append(torch.zeros_like(part) if absent else part)
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64)
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from compatfix import runs
 from compatfix.record import RECORD, TRACED_STEPS, settings, sketches
 from compatfix.runs.batches import IGNORED, field, is_tensor
 from compatfix.runs.loop import Listener, Loop, innermost
+from compatfix.runtime import guard
 from compatfix.runtime.protocols import Tensor
+from compatfix.runtime.tensors import spread
 from compatfix.scaling import COUNT
 
 _FIELDS, _SHAPES, _VALUES = 16, 4, 2**20  # that are kept of a batch; of a field's micro-batches; and of one tensor
@@ -48,7 +49,7 @@ class Tracer(Listener):
             yield
         except Exception as error:
             self._failed = True
-            runs.give_up([RECORD], runs.describe(error), error)
+            guard.give_up([RECORD], guard.describe(error), error)
 
     def _groups(self) -> dict[str, list[Tensor]]:
         return sketches.grouped(self._loop.model.named_parameters())
@@ -105,7 +106,7 @@ class Tracer(Listener):
             if tensor.is_floating_point():  # another machine may round it differently
                 self._digests[name] = [
                     *self._digests.get(name, []),
-                    tensor.reshape(-1)[:: tensor.numel() // 512 | 1][:512].cpu(),
+                    spread(tensor, 512).cpu(),
                 ]
                 entry["sketch"] = sketches.of(sketches.sample(self._digests[name]))
             else:
@@ -115,7 +116,7 @@ class Tracer(Listener):
         self._count_ends(field(tensors, "input_ids"), field(tensors, "attention_mask"))
 
     def _count_ends(self, ids: Tensor | None, mask: Tensor | None) -> None:
-        tokenizer = getattr(self._loop.tokenizer, "tokenizer", self._loop.tokenizer)
+        tokenizer = self._loop.tokenizer
         bos, eos = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
         if ids is None or ids.ndim == 0:
             return

@@ -10,9 +10,7 @@ from typing import Any, TypeVar
 from compatfix.core.record import Hook
 from compatfix.errors import RefusalError
 from compatfix.runtime import messages
-from compatfix.runtime.guard import describe as describe
-from compatfix.runtime.guard import give_up as give_up
-from compatfix.runtime.guard import stand_aside as stand_aside
+from compatfix.runtime.guard import describe, give_up
 from compatfix.runtime.patching import Patcher, Wrapper, intercept
 from compatfix.runtime.protocols import HasAccelerator, Trainer
 from compatfix.runtime.state import process

@@ -9,11 +9,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from compatfix import runs
 from compatfix.core.record import Hook
 from compatfix.runs.batches import field
-from compatfix.runs.loop import Listener, innermost, model_inputs
-from compatfix.runtime import models
+from compatfix.runs.loop import Listener, innermost, model_inputs, tokenizer_in
+from compatfix.runtime import guard, models
 from compatfix.runtime.hooking import hooked
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Accelerator, Module, Tensor
@@ -85,7 +84,7 @@ class AccelerateLoop:
 
     @property
     def tokenizer(self) -> Any:
-        return getattr(self.collator, "tokenizer", None)
+        return tokenizer_in(getattr(self.collator, "tokenizer", None))
 
     @property
     def accumulation(self) -> int:
@@ -186,7 +185,7 @@ def _prepare(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any,
     try:
         _find_loop(accelerator, prepared)
     except Exception as error:
-        runs.give_up(starters, runs.describe(error), error)
+        guard.give_up(starters, guard.describe(error), error)
     return prepared
 
 

@@ -14,6 +14,11 @@ def innermost(optimizer: Any) -> Any:
     return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
+def tokenizer_in(processor: Any) -> Any:
+    """A processor's tokenizer; anything else as it is."""
+    return getattr(processor, "tokenizer", processor)
+
+
 def model_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a forward pass by name. Whole numbers that come first are the tokens."""
     tokens = bool(args) and hasattr(args[0], "is_floating_point") and not args[0].is_floating_point()
@@ -80,7 +85,7 @@ class Loop(Protocol):
 
     @property
     def tokenizer(self) -> Any:
-        """Or a processor, or None."""
+        """Also that of a processor. None if the loop has none."""
 
     @property
     def scores_with_model(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from compatfix.runs import engines
 from compatfix.runs.batches import field
-from compatfix.runs.loop import Listener, innermost, model_inputs
+from compatfix.runs.loop import Listener, innermost, model_inputs, tokenizer_in
 from compatfix.runtime import functions, models
 from compatfix.runtime.hooking import hooked
 from compatfix.runtime.patching import intercept
@@ -66,9 +66,8 @@ class TrainerLoop:
     @property
     def tokenizer(self) -> Any:
         held = vars(self._trainer)  # the names that it once had are properties that warn
-        return (
-            held.get("processing_class") or held.get("tokenizer") or getattr(held["data_collator"], "tokenizer", None)
-        )
+        given = held.get("processing_class") or held.get("tokenizer")
+        return tokenizer_in(given or getattr(held["data_collator"], "tokenizer", None))
 
     @property
     def scores_with_model(self) -> bool:

@@ -9,10 +9,11 @@ import torch
 from compatfix import runs
 from compatfix.errors import PatchError
 from compatfix.runs.batches import field, is_tensor
+from compatfix.runtime import guard
 from compatfix.runtime.protocols import Tensor
 from compatfix.scaling import PARTS, evidence, summary
 from compatfix.scaling.observer import Sighting, version_of
-from compatfix.scaling.plan import LEFT, Facts, Plan, agree, decide
+from compatfix.scaling.plan import LEFT, LossFacts, Plan, agree, decide
 from compatfix.scaling.scaler import Scaler
 from compatfix.scaling.weights import Pass
 
@@ -24,7 +25,7 @@ class Deciding:
         self._scaler = scaler
         self.error: Exception | None = None
         self.proposal: Plan | None = None
-        self._facts: Facts | None = None
+        self._facts: LossFacts | None = None
         self._zero: Tensor | None = None
         self._released = (1.0, 1.0)  # what the release multiplies the loss by: in the gradient, and in the log
         self._filled: list[int | None] = []  # on each rank, the micro-batches that hold a target
@@ -38,7 +39,7 @@ class Deciding:
         """This rank's facts and plan. `labels` are those that `compute_loss` was given."""
         scaler = self._scaler
         if scaler.window is None or not is_tensor(loss):
-            facts = Facts(obstacle="the micro-batch is not from one of Trainer's windows")
+            facts = LossFacts(obstacle="the micro-batch is not from one of Trainer's windows")
         else:
             facts = evidence.gather(scaler, loss, seen, this.count, labels if self._are_drawn(this, labels) else None)
         if scaler.owners.overridden and not pass_came_first and scaler.engine.has_gradient():
@@ -70,11 +71,11 @@ class Deciding:
                 filled = summary.with_targets(scaler.window, self.proposal)
         except Exception as error:
             self.error = self.error or error
-        own = self._facts if this else None, filled, self.error and runs.describe(self.error)
+        own = self._facts if this else None, filled, self.error and guard.describe(self.error)
         facts, self._filled, failures = map(list, zip(*runs.from_all_ranks(scaler.trainer, own)))
         if failure := next(filter(None, failures), None):
             scaler.failed = True
-            runs.give_up(PARTS, failure, self.error)
+            guard.give_up(PARTS, failure, self.error)
             return Plan(LEFT, failure)
         return agree([one for one in facts if one])
 

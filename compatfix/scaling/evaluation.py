@@ -16,7 +16,7 @@ from compatfix import runs
 from compatfix.core import versions
 from compatfix.runs import engines
 from compatfix.runs.batches import field, on_device_of
-from compatfix.runtime import messages
+from compatfix.runtime import guard, messages
 from compatfix.runtime.protocols import Module, Tensor, Trainer
 from compatfix.scaling import EVAL_RANKS, PARTS, SCALER, TOKEN_COUNT, library_loss, observer, quirks, weights
 from compatfix.scaling.observer import Sighting
@@ -53,7 +53,7 @@ def prediction_step(stock: Callable[..., Any], trainer: Trainer, /, model: Modul
                     run.intercept(trainer, "_get_num_items_in_batch", evaluation.count)
                 run.keep(SCALER, evaluation)
         except Exception as error:
-            runs.give_up([EVAL_RANKS], runs.describe(error), error)
+            guard.give_up([EVAL_RANKS], guard.describe(error), error)
         return stock(trainer, model, *args, **kwargs)
 
 

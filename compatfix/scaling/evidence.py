@@ -10,14 +10,14 @@ from compatfix.runtime.protocols import Tensor
 from compatfix.scaling import COUNT, library_loss, observer, own_mean
 from compatfix.scaling.observer import Sighting
 from compatfix.scaling.owners import Owners
-from compatfix.scaling.plan import COUNTED, LEFT, MEAN, UNDECLARED, Facts, decide
+from compatfix.scaling.plan import COUNTED, LEFT, MEAN, UNDECLARED, LossFacts, decide
 from compatfix.scaling.scaler import Scaler
 from compatfix.scaling.window import LABELS, PRESHIFTED, SHIFTED
 
 UNEXPECTED = "this release's compute_loss changes it in a way that compatfix has not seen"
 
 
-def gather(scaler: Scaler, loss: Tensor, seen: list[Sighting], count: Any, labels: Tensor) -> Facts:
+def gather(scaler: Scaler, loss: Tensor, seen: list[Sighting], count: Any, labels: Tensor) -> LossFacts:
     """`labels` are those that `compute_loss` got, if they are the window's own."""
     trainer, owners, quirks, batch = scaler.trainer, scaler.owners, scaler.quirks, scaler.window.batch
     setting, last = quirks.setting(trainer, count), observer.find(seen, loss)
@@ -28,7 +28,7 @@ def gather(scaler: Scaler, loss: Tensor, seen: list[Sighting], count: Any, label
         counts[1:] = [call.given for call in made.calls]
     shifts = getattr(trainer, "_loss_shifts_labels", None)  # from 5.10
     by_func = callable(owners.loss_func) and last is not None and last.through_trainer
-    facts = Facts(
+    facts = LossFacts(
         parts=scaler.parts,
         ranks=scaler.ranks,
         counted=count is not None,

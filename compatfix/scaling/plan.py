@@ -25,7 +25,7 @@ class LibraryLoss(NamedTuple):
     why: str = "it is a library's"
 
 
-class Facts(NamedTuple):
+class LossFacts(NamedTuple):
     """What one rank knows once it has the first loss."""
 
     parts: frozenset[str] = frozenset(PARTS)  # the fixes that are on
@@ -79,7 +79,7 @@ class Plan(NamedTuple):
         return [one for one in (self.targets, ROWS if self.added_factor else None) if one and one != BATCHES]
 
 
-def decide(facts: Facts) -> Plan:
+def decide(facts: LossFacts) -> Plan:
     """The plan for one rank's facts."""
     found = facts.library
     if facts.obstacle:
@@ -90,7 +90,7 @@ def decide(facts: Facts) -> Plan:
     return _for_users_loss(facts) if ACCUMULATION in facts.parts else Plan(LEFT, "by exclusion")
 
 
-def agree(ranks: list[Facts]) -> Plan:
+def agree(ranks: list[LossFacts]) -> Plan:
     """One plan for all ranks. If the loss is a library's only on some, it is the user's on all."""
     if not ranks:
         return Plan(LEFT, "training_step is your own")
@@ -100,7 +100,7 @@ def agree(ranks: list[Facts]) -> Plan:
     return Plan(LEFT, "the ranks computed it in different ways")
 
 
-def _for_librarys_loss(facts: Facts, found: LibraryLoss) -> Plan:
+def _for_librarys_loss(facts: LossFacts, found: LibraryLoss) -> Plan:
     mends_scale, undo = ACCUMULATION in facts.parts, 1 / facts.multiplier
     if found.kind == LEFT:
         return Plan(LEFT, found.why)
@@ -116,7 +116,7 @@ def _for_librarys_loss(facts: Facts, found: LibraryLoss) -> Plan:
     return Plan(COUNTED, found.why, targets, factor, undo if added else None)
 
 
-def _for_users_loss(facts: Facts) -> Plan:
+def _for_users_loss(facts: LossFacts) -> Plan:
     """Undeclared, it gets one factor that never depends on the data, or none. The first rule that fits holds."""
     undo, declared_targets = 1 / facts.multiplier, facts.declared_targets
 

@@ -10,6 +10,7 @@ import torch
 from compatfix import runs
 from compatfix.core import versions
 from compatfix.runs.engines import Engine
+from compatfix.runtime import guard
 from compatfix.runtime.protocols import Module, Tensor
 from compatfix.scaling import ACCUMULATION, COUNT, PARTS, TOKEN_COUNT, quirks
 from compatfix.scaling.changes import Changes
@@ -111,4 +112,4 @@ class Scaler:
     def fail(self, error: Exception) -> None:
         """An error of compatfix's own: leave the rest to the release."""
         self.failed = True
-        runs.give_up(PARTS, runs.describe(error), error)
+        guard.give_up(PARTS, guard.describe(error), error)

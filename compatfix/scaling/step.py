@@ -18,7 +18,7 @@ from typing import Any
 from compatfix import runs
 from compatfix.runs import engines
 from compatfix.runs.batches import field, is_tensor
-from compatfix.runtime import functions
+from compatfix.runtime import functions, guard
 from compatfix.runtime.patching import Shadow, intercept
 from compatfix.runtime.protocols import Module, Tensor
 from compatfix.scaling import ACCUMULATION, COUNT, SCALER, TOKEN_COUNT, observer, summary, weights
@@ -43,7 +43,7 @@ def start(run: runs.Run) -> None:
         run.intercept(trainer, "get_batch_samples", training.draw)
     elif reason := obstacle(trainer, engine):
         reason = f"before 4.46, micro-batches keep their equal weights with {reason}"
-        return runs.stand_aside(run.fix_ids, reason, quietly=True)
+        return guard.stand_aside(run.fix_ids, reason, quietly=True)
     else:
         training.window = RollingWindow(trainer, engine)
         run.intercept(trainer.accelerator, "accumulate", training.window.accumulate)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from compatfix import runs
-from compatfix.runtime import messages
+from compatfix.runtime import guard, messages
 from compatfix.runtime.state import process
 from compatfix.scaling import ACCUMULATION, COUNT, ROUTER, TOKEN_COUNT, evidence, library_loss
 from compatfix.scaling.changes import NOTICEABLE
-from compatfix.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, UNDECLARED, Facts, Plan
+from compatfix.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, UNDECLARED, LossFacts, Plan
 from compatfix.scaling.scaler import Scaler
 from compatfix.scaling.window import BATCHES, LABELS, SHIFTED, Window
 
@@ -23,7 +22,7 @@ def with_targets(window: Any, plan: Plan) -> int | None:
     return sizes and sum(bool(size) for size in sizes)  # type: ignore[return-value]
 
 
-def tell(scaler: Scaler, plan: Plan, facts: Facts | None, stock: Any, filled: list[Any]) -> None:
+def tell(scaler: Scaler, plan: Plan, facts: LossFacts | None, stock: Any, filled: list[Any]) -> None:
     """`stock` is what the release multiplies the loss by, in the gradient and the log. `filled` is by rank."""
     try:
         process.facts.plan = _described(scaler, plan)
@@ -38,9 +37,9 @@ def tell(scaler: Scaler, plan: Plan, facts: Facts | None, stock: Any, filled: li
         if plan.kind == SCALED and facts and facts.counted and facts.stock_count and not facts.known:
             _ask_about_count(scaler, facts.through_trainer)
         if facts and facts.library and facts.library.added and not plan.added_factor:
-            runs.stand_aside([ROUTER], f"under {scaler.engine.name} the router's loss cannot be told from the rest")
+            guard.stand_aside([ROUTER], f"under {scaler.engine.name} the router's loss cannot be told from the rest")
     except Exception as error:  # only the message is lost, so the ranks stay alike
-        messages.say_once(f"the plan is in force, but could not be described: {runs.describe(error)}.")
+        messages.say_once(f"the plan is in force, but could not be described: {guard.describe(error)}.")
 
 
 def tell_of_change(loss: str) -> None:
@@ -100,7 +99,7 @@ def _tell_mean(scaler: Scaler, plan: Plan, stock: tuple[float, float], filled: l
         messages.acted(ACCUMULATION, was, "each now weighs its targets")
 
 
-def _tell_scaled(scaler: Scaler, plan: Plan, facts: Facts, stock: tuple[float, float]) -> None:
+def _tell_scaled(scaler: Scaler, plan: Plan, facts: LossFacts, stock: tuple[float, float]) -> None:
     window = scaler.window
     if ACCUMULATION in scaler.parts:
         if scaler.quirks.drops_count and scaler.trainer.args.gradient_accumulation_steps > 1:
@@ -129,7 +128,7 @@ def _tell_left(scaler: Scaler, plan: Plan) -> None:
     )
     asks = plan.why == UNDECLARED and matters
     loud = asks or (unclear and matters) or "ranks" in plan.why or (COUNT in plan.why and not unclear)
-    runs.stand_aside([ACCUMULATION], f"{name} is left as released: {plan.why}", message if asks else "", not loud)
+    guard.stand_aside([ACCUMULATION], f"{name} is left as released: {plan.why}", message if asks else "", not loud)
 
 
 def _ask_about_count(scaler: Scaler, through_trainer: bool) -> None:

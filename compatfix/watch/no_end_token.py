@@ -6,7 +6,7 @@ import re
 from itertools import permutations
 
 from compatfix.runs.batches import IGNORED
-from compatfix.watch.rows import Row, leading, tokenizer_of
+from compatfix.watch.rows import Row, leading
 from compatfix.watch.seen import Breach, Seen, need
 
 ENOUGH, _COMPARED = 6, 24  # examples
@@ -42,7 +42,7 @@ def breach(seen: Seen) -> Breach | None:
 
 def _are_windows(rows: list[Row], seen: Seen) -> bool:
     """Whether a good part of them begin in the middle of a text, or one begins with the end of another."""
-    sequences, tokenizer = [row.attended for row in rows[:_COMPARED]], tokenizer_of(seen.loop)
+    sequences, tokenizer = [row.attended for row in rows[:_COMPARED]], seen.loop.tokenizer
     firsts = [one[0] for one in sequences]
     words = [tokenizer.decode([one]) for one in firsts if one in range(len(tokenizer))]
     in_a_sentence = sum(bool(_IN_A_SENTENCE.match(word)) for word in words)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compatfix.runtime.tensors import spread
 from compatfix.watch.sample import StepSample, listed
 from compatfix.watch.seen import Breach, Seen, need
 
@@ -19,7 +20,7 @@ def fingerprint(step: StepSample, not_shared: set[str]) -> Fingerprint:
         values = step.values[name]
         moved = values.gradient if values.after is None else values.after.float() - values.before.float()
         sent = values.gradient if values.after is None else values.after
-        found[name] = sent[:: len(sent) // _VALUES + 1].float().tolist(), float(moved.abs().max()) if len(moved) else 0
+        found[name] = spread(sent, _VALUES).float().tolist(), float(moved.abs().max()) if len(moved) else 0
     return found
 
 

@@ -95,11 +95,6 @@ def digest(batch: object) -> str:
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:16] if len(set(rows)) >= min(count or 1, 2) else ""
 
 
-def tokenizer_of(loop: Loop) -> Any:
-    """The loop's tokenizer, or its processor's."""
-    return getattr(loop.tokenizer, "tokenizer", loop.tokenizer)
-
-
 def _pairing(loop: Loop, model: Module, fused_head: bool) -> str | None:
     """How the loss pairs logits with labels. TRL's SFTTrainer replaces `forward` with one that always shifts them."""
     by_trl = not functions.is_upstream(model.forward) and functions.is_upstream(model.forward, ("transformers", "trl"))
@@ -111,7 +106,7 @@ def _pairing(loop: Loop, model: Module, fused_head: bool) -> str | None:
 
 def text_of(loop: Loop, fused_head: bool) -> Text:
     """For a model of transformers."""
-    model, tokenizer = models.unwrap(loop.model), tokenizer_of(loop)
+    model, tokenizer = models.unwrap(loop.model), loop.tokenizer
     if "transformers.modeling_utils" not in sys.modules or model not in models.pretrained_parts(model)[:1]:
         return Text()
     pairing, decodes = _pairing(loop, model, fused_head), bool(getattr(model.config, "is_encoder_decoder", False))

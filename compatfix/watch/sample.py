@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from compatfix.runs.loop import innermost
+from compatfix.runtime import tensors
 from compatfix.runtime.protocols import Tensor
 
 _VALUES, _TENSORS = 256, 256  # so a step's sample stays under 1 MiB
@@ -59,8 +61,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _positions(tensor: Tensor) -> Tensor:
-    flat = _local(tensor).view(-1)
-    return flat[:: (len(flat) // _VALUES - 1) | 1 if len(flat) > 2 * _VALUES else 1][:_VALUES]  # odd, to cross columns
+    return tensors.spread(_local(tensor), _VALUES)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -118,7 +119,4 @@ def _spread(names: Sequence[str], most: int) -> Sequence[str]:
     return names if len(names) <= most else [names[place * len(names) // most] for place in range(most)]
 
 
-def listed(names: Iterable[str], most: int = 1) -> str:
-    """Some tensors' names for a message."""
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+listed = partial(tensors.listed, most=1)  # a warning has room for one name

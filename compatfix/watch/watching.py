@@ -8,13 +8,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
-from compatfix import runs
 from compatfix.core.invariants import INVARIANTS
 from compatfix.errors import BrokenInvariantError
 from compatfix.runs.batches import IGNORED, field
 from compatfix.runs.board import Board
 from compatfix.runs.loop import Listener, Loop
-from compatfix.runtime import messages
+from compatfix.runtime import guard, messages
 from compatfix.runtime.protocols import Tensor
 from compatfix.runtime.state import process
 from compatfix.verdict import FAILED, NOT_RUN, PASSED, Check
@@ -142,7 +141,7 @@ class Watch(Sampler):
             messages.say_once(f"checks that were not run: {'; '.join(skipped)}.", logging.INFO)
         self.seen, self._weights, self._held = Seen(self.loop), {}, []
         if self.error:
-            runs.give_up([WATCH], runs.describe(self.error), self.error)
+            guard.give_up([WATCH], guard.describe(self.error), self.error)
         for warning in warnings:
             messages.alarm(warning)
         if warnings and WATCH in process.strict:

@@ -16,7 +16,7 @@ CODE = "\nCHANGED = True\n"
     [
         ("probes/checkpoints/resume_weights.py", CODE, [UNPATCHED, PATCHED]),
         ("probes/kit/data.py", CODE, [UNPATCHED, PATCHED]),
-        ("fixes/checkpoints/resume_weights/conversion.py", CODE, [PATCHED]),
+        ("loading/conversion.py", CODE, [PATCHED]),
         ("runtime/patching.py", CODE, [PATCHED]),
         ("runtime/patching.py", "\n# a comment\n", []),
         ("fixes/data/data_seed.py", CODE, []),

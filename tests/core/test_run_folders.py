@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from compatfix.core import catalogue
 from compatfix.core.releases import RELEASES
 from compatfix.doctor.circumstances import CIRCUMSTANCES
-from compatfix.doctor.runs import pickled, releases
+from compatfix.doctor.folders import pickled, releases
 from compatfix.doctor.sources.files import BadInput
 
 OPTIONS = {"gradient_accumulation_steps": 4, "optim": "adamw_torch", "hub_token": "not-a-real-token"}

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from compatfix.core.releases import RELEASES
 from compatfix.scaling import ACCUMULATION, PARTS, ROUTER, TOKEN_COUNT, quirks
-from compatfix.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, Facts, LibraryLoss, agree, decide
+from compatfix.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, LibraryLoss, LossFacts, agree, decide
 from compatfix.scaling.quirks import Setting
 from compatfix.scaling.window import BATCHES, LABELS, ROWS, SHIFTED, Window
 
-GIVEN = Facts(counted=True, stock_count=True)
+GIVEN = LossFacts(counted=True, stock_count=True)
 CAUSAL, MASKED = LibraryLoss(COUNTED, SHIFTED), LibraryLoss(MEAN, LABELS)
 
 
@@ -62,12 +62,12 @@ def test_what_a_model_adds_weighs_its_rows_only_if_it_can_be_told_apart():
     )
 
 
-FLAGS = [name for name, value in Facts()._asdict().items() if value is False]
+FLAGS = [name for name, value in LossFacts()._asdict().items() if value is False]
 
 
 @given(st.sets(st.sampled_from(FLAGS)))
 def test_an_undeclared_loss_is_never_weighted_by_its_data(flags):
-    assert decide(Facts(**dict.fromkeys(flags, True))).targets in (None, BATCHES)
+    assert decide(LossFacts(**dict.fromkeys(flags, True))).targets in (None, BATCHES)
 
 
 def test_ranks_agree():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Optional
 
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import table
 
 Answer = Optional[bool]
@@ -21,7 +21,7 @@ class Circumstance(NamedTuple):
     """`words` follow "only if". `look` says where the user finds what the folder does not show."""
 
     words: str
-    test: Callable[[Run, str], Answer] = lambda run, version: None
+    test: Callable[[SavedRun, str], Answer] = lambda run, version: None
     look: str = "your script"
 
 
@@ -50,19 +50,19 @@ def above_one(count: int | None) -> Answer:
     return None if count is None else count > 1
 
 
-def uses(*names: str) -> Callable[[Run, str], Answer]:
+def uses(*names: str) -> Callable[[SavedRun, str], Answer]:
     return lambda run, _: run.uses(*names)
 
 
-def configs(run: Run) -> list[dict[str, Any]]:
+def configs(run: SavedRun) -> list[dict[str, Any]]:
     return [run.folder.config, *(table(value) for key, value in run.folder.config.items() if key.endswith("_config"))]
 
 
-def in_config(run: Run, *keys: str) -> Answer:
+def in_config(run: SavedRun, *keys: str) -> Answer:
     return any(config.get(key) for config in configs(run) for key in keys) if run.folder.config else None
 
 
-def resumed(run: Run, _: str) -> Answer:
+def resumed(run: SavedRun, _: str) -> Answer:
     if isinstance(recorded := run.part.get("resumed"), bool):
         return recorded
     if run.history.resumed_at is not None and run.is_last:
@@ -72,18 +72,18 @@ def resumed(run: Run, _: str) -> Answer:
     return False if run.option("save_strategy") == "no" else None  # train(resume_from_checkpoint=) leaves no mark
 
 
-def several_epochs(run: Run, _: str) -> Answer:
+def several_epochs(run: SavedRun, _: str) -> Answer:
     return None if run.history.epoch is None else run.history.epoch > 1
 
 
-def uneven(run: Run, _: str) -> Answer:
+def uneven(run: SavedRun, _: str) -> Answer:
     if run.accumulation in (None, 1):
         return above_one(run.accumulation)
     batches = run.history.batches(run.accumulation or 1)
     return None if batches is None else batches % (run.accumulation or 1) > 0
 
 
-def grouped(run: Run, _: str) -> Answer:
+def grouped(run: SavedRun, _: str) -> Answer:
     return run.option("train_sampling_strategy") == "group_by_length" or run.uses("group_by_length")
 
 

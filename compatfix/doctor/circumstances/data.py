@@ -14,29 +14,29 @@ from compatfix.doctor.circumstances.answers import (
     negated,
     uses,
 )
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders.run import SavedRun
 
 
-def _foreign_tokenizer(run: Run, _: str) -> Answer:
+def _foreign_tokenizer(run: SavedRun, _: str) -> Answer:
     generic = run.folder.tokenizer.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
     return at_most(every([not generic, in_config(run, "vocab_size")]))
 
 
-def _masked_prompts(run: Run, _: str) -> Answer:
+def _masked_prompts(run: SavedRun, _: str) -> Answer:
     """Left unset, completion_only_loss follows the data."""
     off = run.option("completion_only_loss") is False
     return run.uses("completion_only_loss", "assistant_only_loss") or at_most(not off)
 
 
-def _sft(run: Run, _: str) -> Answer:
+def _sft(run: SavedRun, _: str) -> Answer:
     return at_most(run.trainer in (None, "SFT"))
 
 
-def _by_row(run: Run, _: str) -> Answer:
+def _by_row(run: SavedRun, _: str) -> Answer:
     return at_most(negated(run.is_a(*BY_TOKEN, "ForSequenceClassification")))
 
 
-def _data_seed(run: Run, _: str) -> Answer:
+def _data_seed(run: SavedRun, _: str) -> Answer:
     return run.option("data_seed") not in (None, run.option("seed")) if run.has_arguments else None
 
 

@@ -20,8 +20,8 @@ from compatfix.doctor.circumstances.answers import (
     resumed,
     uses,
 )
-from compatfix.doctor.runs import releases
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders import releases
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import strings, table
 from compatfix.fixes.loss.labels_shifted_twice import MODELS as SHIFTED_TWICE
 
@@ -34,7 +34,7 @@ _T5 = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 _T5_VOCABULARIES = (32128, 250112, 256384)
 
 
-def _renamed(run: Run, version: str) -> Answer:
+def _renamed(run: SavedRun, version: str) -> Answer:
     if run.folder.adapter or run.runs_on("FSDP", "DEEPSPEED"):
         return False
     if not run.folder.config:
@@ -49,7 +49,7 @@ def _renamed(run: Run, version: str) -> Answer:
     return True if in_config(run, "vision_config", *_EXPERTS) and not harmless else None
 
 
-def _own_model(run: Run, _: str) -> Answer:
+def _own_model(run: SavedRun, _: str) -> Answer:
     if run.folder.config.get("auto_map"):
         return True
     if not run.architecture:
@@ -58,17 +58,17 @@ def _own_model(run: Run, _: str) -> Answer:
     return not any(map(releases.is_upstream, (run.architecture, f"{family}ForMaskedLM", f"{family}ForCausalLM")))
 
 
-def _is_t5(run: Run) -> Answer:
+def _is_t5(run: SavedRun) -> Answer:
     if run.folder.config:
         return run.folder.config.get("model_type") in _T5
     return at_most(run.is_a("ForConditionalGeneration"))
 
 
-def _resized(run: Run, _: str) -> Answer:
+def _resized(run: SavedRun, _: str) -> Answer:
     return False if _is_t5(run) and run.folder.config.get("vocab_size") in _T5_VOCABULARIES else None
 
 
-def _rope_changed(run: Run, _: str) -> Answer:
+def _rope_changed(run: SavedRun, _: str) -> Answer:
     if not run.folder.config:
         return None
     ropes = [table(config, "rope_parameters") for config in configs(run)]
@@ -76,34 +76,34 @@ def _rope_changed(run: Run, _: str) -> Answer:
     return at_most(lost or bool(any(ropes) and in_config(run, "rope_theta")))
 
 
-def _head_apart(run: Run, _: str) -> Answer:
+def _head_apart(run: SavedRun, _: str) -> Answer:
     saved = strings(run.folder.adapter.get("modules_to_save"))
     return at_most(any("lm_head" in name or "embed" in name for name in saved))
 
 
-def _on_tied_layer(run: Run, _: str) -> Answer:
+def _on_tied_layer(run: SavedRun, _: str) -> Answer:
     targets = run.folder.adapter.get("target_modules")
     ends = ("head", "emb", "wte", "shared", "proj_out", "decoder")
     return at_most(not isinstance(targets, list) or any(end in name for name in strings(targets) for end in ends))
 
 
-def _token_dropped(run: Run, _: str) -> Answer:
+def _token_dropped(run: SavedRun, _: str) -> Answer:
     return at_most(any(run.folder.config.get(f"{name}_token_id") is None for name in ("bos", "eos", "pad")))
 
 
-def _generates(run: Run, _: str) -> Answer:
+def _generates(run: SavedRun, _: str) -> Answer:
     """Only Seq2SeqTrainingArguments have this option."""
     return at_most(run.option("predict_with_generate") is not None) if run.has_arguments else None
 
 
-def _frozen_inputs(run: Run, version: str) -> Answer:
+def _frozen_inputs(run: SavedRun, version: str) -> Answer:
     """An adapter without a head of its own would have crashed."""
     if Span("5.0.0").covers(version) and run.is_a(*BY_TOKEN, "ForSequenceClassification"):
         return False
     return at_most(not run.folder.adapter or bool(run.folder.adapter.get("modules_to_save")))
 
 
-def _unlisted_decoder(run: Run, version: str) -> Answer:
+def _unlisted_decoder(run: SavedRun, version: str) -> Answer:
     if in_config(run, "is_encoder_decoder") or run.is_a(*CAUSAL, "ForConditionalGeneration") is False:
         return at_most(every([_own_model(run, version), negated(in_config(run, "is_encoder_decoder"))]))
     if run.is_a(*CAUSAL):
@@ -111,18 +111,18 @@ def _unlisted_decoder(run: Run, version: str) -> Answer:
     return True if run.architecture.startswith("Llava") else None
 
 
-def _shifts_twice(run: Run, version: str) -> Answer:
+def _shifts_twice(run: SavedRun, version: str) -> Answer:
     if not run.architecture:
         return at_most(not run.endings)
     span = SHIFTED_TWICE.get(run.architecture)
     return span.covers(version) if span else False
 
 
-def _trainer(*names: str) -> Callable[[Run, str], Answer]:
+def _trainer(*names: str) -> Callable[[SavedRun, str], Answer]:
     return lambda run, _: None if run.trainer is None else run.trainer in names
 
 
-def _half_precision(run: Run, _: str) -> Answer:
+def _half_precision(run: SavedRun, _: str) -> Answer:
     """The folder shows the dtype of what was trained, and not whether the script named it."""
     saved = run.folder.config.get("dtype") or run.folder.config.get("torch_dtype")
     return at_most(not run.folder.adapter and saved != "float32")

@@ -20,22 +20,22 @@ from compatfix.doctor.circumstances.answers import (
     several_epochs,
     uneven,
 )
-from compatfix.doctor.runs import scale
-from compatfix.doctor.runs.folder import ADAPTER
-from compatfix.doctor.runs.history import number
-from compatfix.doctor.runs.releases import COUNTED, MEAN_WITH_KWARGS
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders import scale
+from compatfix.doctor.folders.folder import ADAPTER
+from compatfix.doctor.folders.history import number
+from compatfix.doctor.folders.releases import COUNTED, MEAN_WITH_KWARGS
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import strings, table
 
 
-def _resumed_late(run: Run, version: str) -> Answer:
+def _resumed_late(run: SavedRun, version: str) -> Answer:
     start = number(run.part.get("first_step")) or run.history.resumed_at
     epoch = run.history.logged("epoch").get(int(start)) if start else None
     late = epoch > 1 and epoch % 1 > 0 if epoch is not None else at_most(several_epochs(run, version))
     return every([resumed(run, version), late, negated(run.uses("ignore_data_skip"))])
 
 
-def _misplaced(run: Run, version: str) -> Answer:
+def _misplaced(run: SavedRun, version: str) -> Answer:
     """Within the first epoch's whole windows, a resume lands right."""
     odd, start = uneven(run, version), number(run.part.get("first_step")) or run.history.resumed_at
     if not odd or not start:
@@ -43,18 +43,18 @@ def _misplaced(run: Run, version: str) -> Answer:
     return start >= (run.history.batches(run.accumulation or 1) or 0) // (run.accumulation or 1)
 
 
-def _eval_multiplied(run: Run, version: str) -> Answer:
+def _eval_multiplied(run: SavedRun, version: str) -> Answer:
     wrong = {COUNTED, MEAN_WITH_KWARGS} if Span(fixed="4.49.0").covers(version) else {MEAN_WITH_KWARGS}
     return agreed(kind in wrong for kind in scale.losses(run, version))
 
 
-def _evaluated(run: Run, _: str) -> Answer:
+def _evaluated(run: SavedRun, _: str) -> Answer:
     if run.history.evaluations or run.folder.names & {"eval_results.json"}:
         return True
     return False if run.history.log else None
 
 
-def best_saved_step(run: Run) -> int | None:
+def best_saved_step(run: SavedRun) -> int | None:
     """The step of the best checkpoint that was saved."""
     metric = "".join(strings(run.option("metric_for_best_model"))) or "loss"
     scores = run.history.logged(metric if metric.startswith("eval_") else f"eval_{metric}")
@@ -63,7 +63,7 @@ def best_saved_step(run: Run) -> int | None:
     return max(saved, key=lambda step: scores[step] * (1 if run.option("greater_is_better") else -1), default=None)
 
 
-def _best_missed(run: Run, _: str) -> Answer:
+def _best_missed(run: SavedRun, _: str) -> Answer:
     best, kept = best_saved_step(run), "".join(strings(run.history.state.get("best_model_checkpoint")))
     if not kept and number(run.history.state.get("best_global_step")):  # there was a best score, and nothing to load
         return True
@@ -72,20 +72,20 @@ def _best_missed(run: Run, _: str) -> Answer:
     return not (kept.endswith(f"-{best}") if kept else best == run.history.step)
 
 
-def _best_loaded(run: Run, _: str) -> Answer:
+def _best_loaded(run: SavedRun, _: str) -> Answer:
     return every([run.uses("load_best_model_at_end"), run.history.finished or None])
 
 
-def _global_shuffle(run: Run, version: str) -> Answer:
+def _global_shuffle(run: SavedRun, version: str) -> Answer:
     return table(run.option("accelerator_config")).get("use_seedable_sampler") is False or grouped(run, version)
 
 
-def _other_batch_size(run: Run, _: str) -> Answer:
+def _other_batch_size(run: SavedRun, _: str) -> Answer:
     saved, asked = number(run.history.state.get("train_batch_size")), number(run.option("per_device_train_batch_size"))
     return at_most(saved != asked * run.gpus) if saved and asked else None
 
 
-def _named_adapters(run: Run, _: str) -> Answer:
+def _named_adapters(run: SavedRun, _: str) -> Answer:
     found = (file for pattern in ("", "checkpoint-*/") for file in Path(run.folder.path).glob(f"{pattern}*/{ADAPTER}"))
     return at_most(any(not file.parent.name.startswith("checkpoint-") for file in found))
 

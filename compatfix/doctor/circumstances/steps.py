@@ -21,16 +21,16 @@ from compatfix.doctor.circumstances.answers import (
     uneven,
     uses,
 )
-from compatfix.doctor.runs import scale
-from compatfix.doctor.runs.history import number
-from compatfix.doctor.runs.releases import COUNTED
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders import scale
+from compatfix.doctor.folders.history import number
+from compatfix.doctor.folders.releases import COUNTED
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import strings, table
 
 _GIVE_NO_COUNT = ("4.47.0", "4.48.0")  # to the model's loss
 
 
-def _cut_short(run: Run, version: str) -> Answer:
+def _cut_short(run: SavedRun, version: str) -> Answer:
     history, steps = run.history, run.accumulation or 1
     if history.streamed is not False:
         return None
@@ -41,7 +41,7 @@ def _cut_short(run: Run, version: str) -> Answer:
     return uneven(run, version) if Span(fixed="4.47.0").covers(version) else at_most(uneven(run, version))
 
 
-def _ended_short(run: Run, version: str) -> Answer:
+def _ended_short(run: SavedRun, version: str) -> Answer:
     planned, asked = number(run.option("max_steps")), number(run.option("num_train_epochs"))
     if planned is None or asked is None or run.history.epoch is None:
         return None
@@ -49,19 +49,19 @@ def _ended_short(run: Run, version: str) -> Answer:
     return planned <= 0 and (run.history.epoch < 0.99 * asked if ended else at_most(uneven(run, version)))
 
 
-def _misscaled(run: Run, version: str) -> Answer:
+def _misscaled(run: SavedRun, version: str) -> Answer:
     factors = scale.possible(run, version)
     return None if factors is None else agreed(one != scale.Factors() for one in factors)
 
 
-def weighs_batches_alike(run: Run, version: str) -> Answer:
+def weighs_batches_alike(run: SavedRun, version: str) -> Answer:
     """Whether a loss over tokens may have been averaged within each micro-batch, and not over the step."""
     means = scale.losses(run, version) != {COUNTED} or version in _GIVE_NO_COUNT
     packed = run.uses("packing") and Span(fixed="4.46.0").covers(version)
     return at_most(every([means, not packed, run.is_a(*BY_TOKEN), run.trainer in ("", "SFT", None)]))
 
 
-def _miscounted(run: Run, version: str) -> Answer:
+def _miscounted(run: SavedRun, version: str) -> Answer:
     if COUNTED not in scale.losses(run, version) or run.is_a(*BY_TOKEN) is False:
         return False
     if Span(fixed="4.46.2").covers(version):
@@ -74,14 +74,14 @@ def _miscounted(run: Run, version: str) -> Answer:
     return at_most(run.is_a(*CAUSAL, "ForConditionalGeneration"))
 
 
-def _reentrant(run: Run, version: str) -> Answer:
+def _reentrant(run: SavedRun, version: str) -> Answer:
     options = table(run.option("activation_checkpointing_kwargs") or run.option("gradient_checkpointing_kwargs"))
     default = bool(options) or bool(Span(fixed="5.0.0").covers(version))
     on = run.uses("gradient_checkpointing", "activation_checkpointing")
     return every([on, bool(options.get("use_reentrant", default))]) if run.has_arguments else None
 
 
-def _scheduler_options(run: Run, version: str) -> Answer:
+def _scheduler_options(run: SavedRun, version: str) -> Answer:
     layer_wise = "layerwise" in "".join(strings(run.option("optim"))) and bool(Span(fixed="4.52.0").covers(version))
     ignoring = run.option("lr_scheduler_type") == "inverse_sqrt" or layer_wise
     return every([run.uses("lr_scheduler_kwargs"), ignoring]) if run.has_arguments else None

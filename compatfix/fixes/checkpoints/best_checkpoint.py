@@ -13,8 +13,8 @@ from typing import Any
 from compatfix import runs
 from compatfix.core.record import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.protocols import Trainer
 
 _ID = "best-checkpoint"
@@ -32,7 +32,7 @@ class _Saved:
         state = self.trainer.state
         before = state.best_model_checkpoint
         is_best = stock(metrics=metrics, trial=trial)
-        with deciding(_ID):
+        with fail_safe(_ID):
             folder = os.path.join(self.trainer._get_output_dir(trial=trial), f"checkpoint-{state.global_step}")
             saved = is_best if self.trainer.args.save_strategy == "best" else self.trainer.control.should_save
             if not self.scores:

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary, ref
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.resuming import loader_state, random_state
 from compatfix.runs import loaders
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher, intercept
 
 _ID = "load-state-order"
@@ -28,7 +28,7 @@ def _file(accelerator: Any, folder: str) -> Path:
 
 def _save_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     folder = stock(accelerator, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         saved = [loader_state.describe(loader) for loader in accelerator._dataloaders]
         if any(saved) and (file := _file(accelerator, folder)).is_file():
             random_state.add_loaders(file, saved, file)
@@ -46,7 +46,7 @@ def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> A
     module = sys.modules["accelerate.accelerator"]
     with random_state.numpy_arrays_allowed(), intercept(module, "load_accelerator_state", note_folder):
         result = stock(accelerator, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         found = random_state.loaders_in(_file(accelerator, folders[0]))
         for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found or ()):
             if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
@@ -111,7 +111,7 @@ def _skipping(stock: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _iterate(stock: Any, reader: Any, /) -> Any:
-    with deciding(_ID):
+    with fail_safe(_ID):
         _go_on(reader)
     return _then_move_on(stock(reader), reader) if reader in loader_state.copies else stock(reader)
 

@@ -11,8 +11,8 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.data import collating
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Tensor
 
@@ -46,7 +46,7 @@ def _masks(collator: Any, rows: list[Any]) -> list[Any]:
 
 def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
     masks = []
-    with deciding(_ID):
+    with fail_safe(_ID):
         masks = _masks(collator, examples)
     if not masks:
         return stock(collator, examples)

@@ -11,8 +11,8 @@ from typing import Any
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.data import collating
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 _ID = "eos-as-padding"
@@ -20,7 +20,7 @@ _ID = "eos-as-padding"
 
 def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
     batch = stock(collator, examples)
-    with deciding(_ID):
+    with fail_safe(_ID):
         eos = None if collator.mlm else getattr(collator.tokenizer, "eos_token_id", None)
         if eos is None or eos != collator.tokenizer.pad_token_id or batch["input_ids"].ndim != 2:
             return batch

@@ -6,9 +6,9 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runs import loaders
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
@@ -18,7 +18,7 @@ _ID = "eval-workers-leak"
 def _dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
     loader = stock(trainer, *args, **kwargs)
     if trainer.args.dataloader_persistent_workers:
-        with deciding(_ID):
+        with fail_safe(_ID):
             loaders.release(trainer, loader)
             messages.acted(_ID)
     return loader

@@ -12,8 +12,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages, models
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module, Tensor, Trainer
 
@@ -128,7 +128,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
             patcher.wrap(type(decoder), "forward", way, traced=True)
 
     def include(trainer: Trainer, given: Iterable[Any]) -> None:
-        with deciding(_ID):
+        with fail_safe(_ID):
             flattening = getattr(sys.modules["transformers.data.data_collator"], "DataCollatorWithFlattening", ())
             collator = getattr(trainer, "data_collator", None)
             if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
@@ -141,7 +141,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         include(trainer, [trainer.model])
 
     def train(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-        with deciding(_ID):  # a teacher of the same kind gets the same batches
+        with fail_safe(_ID):  # a teacher of the same kind gets the same batches
             held = [one for one in vars(trainer).values() if isinstance(one, sys.modules["torch"].nn.Module)]
             include(trainer, [one for one in held if wrapped and any(type(part) in wrapped for part in one.modules())])
         return stock(trainer, *args, **kwargs)

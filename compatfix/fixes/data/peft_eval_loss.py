@@ -7,8 +7,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
@@ -18,7 +18,7 @@ _ID = "peft-eval-loss"
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
     def init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
         stock(trainer, *args, **kwargs)
-        with deciding(_ID):
+        with fail_safe(_ID):
             wrapped = isinstance(trainer.model, getattr(sys.modules.get("peft"), "PeftModel", ()))
             if wrapped and trainer.args.label_names is None and not trainer.label_names:
                 inner = type(trainer.model.get_base_model())

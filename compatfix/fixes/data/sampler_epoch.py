@@ -7,9 +7,9 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runs import loaders
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher, Proxy
 
 _ID = "sampler-epoch"
@@ -57,14 +57,14 @@ def _untold(loader: Any, epoch: int) -> list[Any]:
 def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
     stock(loader, epoch)
     untold = []
-    with deciding(_ID):
+    with fail_safe(_ID):
         untold = _untold(loader, epoch)
     for sampler in untold:
         before = _epoch_of(sampler) or 0
         if before != _left_at.get(id(sampler), 0):  # the batch sampler around it has just told it
             continue
         sampler.set_epoch(epoch)
-        with deciding(_ID):
+        with fail_safe(_ID):
             if id(sampler) not in _left_at:
                 weakref.finalize(sampler, _left_at.pop, id(sampler), None)
             _left_at[id(sampler)] = _epoch_of(sampler) or 0
@@ -75,7 +75,7 @@ def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
 def _patch(patcher: Patcher, data_loader: Any) -> None:
     def init(stock: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         stock(loader, *args, **kwargs)
-        with deciding(_ID):
+        with fail_safe(_ID):
             _listen(patcher, loader)
 
     for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):

@@ -8,9 +8,10 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.legacy import text_ends
+from compatfix.runs.loop import tokenizer_in
 from compatfix.runtime import functions, messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
@@ -19,8 +20,8 @@ _LOOKED_AT = 1000  # rows of a stream
 
 
 def _ended(rows: Any, tokenizer: Any, limit: int | None) -> Any:
-    with deciding(_ID):
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    with fail_safe(_ID):
+        tokenizer = tokenizer_in(tokenizer)
         markers = text_ends.markers_of(tokenizer)
         some = itertools.islice(rows, None if hasattr(rows, "__len__") else _LOOKED_AT)
         if any(text_ends.is_open(row["input_ids"], tokenizer, limit, markers) for row in some):

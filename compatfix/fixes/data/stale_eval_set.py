@@ -8,9 +8,9 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runs import loaders
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
@@ -48,11 +48,11 @@ def _eval_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any)
     if isinstance(given, str) and isinstance(trainer.eval_dataset, dict):
         dataset = trainer.eval_dataset.get(given)
     kept, stale = None, False
-    with deciding(_ID):
+    with fail_safe(_ID):
         holder, key = _place(trainer, given)
         kept = holder.get(key)
     loader = stock(trainer, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         for_another = kept is not None and kept in _made_for and _made_for[kept]() is not dataset
         if stale := for_another and _rows(loader) is _rows(kept):
             loaders.release(trainer, loader)
@@ -60,7 +60,7 @@ def _eval_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any)
             messages.acted(_ID)
     if stale:
         loader = stock(trainer, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         holder, key = _place(trainer, given)
         if holder.get(key) is not None and holder[key] is not kept:
             _made_for[holder[key]] = _reference(dataset)

@@ -83,8 +83,8 @@ def _complete(saved: dict[str, Tensor], model: Module, inner: Module, given: dic
         messages.acted(_ID, was, "its file now has them")
     if lost := [one.path for one, value in lacking if not _can_be_saved(one, value)]:
         messages.alarm(
-            f"the adapter is saved without {tensors.listed(lost)}, which its base model does not give. They are "
-            "quantized, sharded or not in the state dict that was passed. Save the whole model too."
+            f"{_ID}: the adapter is saved without {tensors.listed(lost)}, which its base model does not give. "
+            "They are quantized, sharded or not in the state dict that was passed. Save the whole model too."
         )
 
 

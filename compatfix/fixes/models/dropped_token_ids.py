@@ -7,8 +7,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 _ID = "dropped-token-ids"
@@ -17,7 +17,7 @@ _NAMES = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def _align(on_trainer: bool, stock: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
     before = []
-    with deciding(_ID):
+    with fail_safe(_ID):
         model = first.model if on_trainer else first
         text = getattr(model.config, "get_text_config", lambda: None)()
         configs = (model.config, text, getattr(model, "generation_config", None))

@@ -8,8 +8,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages, models
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Trainer
 
@@ -19,7 +19,7 @@ _FORWARDS = tuple(f"{kind}EncoderDecoderModel.forward" for kind in ("", "Vision"
 
 def _init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
     stock(trainer, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         forward = type(models.unwrap(trainer.model)).forward
         composite = getattr(forward, "__qualname__", "") in _FORWARDS and functions.is_upstream(forward)
         if composite and trainer.model_accepts_loss_kwargs:

@@ -10,9 +10,9 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.fixes.models import heads
 from compatfix.runtime import messages, tensors
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher, intercept
 from compatfix.runtime.protocols import Module
 
@@ -66,14 +66,14 @@ def _patch(patcher: Patcher, tuners: Any) -> None:
     def merge(for_good: bool, stock: Any, tuner: Module, /, *args: Any, **kwargs: Any) -> Any:
         untied: list[Module] = []
         with ExitStack() as stack:
-            with deciding(_ID):
+            with fail_safe(_ID):
                 for layer, others in _tied(tuner, tuners.BaseTunerLayer, for_good):
                     apart = partial(_merge_apart, layer.get_base_layer(), others, untied)
                     stack.enter_context(intercept(layer, "merge", apart))
             result = stock(tuner, *args, **kwargs)
         if untied:
             messages.acted(_ID, "merging changed both of two tied layers", "the adapted one now has its own weight")
-            with deciding(_ID):
+            with fail_safe(_ID):
                 if for_good:
                     _say_untied(result)
         return result

@@ -11,8 +11,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
 
@@ -26,10 +26,10 @@ def _initialize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
 
     shield = None
     with ExitStack() as stack:
-        with deciding(_ID):
+        with fail_safe(_ID):
             shield = stack.enter_context(Shield(model))
         result = stock(model, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         if shield is not None and (shield.restore() or shield.refused):
             messages.acted(_ID, f"{type(model).__name__}._init_weights overwrote loaded weights", "they are now kept")
     return result

@@ -10,9 +10,9 @@ from weakref import WeakSet
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.fixes.models import heads
 from compatfix.runtime import messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher, intercept
 from compatfix.runtime.protocols import Module
 
@@ -24,7 +24,7 @@ _made_untied: WeakSet[Module] = WeakSet()
 
 def _untied(model: Module) -> list[str]:
     """The weights that the config would tie, but that have values of their own."""
-    with deciding(_ID):
+    with fail_safe(_ID):
         if model in _made_untied and _says_tied(model):
             return []
         weights = dict(model.named_parameters(remove_duplicate=False))
@@ -59,7 +59,7 @@ def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _tie(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs:  # as in loading and in `post_init`
-        with deciding(_ID):
+        with fail_safe(_ID):
             if not _says_tied(model):
                 _made_untied.add(model)
         return stock(model, *args, **kwargs)

@@ -9,8 +9,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 _ID = "rope-settings"
@@ -83,7 +83,7 @@ def _from_dict(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = stock(*args, **kwargs)
     if "rope_theta" in kwargs and not kwargs.get("rope_parameters"):
         config, unused = result if isinstance(result, tuple) else (result, {})
-        with deciding(_ID):
+        with fail_safe(_ID):
             if _assigned(config, "rope_theta", kwargs["rope_theta"]):
                 config.rope_theta = kwargs["rope_theta"]
                 unused.pop("rope_theta", None)
@@ -97,7 +97,7 @@ def _patch(patcher: Patcher, configuration: Any) -> None:
     def __setattr__(config: Any, name: str, value: Any) -> None:
         new = None
         if name in ("rope_theta", "rope_scaling") and patcher.on:
-            with deciding(_ID):
+            with fail_safe(_ID):
                 new = _assigned(config, name, value)
         super(mixin, config).__setattr__(name, value)
         if new is not None and _bases(config.rope_parameters) != _bases(new):

@@ -46,7 +46,7 @@ def _wrongly_tied(model: Module) -> list[Any]:
         if kind in _PLAIN or (kind in _SCALING and not checkpoints.in_progress()):
             return tying
         messages.alarm(
-            "the head differs from the embeddings but the config says tied, so from_pretrained will lose one of them. "
+            f"{_ID}: the head differs from the embeddings but the config says tied, so loading will lose one of them. "
             + ("Resuming is right, and so is what save_model writes." if kind in _SCALING else "Keep them unmerged.")
         )
         return []

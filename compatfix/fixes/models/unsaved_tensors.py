@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 from compatfix import runs
 from compatfix.core.record import SERVICE, Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.formats import weight_files
 from compatfix.runtime import messages, models, tensors
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module, Trainer
 from compatfix.runtime.tensors import Held, Sample
@@ -66,15 +66,15 @@ def _absent(held: list[Held], written: dict[str, int]) -> list[Held]:
 
 def _save_model(stock: Any, trainer: Trainer, /, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
     result = stock(trainer, output_dir, *args, **kwargs)
-    with deciding(_ID):
+    with fail_safe(_ID):
         if _at_start and trainer.args.should_save:
             held, written = _tensors(trainer), weight_files.names(output_dir or trainer.args.output_dir)
             suspects = [one for one in held if not one.is_persistent]
             suspects += [] if written is None else _absent(held, written)
             if lost := [one.path for one in suspects if _changed(one)]:
                 messages.alarm(
-                    f"training has changed {tensors.listed(lost)}, which the saved files lack, so the model will not "
-                    "load as it is now. A buffer needs persistent=True to be saved, and a place in the state dict."
+                    f"{_ID}: training has changed {tensors.listed(lost)}, which the saved files lack, so the model "
+                    "will not load as it is now. To be saved, a buffer needs persistent=True."
                 )
     return result
 

@@ -10,7 +10,7 @@ from compatfix.core.record import Fix, source
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runs import engines
 from compatfix.runs.batches import is_tensor
-from compatfix.runtime import messages
+from compatfix.runtime import guard, messages
 from compatfix.runtime.protocols import Tensor
 
 _ID = "cut-window"
@@ -40,7 +40,7 @@ def _start(run: runs.Run) -> None:
         engine = engines.of(trainer)
         if engine is None or not engine.whole_tensors:
             name = engine.name if engine else engines.unknown(trainer)
-            runs.stand_aside([_ID], f"an epoch was stopped inside a window, and {name} keeps that part's gradient")
+            guard.stand_aside([_ID], f"an epoch was stopped inside a window, and {name} keeps that part's gradient")
         elif engine.gradients():  # otherwise the callback, or a later release, has cleared them
             trainer.model.zero_grad()
             owed.append(sum(one.detach().nan_to_num(0, 0, 0) for one in losses if is_tensor(one)))

@@ -13,7 +13,7 @@ from typing import Any
 from compatfix import runs
 from compatfix.core.record import Fix
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
+from compatfix.runtime import guard, messages
 from compatfix.runtime.protocols import Tensor
 
 _ID = "hidden-nan-loss"
@@ -25,7 +25,7 @@ def _start(run: runs.Run) -> None:
 
     trainer, device = run.trainer, run.trainer.args.device
     if device.type == "xla":
-        runs.stand_aside([_ID], "under XLA Trainer hides nothing", quietly=True)
+        guard.stand_aside([_ID], "under XLA Trainer hides nothing", quietly=True)
     if device.type == "xla" or not trainer.args.logging_nan_inf_filter:
         return
     losses: list[Tensor] = []

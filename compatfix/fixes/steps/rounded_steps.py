@@ -14,7 +14,7 @@ from compatfix import runs
 from compatfix.core.record import Fix
 from compatfix.core.versions import Span, loaded_in
 from compatfix.runs import train_loader
-from compatfix.runtime import messages, presets
+from compatfix.runtime import guard, messages, presets
 from compatfix.runtime.state import process
 from compatfix.scaling import SCALER
 
@@ -73,7 +73,7 @@ def _plan(made: train_loader.TrainLoader) -> None:
     if steps <= released:
         return
     if not trainer._created_lr_scheduler and _ends_before(trainer.lr_scheduler, released, steps):
-        runs.stand_aside(
+        guard.stand_aside(
             [_ID], f"the epochs take {steps} steps, and your scheduler was made for fewer. Give it that many"
         )
         return

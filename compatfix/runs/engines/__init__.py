@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from compatfix import runs
 from compatfix.runs.engines.base import Ddp, Engine, Fsdp
 from compatfix.runs.engines.data_parallel import SeveralGpus
 from compatfix.runs.engines.deepspeed import DeepSpeed
 from compatfix.runs.engines.tensor_parallel import TensorParallel, tensor_ranks
+from compatfix.runtime import guard
 from compatfix.runtime.protocols import Module, Trainer
 
 __all__ = ["Engine", "for_fixes", "of", "unknown"]
@@ -58,5 +58,5 @@ def for_fixes(trainer: Trainer, fix_ids: Iterable[str], model: Module | None = N
     if engine is None:
         reason = f"this run uses {unknown(trainer)}"
         message = f"{reason}, so the fixes to token counts and accumulation stand aside; Trainer acts as released."
-        runs.stand_aside(fix_ids, reason, message)
+        guard.stand_aside(fix_ids, reason, message)
     return engine

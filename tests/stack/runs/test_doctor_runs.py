@@ -119,7 +119,7 @@ def test_the_versions_are_the_runs_and_no_token_is_printed(tmp_path):
 
 
 def test_the_arguments_alone_bracket_the_release(tmp_path):
-    from compatfix.doctor.runs import folder, run
+    from compatfix.doctor.folders import folder, run
 
     train(tmp_path / "run")
     (tmp_path / "alone").mkdir()
@@ -129,7 +129,7 @@ def test_the_arguments_alone_bracket_the_release(tmp_path):
 
 
 def test_a_resume_is_seen_in_the_log(tmp_path):
-    from compatfix.doctor.runs.history import History
+    from compatfix.doctor.folders.history import History
 
     train(tmp_path, models.mixtral())
     assert History(json.loads((tmp_path / "trainer_state.json").read_text())).resumed_at == 0

@@ -10,8 +10,8 @@ from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.guard import deciding
 from compatfix.runtime import functions, messages
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 _ID = "tokenizer-pipeline"
@@ -34,7 +34,7 @@ def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs:
     if rebuilt and path and os.path.isfile(path) and not tokenizer.init_kwargs.get("fix_mistral_regex"):
         from compatfix.fixes.models.tokenizer_pipeline import pipeline
 
-        with deciding(_ID):
+        with fail_safe(_ID):
             if pipeline.restore(
                 tokenizer.backend_tokenizer, path, kwargs.get("add_prefix_space"), _normalizes(cls, kwargs)
             ):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from compatfix.core.record import Fix
 from compatfix.doctor.circumstances.resuming import best_saved_step
 from compatfix.doctor.circumstances.steps import weighs_batches_alike
-from compatfix.doctor.runs import scale
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders import scale
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import strings
 
 RETRAIN, REREAD, RELOAD, NOTHING = "retrain", "reread the logs", "load another checkpoint", "nothing"
@@ -32,11 +32,11 @@ def _times(factors: set[float]) -> str:
     return " or ".join(words)
 
 
-def _is_scale_free(run: Run) -> bool:
+def _is_scale_free(run: SavedRun) -> bool:
     return any(name in "".join(strings(run.option("optim"))) for name in _SCALE_FREE)
 
 
-def _accumulation(run: Run) -> Harm:
+def _accumulation(run: SavedRun) -> Harm:
     factors = {one for version in run.releases for one in scale.possible(run, version) or ()}
     gradients, logs = {one.gradient for one in factors}, {one.logged for one in factors}
     ranks = f" on {run.ranks} ranks" if (run.ranks or 1) > 1 else ""
@@ -61,7 +61,7 @@ def _accumulation(run: Run) -> Harm:
     return Harm(amount, RETRAIN, "Retrain: under this optimizer, that acts as a wrong learning rate.")
 
 
-def _window(run: Run) -> Harm:
+def _window(run: SavedRun) -> Harm:
     steps = run.accumulation or 1
     batches = run.history.batches(steps) or 0
     amount = (
@@ -73,7 +73,7 @@ def _window(run: Run) -> Harm:
     return Harm(amount, RETRAIN, f"Retrain if {batches % steps / batches:.0%} of an epoch matters.")
 
 
-def _best_checkpoint(run: Run) -> Harm:
+def _best_checkpoint(run: SavedRun) -> Harm:
     step = best_saved_step(run)
     if step in (None, run.history.step):
         amount = "The step with the best score has no checkpoint, so the run ended with its last weights."
@@ -85,17 +85,17 @@ def _best_checkpoint(run: Run) -> Harm:
     return Harm(amount, RELOAD, f"Load {name}." if name in run.folder.names else f"Retrain, unless you kept {name}.")
 
 
-def _ranks_apart(run: Run) -> Harm:
+def _ranks_apart(run: SavedRun) -> Harm:
     lost = "no gradient" if run.accumulation == 1 else "the last micro-batch of each step"
     amount = f"On {run.ranks} ranks, {lost} was {'ever' if run.accumulation == 1 else 'never'} shared between them."
     return Harm(amount, RETRAIN, "Retrain: the saved weights are those of the first rank alone.")
 
 
-def _eval_loss(run: Run) -> Harm:
+def _eval_loss(run: SavedRun) -> Harm:
     return Harm(f"eval_loss was x{run.ranks}.", REREAD, f"Only reread the logs: divide eval_loss by {run.ranks}.")
 
 
-def _rounded_count(run: Run) -> Harm:
+def _rounded_count(run: SavedRun) -> Harm:
     if run.uses("bf16"):
         return Harm("In bf16 the loss was off by up to 0.4%.", NOTHING, "Nothing: that is rounding.")
     if 0 in run.history.logged("loss").values():
@@ -103,23 +103,23 @@ def _rounded_count(run: Run) -> Harm:
     return Harm("In fp16 the token count was rounded.", NOTHING, "Nothing, if no step had over 65,504 tokens.")
 
 
-def _router(run: Run) -> Harm:
+def _router(run: SavedRun) -> Harm:
     times = (run.accumulation or 1) * ((run.ranks or 1) if run.uses("average_tokens_across_devices") else 1)
     advice = f"Retrain, unless a router_aux_loss_coef {times} times as large suits you."
     return Harm(f"The router's loss weighed x{times}.", RETRAIN, advice)
 
 
-def _data_seed(run: Run) -> Harm:
+def _data_seed(run: SavedRun) -> Harm:
     advice = "Nothing, unless you compared runs that differ only in data_seed: those are one run."
     return Harm("data_seed was ignored, and seed decided the order of the rows.", NOTHING, advice)
 
 
-def _replayed(run: Run) -> Harm:
+def _replayed(run: SavedRun) -> Harm:
     amount = "After the resume, some rows of that epoch were seen twice and others never."
     return Harm(amount, RETRAIN, "Retrain if you need the weights of an unbroken run; at most one epoch differs.")
 
 
-_BY_FIX: dict[str, Callable[[Run], Harm]] = {
+_BY_FIX: dict[str, Callable[[SavedRun], Harm]] = {
     "gradient-accumulation": _accumulation,
     "accumulation-window": _window,
     "best-checkpoint": _best_checkpoint,
@@ -132,7 +132,7 @@ _BY_FIX: dict[str, Callable[[Run], Harm]] = {
 }
 
 
-def of(fix: Fix, run: Run) -> Harm:
+def of(fix: Fix, run: SavedRun) -> Harm:
     """What is known of this fault, or else what its severity means."""
     if fix.id in _BY_FIX:
         return _BY_FIX[fix.id](run)

@@ -9,10 +9,10 @@ from typing import Any
 
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import PACKAGES, Span, Stack, Unpinned, parse, release
-from compatfix.doctor.runs import releases
-from compatfix.doctor.runs.folder import Folder
-from compatfix.doctor.runs.history import History, number
-from compatfix.doctor.runs.pickled import plain
+from compatfix.doctor.folders import releases
+from compatfix.doctor.folders.folder import Folder
+from compatfix.doctor.folders.history import History, number
+from compatfix.doctor.folders.pickled import plain
 from compatfix.doctor.sources import reports
 from compatfix.doctor.sources.documents import strings, table
 from compatfix.doctor.sources.files import File
@@ -38,7 +38,7 @@ def _version(value: object) -> str | None:
 
 
 @dataclass
-class Run:
+class SavedRun:
     """`part` is this part's entry in compatfix.json, or empty. Each fact is None where nothing tells."""
 
     folder: Folder
@@ -182,7 +182,7 @@ class Run:
         return (version,) if isinstance(version, str) else (version and version.candidates) or ()
 
 
-def parts(folder: Folder, given: Stack) -> list[Run]:
+def parts(folder: Folder, given: Stack) -> list[SavedRun]:
     """A run for each part in the record, and one more if training went on without compatfix."""
     history = History(folder.state)
     recorded = list(folder.record.get("parts", ()))
@@ -196,4 +196,4 @@ def parts(folder: Folder, given: Stack) -> list[Run]:
         elif saved and saved != table(last, "packages").get("transformers", saved):
             folder.remarks.append(f"config.json was saved by transformers {saved}, which compatfix.json does not name")
     recorded = recorded or [{}]
-    return [Run(folder, history, part, part is recorded[-1], given) for part in recorded]
+    return [SavedRun(folder, history, part, part is recorded[-1], given) for part in recorded]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compatfix import record
-from compatfix.doctor.runs import pickled
+from compatfix.doctor.folders import pickled
 from compatfix.doctor.sources import documents, files
 from compatfix.doctor.sources.files import BadInput, File
 from compatfix.errors import CompatfixError
@@ -52,18 +52,35 @@ def _names(path: str) -> set[str]:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
 
 
-def is_run(path: str) -> bool:
-    """Whether Trainer wrote this folder. A config or a model card beside code belongs to a project."""
-    names = _names(path)
-    if names & {ARGUMENTS, STATE, ADAPTER, record.NAME} or any(map(_was_begun, newest_first(path))):
+def is_trainers(path: str) -> bool:
+    """Whether the folder holds a trace of training, and not only what `save_pretrained` writes."""
+    if _names(path) & {ARGUMENTS, STATE, record.NAME} or any(map(_was_begun, newest_first(path))):
         return True
-    if any(name.lower().endswith((".py", ".ipynb")) for name in names):
-        return False
-    for name, sign in ((CONFIG, '"model_type"'), ("README.md", "Framework versions")):
-        with suppress(BadInput):
-            if os.path.isfile(place := os.path.join(path, name)) and sign in files.read(place).text:
-                return True
+    return (
+        not has_code(path)
+        and _holds(path, "README.md", "- Transformers")
+        and _holds(path, "README.md", "Framework versions")
+    )
+
+
+def has_code(path: str) -> bool:
+    """Whether a script or a notebook lies in it."""
+    return any(name.lower().endswith((".py", ".ipynb")) for name in _names(path))
+
+
+def _holds(path: str, name: str, sign: str) -> bool:
+    with suppress(BadInput):
+        return os.path.isfile(place := os.path.join(path, name)) and sign in files.read(place).text
     return False
+
+
+def is_run(path: str) -> bool:
+    """Whether Trainer may have written this folder. A config or a model card beside code belongs to a project."""
+    if is_trainers(path) or ADAPTER in _names(path):
+        return True
+    return not has_code(path) and (
+        _holds(path, CONFIG, '"model_type"') or _holds(path, "README.md", "Framework versions")
+    )
 
 
 def _was_begun(checkpoint: str) -> bool:

@@ -11,8 +11,8 @@ from compatfix.core.versions import Unpinned
 from compatfix.doctor import diagnosis
 from compatfix.doctor.circumstances import CIRCUMSTANCES
 from compatfix.doctor.circumstances.answers import CHECK, Answer, agreed, every
-from compatfix.doctor.runs import harm
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders import harm
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import strings
 
 HIT, MAY_HAVE = "hit", "may have"
@@ -29,7 +29,7 @@ class Concern(NamedTuple):
     action: str | None = None
 
 
-def find(parts: list[Run]) -> list[Concern]:
+def find(parts: list[SavedRun]) -> list[Concern]:
     """The hits and then the rest, each worst first. Of a run's parts, the one that fared worst counts."""
     last, found = parts[-1], []
     mended = set(strings(last.folder.record.get("mended")))
@@ -47,19 +47,19 @@ def find(parts: list[Run]) -> list[Concern]:
     return sorted(found, key=lambda one: (one.verdict != HIT, list(SEVERITIES).index(one.fix.severity)))
 
 
-def _setting(run: Run) -> str:
+def _setting(run: SavedRun) -> str:
     """A run that was pre-empted often has many parts that compatfix treated alike."""
     return repr([run.is_last, *(item for item in run.part.items() if not item[0].endswith("_step"))])
 
 
-def _matters(fix: Fix, run: Run) -> bool:
+def _matters(fix: Fix, run: SavedRun) -> bool:
     """The only crash that can concern a run which got under way is one that awaits its resume."""
     if fix.severity not in ("crash", "waste"):
         return True
     return run.history.finished is False and not run.folder.is_checkpoint and "resumed" in fix.bites_if[0]
 
 
-def is_cleared(fix: Fix, run: Run) -> bool:
+def is_cleared(fix: Fix, run: SavedRun) -> bool:
     """Whether compatfix had the fault in hand throughout this part, or it could not arise there."""
     if run.part.get("loop") == "accelerate" and any(
         hook.module.startswith("transformers.trainer") for hook in fix.hooks
@@ -69,7 +69,7 @@ def is_cleared(fix: Fix, run: Run) -> bool:
     return fix.id in in_hand and fix.id not in strings(run.part.get("aside"))
 
 
-def _where_to_look(run: Run, circumstance: str) -> str:
+def _where_to_look(run: SavedRun, circumstance: str) -> str:
     """The check needs a loss that repeats, and a step that can be undone."""
     look = CIRCUMSTANCES[circumstance].look
     if look == CHECK and run.generates:
@@ -82,7 +82,7 @@ def _where_to_look(run: Run, circumstance: str) -> str:
 class _Judge:
     """Holds the records against one part of a run, on each release that it may have had."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: SavedRun) -> None:
         self.run = run
         self.holds = cache(lambda name, version: CIRCUMSTANCES[name].test(run, version))
 

@@ -8,14 +8,14 @@ from typing import Any
 from compatfix.core import catalogue
 from compatfix.core.record import FAULT
 from compatfix.core.versions import caveats
+from compatfix.doctor.folders.concerns import HIT, Concern
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.output import named_version
-from compatfix.doctor.runs.concerns import HIT, Concern
-from compatfix.doctor.runs.run import Run
 from compatfix.doctor.sources.documents import strings
 from compatfix.doctor.terminal import printable, show
 
 
-def remarks(run: Run) -> list[str]:
+def remarks(run: SavedRun) -> list[str]:
     """What weakens the answer, and a run that died without a fault's help."""
     found = [*run.folder.remarks, *caveats(run.stack)]
     if not run.has_arguments:
@@ -25,7 +25,7 @@ def remarks(run: Run) -> list[str]:
     return found
 
 
-def as_json(run: Run, concerns: list[Concern]) -> dict[str, Any]:
+def as_json(run: SavedRun, concerns: list[Concern]) -> dict[str, Any]:
     """The keys that a run adds."""
     entries = [
         {
@@ -49,11 +49,11 @@ def as_json(run: Run, concerns: list[Concern]) -> dict[str, Any]:
     return {"concerns": entries, "run": facts}
 
 
-def _mended(run: Run) -> list[str]:
+def _mended(run: SavedRun) -> list[str]:
     return [one for one in strings(run.folder.record.get("mended")) if one in catalogue.BY_ID]
 
 
-def as_text(run: Run, concerns: list[Concern], detail: bool) -> None:
+def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
     """Hits first, each with what to do, and last what the answer rests on."""
     hits, doubts = ([one for one in concerns if (one.verdict == HIT) == wanted] for wanted in (True, False))
     show("Hit this run" if hits else "No known fault is shown to have hit this run.", colour="bold")
@@ -79,7 +79,7 @@ def as_text(run: Run, concerns: list[Concern], detail: bool) -> None:
         show(f"Note: {remark}.", colour="yellow")
 
 
-def _described(run: Run) -> str:
+def _described(run: SavedRun) -> str:
     ending = {True: "finished at", False: "saved at", None: "at"}[run.history.finished]
     facts = [
         *(named_version(name, version) for name, version in run.stack.items() if version),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from compatfix.core.versions import Span
-from compatfix.doctor.runs import releases
-from compatfix.doctor.runs.releases import COUNTED, MEAN, MEAN_WITH_KWARGS
-from compatfix.doctor.runs.run import Run
+from compatfix.doctor.folders import releases
+from compatfix.doctor.folders.releases import COUNTED, MEAN, MEAN_WITH_KWARGS
+from compatfix.doctor.folders.run import SavedRun
 from compatfix.scaling import quirks
 
 _ACCELERATE_DIVIDES = (Span(fixed="4.46.2"), Span("5.2.0", "5.5.4"))
@@ -21,7 +21,7 @@ class Factors(NamedTuple):
     logged: float = 1
 
 
-def losses(run: Run, version: str) -> frozenset[str]:
+def losses(run: SavedRun, version: str) -> frozenset[str]:
     """The kinds of loss that the run may have had."""
     kinds = releases.losses(version, run.architecture, run.endings)
     if run.trainer not in ("", "SFT", None):  # a mean of the trainer's own, which it may or may not declare
@@ -33,7 +33,7 @@ def losses(run: Run, version: str) -> frozenset[str]:
     return kinds
 
 
-def possible(run: Run, version: str) -> set[Factors] | None:
+def possible(run: SavedRun, version: str) -> set[Factors] | None:
     """The factors that the run may have had; None if they cannot be told."""
     if run.accumulation is None:
         return None
@@ -42,7 +42,7 @@ def possible(run: Run, version: str) -> set[Factors] | None:
     return {_factors(run, version, kind, run.accumulation) for kind in losses(run, version)}
 
 
-def _factors(run: Run, version: str, kind: str, steps: int) -> Factors:
+def _factors(run: SavedRun, version: str, kind: str, steps: int) -> Factors:
     release, accepts = quirks.of(version), kind != MEAN
     counted, averages = accepts or not release.counts_only_for_model, bool(run.uses("average_tokens_across_devices"))
     setting = quirks.Setting(steps, steps, accepts, counted, averages=averages, processes=run.ranks or 1, gpus=run.gpus)

@@ -6,8 +6,8 @@ import os
 from typing import Any, NamedTuple
 
 from compatfix.core.versions import Stack
-from compatfix.doctor.runs import concerns, folder, run
-from compatfix.doctor.runs.concerns import HIT, Concern
+from compatfix.doctor.folders import concerns, folder, run
+from compatfix.doctor.folders.concerns import HIT, Concern
 from compatfix.doctor.sources.files import BadInput
 from compatfix.doctor.terminal import printable, show
 

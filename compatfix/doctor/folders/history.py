@@ -6,7 +6,7 @@ import math
 from functools import cached_property
 from typing import Any
 
-from compatfix.doctor.runs.folder import step_of
+from compatfix.doctor.folders.folder import step_of
 from compatfix.doctor.sources.documents import items, table
 
 _ROUNDING = 6e-5  # Trainer logs a loss with four decimals

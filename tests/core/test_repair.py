@@ -1,0 +1,103 @@
+"""`repair` and doctor on saved folders, without torch."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from compatfix.cli import main
+
+LLAMA = {"model_type": "llama", "transformers_version": "5.27.1", "dtype": "bfloat16"}
+TOKENIZER = {"backend": "tokenizers", "tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<tool>"]}
+
+
+def rope(base=500000.0):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": base}}
+
+
+def saved(folder, **files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in (files or {"config": {**LLAMA, **rope()}, "tokenizer_config": TOKENIZER}).items():
+        (folder / f"{name}.json").write_text(content if isinstance(content, str) else json.dumps(content))
+    return str(folder)
+
+
+def contents(folder):
+    return {one.name: one.read_bytes() for one in folder.iterdir()}
+
+
+def pinned(tmp_path, release):
+    (tmp_path / "serving.txt").write_text(f"transformers=={release}\n")
+    return "-r", str(tmp_path / "serving.txt")
+
+
+def test_doctor_answers_first_with_the_key_and_both_values(tmp_path, capsys):
+    folder = saved(tmp_path / "model", config={**LLAMA, **rope()})
+    assert main(["doctor", folder, *pinned(tmp_path, "4.57.6")]) == 1
+    first, second, *_ = capsys.readouterr().out.splitlines()
+    assert first == "No: this folder loads as a different model on transformers 4.57.6."
+    assert "rope_theta should be 500000.0, and would be 10000.0" in second
+    assert main(["doctor", folder, *pinned(tmp_path, "5.3.0")]) == 0
+    assert capsys.readouterr().out.startswith("Yes")
+
+
+def test_a_setting_at_the_older_default_is_no_difference(tmp_path):
+    assert main(["doctor", saved(tmp_path, config={**LLAMA, **rope(10000.0)})]) == 0
+
+
+def test_a_trainers_folder_is_asked_about_when_the_pins_are_another_machines(tmp_path, capsys):
+    folder = saved(tmp_path / "run", config={**LLAMA, **rope()}, trainer_state={"global_step": 1})
+    assert main(["doctor", folder, *pinned(tmp_path, "4.57.6"), "--json"]) == 1
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["loading"]["same_model"] is False and answer["packages"]["transformers"] == "5.27.1"
+
+
+def test_repair_prints_each_change_and_makes_none_the_second_time(tmp_path, capsys):
+    folder = saved(tmp_path)
+    before = contents(tmp_path)
+    assert main(["repair", folder, "--dry-run"]) == 0 and contents(tmp_path) == before
+    assert "set rope_theta to 500000.0" in capsys.readouterr().out
+    assert main(["repair", folder]) == 0 and main(["doctor", folder]) == 0
+    after = contents(tmp_path)
+    assert after.keys() == before.keys() and json.loads(after["config.json"]).items() >= {**LLAMA, **rope()}.items()
+    capsys.readouterr()
+    assert main(["repair", folder]) == 0 and contents(tmp_path) == after
+    assert capsys.readouterr().out == "Nothing to repair.\n"
+
+
+def test_spellings_that_disagree_are_left_to_the_user(tmp_path, capsys):
+    folder = saved(tmp_path, config={**LLAMA, **rope(), "rope_theta": 7.0})
+    assert main(["repair", folder]) == 1
+    assert "rope_theta is 7.0, but rope_parameters.rope_theta says 500000.0" in capsys.readouterr().out
+    assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 7
+
+
+@pytest.mark.parametrize(
+    ("place", "files", "cause"),
+    [
+        ("model", {"config": {**LLAMA, **rope()}, "tokenizer_config": "{"}, "tokenizer_config.json is not JSON"),
+        ("model", {"config": "[]"}, "not a JSON object"),
+        ("model", {"tokenizer_config": {**TOKENIZER, "tokenizer_class": "GPT2Tokenizer"}, "tokenizer": {}}, "damaged"),
+        ("model", {"notes": {}}, "holds no saved model"),
+        ("hub/models--a--b/snapshots/0", {}, "Hub's cache"),
+        ("read-only", {}, "read-only"),
+    ],
+)
+def test_a_folder_that_cannot_be_repaired_is_named_and_loses_nothing(place, files, cause, tmp_path, capsys):
+    folder = saved(tmp_path / place, **files)
+    (tmp_path / place).chmod(0o555 if place == "read-only" else 0o755)
+    before = contents(tmp_path / place)
+    assert main(["repair", folder]) == 2
+    assert cause in capsys.readouterr().err and contents(tmp_path / place) == before
+
+
+def test_a_config_with_a_byte_order_mark_is_repaired_alike(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, **rope()}), "utf-8-sig")
+    assert main(["repair", str(tmp_path)]) == 0
+    assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 500000
+
+
+def test_repair_imports_neither_torch_nor_transformers(tmp_path):
+    code = "import sys; sys.modules.update(torch=None, transformers=None); from compatfix.cli import main; exit(main())"
+    assert subprocess.run([sys.executable, "-c", code, "repair", saved(tmp_path)]).returncode == 0

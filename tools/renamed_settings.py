@@ -1,0 +1,137 @@
+"""Checks the table of renamed settings on real releases, over the config of every architecture that they share.
+
+    python -m tools.renamed_settings [OLD_RELEASE [NEW_RELEASE]]
+
+The old release saves each config with other numbers than its defaults. The new one loads that and saves it with
+compatfix. The old one, unpatched, must then read the same settings. It must also have the defaults that the table gives.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from compatfix.core.releases import RELEASES
+from compatfix.formats import configs
+from tools.stacks import TORCH
+
+_ROOT = Path(__file__).parents[1]
+_IDLE = ("_name_or_path", "transformers_version", "model_type", "_attn_implementation_autoset")
+_VARIED = ("theta", "rotary_emb_base", "rope_local_base_freq", "rotary_pct", "partial_rotary_factor", "num_experts")
+
+
+def _varied(settings: dict[str, Any]) -> dict[str, Any]:
+    def vary(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _varied(value)
+        return type(value)(value / 2) if key.endswith(_VARIED) and type(value) in (int, float) else value
+
+    return {key: vary(key, value) for key, value in settings.items()}
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    nodes = configs.nodes(config)
+    return {
+        path + key: value
+        for path, node in nodes
+        for key, value in node.items()
+        if not isinstance(value, dict) or key == "rope_scaling"
+    }
+
+
+def _save_old(folder: Path) -> dict[str, str]:
+    """Returns the wrong defaults."""
+    from transformers import CONFIG_MAPPING
+
+    wrong = {}
+    for kind in list(CONFIG_MAPPING.keys()):
+        try:
+            default = CONFIG_MAPPING[kind]()
+            type(default).from_dict(_varied(default.to_dict())).save_pretrained(folder / "old" / kind)
+        except Exception:  # it has no defaults, or needs another package
+            continue
+        for _, node in configs.nodes(default.to_dict()):
+            for row in configs.rows_for(node):
+                if row.default is not None and node.get(row.old) not in (None, row.default):
+                    wrong[f"{node.get('model_type')}.{row.old}"] = f"defaults to {node[row.old]}, not {row.default}"
+    return wrong
+
+
+def _save_new(folder: Path) -> dict[str, str]:
+    from transformers import AutoConfig
+
+    import compatfix
+
+    compatfix.apply()
+    for old in (folder / "old").iterdir():
+        try:
+            AutoConfig.from_pretrained(old).save_pretrained(folder / "new" / old.name)
+        except Exception:  # this release has dropped it, or refuses these numbers
+            continue
+    return {}
+
+
+def _compare(folder: Path) -> dict[str, str]:
+    from transformers import AutoConfig
+
+    wrong, checked = {}, 0
+    for new in sorted(one for one in (folder / "new").iterdir() if (one / configs.FILE).is_file()):
+        checked += 1
+        try:
+            wanted, got = (_flat(AutoConfig.from_pretrained(one).to_dict()) for one in (folder / "old" / new.name, new))
+        except Exception as error:
+            wrong[new.name] = f"{type(error).__name__}: {str(error)[:100]}"
+            continue
+        keys = [key for key in wanted if wanted[key] != got.get(key) and key.rpartition(".")[2] not in _IDLE]
+        if keys:
+            wrong[new.name] = "; ".join(
+                f"{key} is {str(got.get(key))[:40]}, not {str(wanted[key])[:40]}" for key in keys[:3]
+            )
+    print(f"{checked - len(wrong)} of {checked} configs come back the same.", file=sys.stderr)
+    return wrong
+
+
+_STEPS = {step.__name__: step for step in (_save_old, _save_new, _compare)}
+
+
+def main(old: str = "4.57.6", new: str = RELEASES["transformers"][-1]) -> int:
+    """Print what does not come back the same."""
+    wrong = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for step, release in zip(_STEPS, (old, new, old)):
+            needs = (f"--with={one}" for one in (TORCH, f"transformers=={release}", "wrapt"))
+            command = [
+                "uv",
+                "run",
+                "--quiet",
+                "--no-project",
+                "--isolated",
+                *needs,
+                "python",
+                "-m",
+                __spec__.name,
+                step,
+                folder,
+            ]
+            wrong |= json.loads(
+                subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1]
+            )
+    for kind, problem in wrong.items():
+        print(f"{kind}: {problem}")
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] and sys.argv[1] in _STEPS:
+        import transformers
+
+        warnings.simplefilter("ignore")
+        transformers.logging.set_verbosity(50)
+        print(json.dumps(_STEPS[sys.argv[1]](Path(sys.argv[2]))))
+    else:
+        sys.exit(main(*sys.argv[1:]))
