@@ -3,7 +3,7 @@
     python -m tools.renamed_settings [OLD_RELEASE [NEW_RELEASE]]
 
 The old release saves each config with other numbers than its defaults. The new one loads that and saves it with
-compatfix. The old one, unpatched, must then read the same settings. It must also have the defaults that the table gives.
+compatfix. The old one, unpatched, must then read the same settings. It must also have the table's defaults.
 """
 
 from __future__ import annotations
@@ -21,7 +21,15 @@ from compatfix.formats import configs
 from tools.stacks import TORCH
 
 _ROOT = Path(__file__).parents[1]
-_IDLE = ("_name_or_path", "transformers_version", "model_type", "_attn_implementation_autoset")
+# Whether a head is tied follows from the weights, which tests/stack/files has.
+_IDLE = ("tie_word_embeddings", "_name_or_path", "transformers_version", "model_type", "_attn_implementation_autoset")
+_KNOWN = {
+    "csm": "transformers 5 saves it as tied, which 4 refuses",
+    "maskformer": "transformers 5 keeps `backbone` beside `backbone_config`, which 4.46 refuses",
+    **dict.fromkeys(
+        ("altclip", "depth_anything", "pix2struct"), "4.46 leaves a nested default out, and it has changed"
+    ),
+}
 _VARIED = ("theta", "rotary_emb_base", "rope_local_base_freq", "rotary_pct", "partial_rotary_factor", "num_experts")
 
 
@@ -29,7 +37,7 @@ def _varied(settings: dict[str, Any]) -> dict[str, Any]:
     def vary(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return _varied(value)
-        return type(value)(value / 2) if key.endswith(_VARIED) and type(value) in (int, float) else value
+        return type(value)(value / 2) if str(key).endswith(_VARIED) and type(value) in (int, float) else value
 
     return {key: vary(key, value) for key, value in settings.items()}
 
@@ -55,10 +63,10 @@ def _save_old(folder: Path) -> dict[str, str]:
             type(default).from_dict(_varied(default.to_dict())).save_pretrained(folder / "old" / kind)
         except Exception:  # it has no defaults, or needs another package
             continue
-        for _, node in configs.nodes(default.to_dict()):
-            for row in configs.rows_for(node):
-                if row.default is not None and node.get(row.old) not in (None, row.default):
-                    wrong[f"{node.get('model_type')}.{row.old}"] = f"defaults to {node[row.old]}, not {row.default}"
+        saved = default.to_dict()
+        for row in {row.old: row for row in reversed(configs.rows_for({"model_type": kind}))}.values():
+            if row.default is not None and saved.get(row.old) not in (None, row.default):
+                wrong[f"{kind}.{row.old}"] = f"defaults to {saved[row.old]}, not {row.default}"
     return wrong
 
 
@@ -77,22 +85,31 @@ def _save_new(folder: Path) -> dict[str, str]:
 
 
 def _compare(folder: Path) -> dict[str, str]:
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
     wrong, checked = {}, 0
     for new in sorted(one for one in (folder / "new").iterdir() if (one / configs.FILE).is_file()):
+        try:
+            wanted = _flat(AutoConfig.from_pretrained(folder / "old" / new.name).to_dict())
+        except Exception:  # it cannot read its own file
+            continue
         checked += 1
         try:
-            wanted, got = (_flat(AutoConfig.from_pretrained(one).to_dict()) for one in (folder / "old" / new.name, new))
+            got = _flat(AutoConfig.from_pretrained(new).to_dict())
         except Exception as error:
             wrong[new.name] = f"{type(error).__name__}: {str(error)[:100]}"
             continue
-        keys = [key for key in wanted if wanted[key] != got.get(key) and key.rpartition(".")[2] not in _IDLE]
+        keys = [
+            key for key in wanted if wanted[key] not in (None, got.get(key)) and key.rpartition(".")[2] not in _IDLE
+        ]
         if keys:
             wrong[new.name] = "; ".join(
                 f"{key} is {str(got.get(key))[:40]}, not {str(wanted[key])[:40]}" for key in keys[:3]
             )
-    print(f"{checked - len(wrong)} of {checked} configs come back the same.", file=sys.stderr)
+    known = len(list(CONFIG_MAPPING.keys()))
+    print(f"{checked - len(wrong)} of {checked} configs come back the same. The release has {known}.", file=sys.stderr)
+    if checked < 0.8 * known:
+        wrong["all"] = "too few could be saved on both releases"
     return wrong
 
 
@@ -122,8 +139,8 @@ def main(old: str = "4.57.6", new: str = RELEASES["transformers"][-1]) -> int:
                 subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1]
             )
     for kind, problem in wrong.items():
-        print(f"{kind}: {problem}")
-    return int(bool(wrong))
+        print(f"{kind}: {problem}" + (f" (known: {_KNOWN[kind]})" if kind in _KNOWN else ""))
+    return int(not wrong.keys() <= _KNOWN.keys())
 
 
 if __name__ == "__main__":

@@ -119,17 +119,15 @@ def _of_folder(options: argparse.Namespace) -> int:
     from compatfix.doctor.folders import folder
 
     given, path = sources.read_stack(options.requirement or ()), Path(options.path)
-    is_elsewhere = portability.is_another_release(path, given)
-    if not portability.is_asked(path, folder.is_trainers(options.path), is_elsewhere):
+    was_trained = folder.is_trainers(options.path)
+    if not portability.is_asked(path, was_trained, given):
         return _of_run(options)
     found = portability.answer(path, given)
     if options.json:
         options.portability = portability.as_json(found)
     else:
         portability.as_text(found, options.path, options.all)
-    # These versions are the server's, and say nothing of the run.
-    options.requirement = None if is_elsewhere else options.requirement
-    return int(bool(found.problems)) | (_of_run(options) if options.json or options.all else 0)
+    return int(bool(found.problems)) | (_of_run(options) if options.json or options.all or was_trained else 0)
 
 
 def _of_run(options: argparse.Namespace) -> int:

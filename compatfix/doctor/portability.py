@@ -58,7 +58,7 @@ def unrepairable(folder: Folder) -> list[str]:
     return [*(_problem(one) for one in folder.changes if one.obstacle), *conflicts]
 
 
-def is_another_release(path: Path, stack: Stack) -> bool:
+def _is_another_release(path: Path, stack: Stack) -> bool:
     """Whether the stack's transformers cannot be the one that saved the folder."""
     given, saved = stack.get("transformers"), None
     with suppress(CompatfixError):
@@ -67,9 +67,9 @@ def is_another_release(path: Path, stack: Stack) -> bool:
     return bool(possible and isinstance(saved, str) and saved not in possible)
 
 
-def is_asked(path: Path, was_trained: bool, is_elsewhere: bool) -> bool:
+def is_asked(path: Path, was_trained: bool, stack: Stack) -> bool:
     """Of a folder that Trainer wrote, only if the versions of another machine were given."""
-    return portability.holds_a_model(path) and (is_elsewhere or not was_trained)
+    return portability.holds_a_model(path) and (not was_trained or _is_another_release(path, stack))
 
 
 def _readers(stack: Stack) -> dict[str, str | Unpinned]:

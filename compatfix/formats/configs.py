@@ -194,5 +194,7 @@ def _tying(folder: Folder, config: Json) -> None:
         return
     if "tie_word_embeddings" not in text:
         folder.replace(text, Change(FILE, "text_config.tie_word_embeddings", tied, None, SAME))
-    elif tied or head == weight_files.OWN_HEAD:  # transformers 4 goes by the language model's config
+    elif head == (
+        weight_files.NO_HEAD if tied else weight_files.OWN_HEAD
+    ):  # transformers 4 goes by the language model's config
         folder.replace(text, Change(FILE, "text_config.tie_word_embeddings", tied, not tied, DIFFERS))

@@ -38,7 +38,7 @@ _THETAS = {
     5e5: "evolla bitnet blt blt_global_transformer blt_local_decoder blt_local_encoder csm csm_depth_decoder_model "
     "ernie4_5 ernie4_5_moe flex_olmo llama4_text mllama_text_model",
     1e6: "emu3_text_model lfm2 minimax mixtral phimoe qwen2_5_omni_talker qwen2_5_omni_text qwen2_5_vl_text "
-    "qwen2_vl_text qwen3_omni_moe_text",
+    "qwen2_vl qwen2_5_vl qwen2_vl_text qwen3_omni_moe_text",
     2e6: "smollm3",
     5e6: "qwen3_vl_moe_text qwen3_vl_text",
     1e7: "longcat_flash",
@@ -46,7 +46,7 @@ _THETAS = {
 }
 _SHARES = {
     0.25: "qwen3_next stablelm",
-    0.5: "glm4v_moe_text fuyu glm glm4 glm4_moe nemotron persimmon phi recurrent_gemma",
+    0.5: "bamba glm4v_moe_text fuyu glm glm4 glm4_moe nemotron persimmon phi recurrent_gemma",
     0.9: "moonshine",
     4.0: "efficientloftr",
 }
