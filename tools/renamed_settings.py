@@ -24,6 +24,8 @@ _ROOT = Path(__file__).parents[1]
 # Whether a head is tied follows from the weights, which tests/stack/files has.
 _IDLE = ("tie_word_embeddings", "_name_or_path", "transformers_version", "model_type", "_attn_implementation_autoset")
 _KNOWN = {
+    "bamba": "transformers 5 always rotates half of each head",
+    "lightglue": "4.57 fails on the config of its detector, as transformers 5 saves that",
     "csm": "transformers 5 saves it as tied, which 4 refuses",
     "maskformer": "transformers 5 keeps `backbone` beside `backbone_config`, which 4.46 refuses",
     **dict.fromkeys(
