@@ -137,7 +137,9 @@ def test_what_compatfix_changes_is_named_as_its_fix(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"bf16": True}, {"make": lambda: models.llama(attention_dropout=0.5)}], ids=str
+    "options",
+    [{}, {"bf16": True}, {"make": lambda: models.llama(attention_dropout=0.5)}],
+    ids=["float32", "bf16", "dropout"],
 )
 def test_the_same_run_is_the_same_on_another_number_of_threads(options, tmp_path, capsys):
     compatfix.apply(strict=True)
