@@ -56,5 +56,5 @@ class Verdict:
     def __str__(self) -> str:
         lines = [f"{self.outcome}: {self.detail}", *(f"Warning: {one}" for one in self.warnings), self.advice]
         if self.unmended:
-            lines.append(f"Known faults that are not mended in this process: {', '.join(self.unmended)}.")
+            lines.append(f"Known bugs that are not fixed in this process: {', '.join(self.unmended)}.")
         return "\n".join(filter(None, lines))

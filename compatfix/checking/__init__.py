@@ -77,8 +77,8 @@ def _refuse_what_cannot_be_undone(trainer: Trainer) -> None:
     if engine is None or not engine.whole_tensors:
         name = engine.name if engine else engines.unknown(trainer)
         raise CannotTell(
-            f"a trial step under {name} could not be undone. Run the check on one plain device or under DDP: "
-            "what it finds about your loss holds under every engine that compatfix mends."
+            f"a trial step under {name} could not be undone. Run the check on one plain device or under DDP: what it "
+            "finds about your loss holds under every engine that compatfix supports."
         )
     if trainer.is_in_train:
         raise CannotTell("the trainer is in the middle of train(). Run the check before or after it.")
@@ -94,13 +94,13 @@ def _compare(trainer: Trainer, checks: list[Check], watched: list[Seen]) -> Verd
     watched.append(trial.watched(trainer, _enough_for_the_watch(trainer, micro_batches, rows)))
     checks += watching.checks(watched[-1])
     if parts == 1:
-        raise CannotTell("with one row a step, there is nothing to split without using more memory than your run.")
+        raise CannotTell("with one example a step, there is nothing to split without using more memory than your run.")
 
     reference = Reference(trainer, whole)
     process.facts.aside.clear()  # one batch is not the run's step
     found, tolerance = reference.compare(micro_batches), trial.tolerance(trainer)
     figures = (found.gradient_factor, found.loss_factor, found.direction)
-    detail = f"{parts} micro-batches of {rows} against one batch of {parts * rows} rows: {found}."
+    detail = f"{parts} micro-batches of {rows} against one batch of {parts * rows} examples: {found}."
     if steps == 1:
         detail += " Your own run does not accumulate."
     if any("BatchNorm" in type(module).__name__ for module in trainer.model.modules()):
@@ -116,8 +116,8 @@ def _compare(trainer: Trainer, checks: list[Check], watched: list[Seen]) -> Verd
     if max(abs(math.log(abs(one))) for one in (scale.gradient_factor, scale.loss_factor)) > tolerance:
         if not rest.within(tolerance):
             detail += (
-                f" The advice mends the error of scale: gradient x{scale.gradient_factor:.3g}, logged loss "
-                f"x{scale.loss_factor:.3g}. What will remain comes from how the loss weighs its rows, and may be "
+                f" The advice fixes the error of scale: gradient x{scale.gradient_factor:.3g}, logged loss "
+                f"x{scale.loss_factor:.3g}. The rest comes from how the loss weights its examples, and may be "
                 f"inherent in it: {rest}."
             )
         line = advice.for_factor(trainer, scale.gradient_factor, scale.loss_factor, parts)
@@ -147,9 +147,9 @@ def _refuse_without_yardstick(trainer: Trainer, reference: Reference, found: Dif
     in_step = runs_own_backward(trainer) and source.divides_by(trainer.training_step, steps)
     if steps > 1 and (in_step or steps in found.constants & reference.constants) and advice.has_own_code(trainer):
         raise CannotTell(
-            f"your loss is divided by {steps} whatever the accumulation steps are, so one batch is no yardstick for "
-            "it. Set `trainer.loss_is_scaled_for_ga = True` if that is its scaling for accumulation, and False if it "
-            "is part of the loss itself."
+            f"your loss is divided by {steps} whatever the accumulation steps are, so it cannot be compared with one "
+            "large batch. Set `trainer.loss_is_scaled_for_ga = True` if that is its scaling for accumulation, and "
+            "False if it is part of the loss itself."
         )
 
 

@@ -56,7 +56,7 @@ def take(trainer: Any, parts: int, rows: int) -> tuple[Any, list[Any]]:
         whole = next(iter(loader), None)
         examples: Any = collator.first_rows
         if whole is None or total not in (len(examples or ()), rows_in(whole)):
-            raise CannotTell(f"the data loader did not give a batch of {total} rows.")
+            raise CannotTell(f"the data loader did not give a batch of {total} examples.")
         starts = range(0, total, rows)
         # A random collator, such as the one for masked language models, must mask both sides alike.
         if examples and len(examples) == total and _same(whole, collator(copy.deepcopy(examples))):
@@ -70,7 +70,7 @@ def _copied(thing: Any, required: bool = False) -> Any:
         return copy.deepcopy(thing)
     except Exception as error:
         if required:
-            raise CannotTell(f"the stream cannot be copied, and reading it would use up rows ({error}).") from error
+            raise CannotTell(f"the stream cannot be copied, and reading it would use up examples ({error}).") from error
         return thing
 
 
@@ -90,7 +90,7 @@ def rows_of(batch: Any, total: int, wanted: Any) -> Any:
         return {key: rows_of(value, total, wanted) for key, value in batch.items()}
     if isinstance(batch, torch.Tensor) and batch.dim():
         if batch.shape[0] != total:
-            raise CannotTell("the collator is random, and its batches cannot be split by rows.")
+            raise CannotTell("the collator is random, and its batches cannot be split into examples.")
         return batch[wanted]
     if isinstance(batch, (list, tuple)) and any(isinstance(part, torch.Tensor) for part in batch):
         return type(batch)(rows_of(part, total, wanted) for part in batch)

@@ -11,12 +11,12 @@ from compatfix.verdict import FAILED, NOT_RUN, PASSED, Check
 from compatfix.watch.rows import Row
 from compatfix.watch.seen import Seen
 
-_COLOURS = {"scored": "green", "masked": "yellow", "padding": "red", "input": ""}
+_COLOURS = {"in loss": "green", "masked": "yellow", "padding": "red", "input": ""}
 _TOKENS, _RUNS = 120, 24  # that are shown of one run, and the runs of a row
 
 
 def one_row(seen: Seen) -> None:
-    """Print the row with the most padding: each run of scored, masked or padding tokens, decoded."""
+    """Print the example with the most padding: each span of loss, masked or padding tokens, decoded."""
     tokenizer = seen.loop.tokenizer
     if not seen.rows:
         return
@@ -29,7 +29,7 @@ def one_row(seen: Seen) -> None:
         text = " [...] ".join(tokenizer.decode(one) if decodes else " ".join(map(str, one)) for one in parts)
         show(f"{kind:7} {len(tokens):4}  {text}", 2, _COLOURS[kind], 14)
     if len(runs) > _RUNS:
-        show(f"and {len(runs) - _RUNS} more runs of tokens", 2)
+        show(f"and {len(runs) - _RUNS} more spans of tokens", 2)
     print()
 
 
@@ -48,9 +48,9 @@ def _runs(row: Row) -> list[tuple[str, list[int]]]:
 
     def kind(place: int) -> str:
         if aligned and row.labels[place] != IGNORED:
-            return "scored"
+            return "in loss"
         return "padding" if row.mask and not row.mask[place] else "masked" if aligned else "input"
 
     runs = [(name, [row.ids[place] for place in places]) for name, places in groupby(range(len(row.ids)), kind)]
     answer = [] if aligned else [label for label in row.labels if label != IGNORED]  # an encoder-decoder's
-    return [*runs, ("scored", answer)] if answer else runs
+    return [*runs, ("in loss", answer)] if answer else runs

@@ -78,7 +78,9 @@ class Reference:
         self.loss, self.constants = _step(trainer, [batch], 0, self._gradients.extend)
         self._length = _length(self._gradients)
         if not (self._length and math.isfinite(self._length) and math.isfinite(self.loss)):
-            raise CannotTell(f"on the rows taken, the loss is {self.loss} and the gradient's norm {self._length}.")
+            raise CannotTell(
+                f"on the sampled examples, the loss is {self.loss} and the gradient's norm {self._length}."
+            )
 
     def compare(self, batches: list[Any], seed: int = 0) -> Difference:
         """Take a step on these micro-batches, and measure it against the reference."""

@@ -28,7 +28,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = argparse.ArgumentParser(
-        prog="compatfix", description="Find and mend the training faults of transformers, accelerate and TRL."
+        prog="compatfix", description="Find and fix the training bugs of transformers, accelerate and TRL."
     )
     parser.add_argument("--version", action="version", version=f"compatfix {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

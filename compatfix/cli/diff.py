@@ -112,15 +112,18 @@ def as_text(answer: Answer) -> None:
         show(f"Different{first} in the {found.stage} {when}: {found.what}.", colour="red", hanging=2)
     if answer.not_compared:
         show(
-            f"Not compared: the {', '.join(answer.not_compared[:-1])} and {answer.not_compared[-1]}. A record beside "
-            "weights holds none of them. To compare them, record both runs with `compatfix run --record`.",
+            f"Not compared: the {', '.join(answer.not_compared[:-1])} and {answer.not_compared[-1]}. The record in a "
+            "checkpoint leaves them out, to keep your data private. To compare them, record both runs with "
+            "`compatfix run --record`.",
             hanging=2,
         )
     if shown:
-        otherwise = "These differ, and can change them:" if answer.not_compared else "Later steps may differ:"
+        otherwise = (
+            ("These settings differ, and can change the result:") if answer.not_compared else "Later steps may differ:"
+        )
         show("Causes, likeliest first:" if found else otherwise, colour="bold")
     elif found:
-        show("No recorded setting or known fault explains it. Look at the script, its data and its files.")
+        show("No recorded setting or known bug explains it. Look at the script, its data and its files.")
     for cause in shown:
         show(f"- {cause.text}.", 2, hanging=2)
         if cause.restore:

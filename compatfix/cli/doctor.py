@@ -26,27 +26,30 @@ def register(commands: Any) -> None:
     """Add the command to the parser."""
     parser = commands.add_parser(
         "doctor",
-        help="name the faults of a stack, those that hurt a run, or what stops a script",
-        epilog="Exit status: 0 if apply() mends every known fault; 1 if one remains, a probe fails patched, a release "
-        "is not supported, a fault hit the run, or the script needs a change; 2 for bad usage or input.",
+        help="list the known bugs of an environment, or check a run, a saved model or a script",
+        epilog="Exit status: 0 if apply() fixes every known bug; 1 if one remains, a probe fails patched, a release is "
+        "not supported, a bug affected the run, the model would load differently, or the script needs a change; "
+        "2 for bad usage or input.",
     )
     parser.add_argument(
         "path",
         nargs="?",
         metavar="PATH",
-        help="an output folder or checkpoint (was this run hurt?), or a script, notebook or source folder "
-        "(will it run here?)",
+        help="output folders or checkpoints (did a bug affect the run?), saved models (do they load the same on "
+        "other releases?), or a script, notebook or source folder (will it run here?)",
     )
-    parser.add_argument("--all", action="store_true", help="give each fault in detail")
-    parser.add_argument("--verify", action="store_true", help="run each fault's probe, unpatched and then patched")
+    parser.add_argument("--all", action="store_true", help="list every bug, and everything that could not be checked")
+    parser.add_argument(
+        "--verify", action="store_true", help="reproduce each bug on a tiny model, unpatched and then patched"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
-    parser.add_argument("--strict", action="store_true", help="exit 1 if any fault is or may be present")
+    parser.add_argument("--strict", action="store_true", help="exit 1 if any bug is or may be present")
     parser.add_argument(
         "--fail-on",
         metavar="SEVERITY",
         choices=list(SEVERITIES),
         type=lambda word: word.lower().replace("_", "-"),
-        help=f"exit 1 if a fault this bad or worse is or may be present: {', '.join(SEVERITIES)}",
+        help=f"exit 1 if a bug of this severity or worse is or may be present: {', '.join(SEVERITIES)}",
     )
     parser.add_argument(
         "-r",
@@ -175,8 +178,8 @@ def _of_code(options: argparse.Namespace) -> int:
     ]
     remarks += [*code_output.remarks(source, findings), *caveats(stack)]
     for one in clashes:
-        remedy = "apply() mends it" if one.mended else one.note.rstrip(".")
-        remarks.append(f"the stack itself has a clash, {one.fix.id}. {one.fix.summary} {remedy}")
+        remedy = "apply() fixes it" if one.mended else one.note.rstrip(".")
+        remarks.append(f"the installed packages conflict with each other ({one.fix.id}). {one.fix.summary} {remedy}")
     if options.json:
         output.as_json(stack, found, {}, remarks, code_output.as_json(source, findings))
     else:

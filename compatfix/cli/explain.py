@@ -24,7 +24,7 @@ def register(commands: Any) -> None:
         "words",
         nargs="+",
         metavar="TEXT",
-        help="a fix's id, an invariant's name, a pasted error message (- is standard input), or an argument's name",
+        help="a fix's id, a training check's name, a pasted error message (- is standard input), or an argument's name",
     )
     parser.set_defaults(main=main)
 
@@ -37,8 +37,8 @@ def main(options: argparse.Namespace) -> int:
         return 0
     if (name := text.lower().replace("_", "-").removesuffix(":")) in INVARIANTS:
         show(name, colour="bold")
-        show(f"A check of a run's first steps. It warns of this: {INVARIANTS[name]}")
-        show(f'Its warning says what was seen, and the line that mends it. apply(exclude=["{name}"]) silences it.')
+        show(f"This check runs in the first steps of training, and warns of this: {INVARIANTS[name]}")
+        show(f'Its warning says what was seen, and the line that fixes it. apply(exclude=["{name}"]) silences it.')
         return 0
     from compatfix.doctor.sources import files
 
@@ -46,7 +46,7 @@ def main(options: argparse.Namespace) -> int:
     if not show_known(text):
         if len(text.split()) == 1 and len(text) < 200:
             catalogue.find(text)  # its error names the closest id
-        raise CompatfixError("no known fault or vanished name has this message")
+        raise CompatfixError("no known bug or removed name has this message")
     return 0
 
 
@@ -93,7 +93,7 @@ def _show_record(fix: Fix) -> None:
         "This environment": _here(fix),
         "What apply() does": f"{fix.remedy} {fix.advice}",
         "Requires": ", ".join(fix.requires),
-        "Shown only on a stand-in": fix.stand_in,
+        "Tested only on substitute hardware": fix.stand_in,
         "Upstream": fix.upstream,
     }
     for title, text in sections.items():

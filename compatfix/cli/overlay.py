@@ -49,7 +49,10 @@ def _uv(*words: str, given: str = "") -> subprocess.CompletedProcess[str]:
 def _or_refuse(done: subprocess.CompletedProcess[str], requirements: list[str]) -> subprocess.CompletedProcess[str]:
     if done.returncode:
         reason = " ".join(line.strip() for line in done.stderr.splitlines() if not line.startswith("Using Python"))
-        raise CompatfixError(f"cannot lay {' '.join(requirements)} over this environment. uv says: {reason[-600:]}")
+        raise CompatfixError(
+            f"cannot install {' '.join(requirements)} in a temporary folder over this environment. uv says: "
+            f"{reason[-600:]}"
+        )
     return done
 
 

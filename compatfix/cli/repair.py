@@ -19,8 +19,8 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "repair",
         help="make a saved model load as the same model on earlier releases",
-        description="Adds the older spellings to a folder's config, tokenizer and processor files, as a save with "
-        "compatfix would have. The weights are not changed.",
+        description="Adds the keys and files that earlier releases read to a folder's config, tokenizer and "
+        "processor, as a save with compatfix would have. The weights are not changed.",
         epilog="Exit status: 0 if nothing is left to repair; 1 if a setting cannot be repaired; 2 for bad input.",
     )
     parser.add_argument("folder", metavar="MODEL_FOLDER", help="a folder that save_pretrained or Trainer wrote")
@@ -50,7 +50,7 @@ def _write(folder: Folder) -> None:
         folder.write()
     except OSError as error:
         raise CompatfixError(
-            f"cannot write in {folder.path}: {error.strerror}. Each file is whole; repair the folder again to finish"
+            f"cannot write in {folder.path}: {error.strerror}. No file is half-written. Run repair again to finish"
         ) from error
 
 

@@ -33,10 +33,11 @@ def register(commands: Any) -> None:
         usage=_USAGE,
         help="run a script or a launcher with the fixes applied",
         description="Runs a script, a module or a launcher such as torchrun with the fixes applied in every Python "
-        "process that it starts. On several nodes, use it on each. --loss and --shifts-labels declare what a loss of "
-        "your own is, as trainer.loss_is_scaled_for_ga and trainer.loss_shifts_labels do. --check runs "
-        "compatfix.check() when the script calls train(), prints the verdict and stops. --record trains the first "
-        "steps, writes their private record for `compatfix diff`, and stops. --unpatched turns every fix off.",
+        "process that it starts. On several nodes, use it on each. --loss and --shifts-labels declare how a custom "
+        "loss is scaled, as trainer.loss_is_scaled_for_ga and trainer.loss_shifts_labels do. --check runs "
+        "compatfix.check() when the script calls train(), prints the verdict and stops. --record trains the "
+        "first steps, writes their private record for `compatfix diff`, and stops. --unpatched turns every fix "
+        "off.",
     )
 
 

@@ -42,9 +42,9 @@ def register(commands: Any) -> None:
         "try",
         usage=_USAGE,
         help="say whether a script trains the same model with other releases, before they are installed",
-        description="Records the script's first steps here, and again with these requirements laid over this "
-        "environment by uv, and prints the diff. --bisect finds the first release of the first requirement's package "
-        "that differs. --unpatched turns every fix off in both.",
+        description="Records the script's first steps here, and again with these requirements, which uv installs in a "
+        "temporary folder, and prints the diff. --bisect finds the first release of the first requirement's "
+        "package that differs. --unpatched turns every fix off in both.",
         epilog="Exit status: 0 if the steps are the same; 1 if they differ, or it crashes there; 2 for bad usage.",
     )
 
@@ -83,11 +83,11 @@ class Trial:
 
     def require_repeatable(self) -> None:
         """No release is to be blamed for a script that differs from itself."""
-        _progress("It differs. Recording it here again, to see whether it repeats itself.")
+        _progress("The runs differ. Recording the script here again, to see whether it is deterministic.")
         again = self.under([]).answer
         if again and again.found:
             raise CompatfixError(
-                f"the script differs from itself in this environment, first in the {again.found.stage}: "
+                f"two runs of the script in this environment differ, first in the {again.found.stage}: "
                 f"{again.found.what}. Call transformers.set_seed before it makes its data and its model"
             )
 
@@ -115,7 +115,7 @@ def _clashes(pins: list[Pin], asked: list[Requirement], unpatched: bool) -> list
             pair = " with ".join(f"{name} {there[name]}" for name in one.fix.packages)
             ways = [f'"{name}>={version}"' for name, version in one.fixed_in.items() if name not in named]
             advice = f"Add {' or '.join(ways)} to the requirements." if ways else one.fix.advice
-            found.append(f"Known clash {one.fix.id}, of {pair}: {one.fix.summary} {advice}".strip())
+            found.append(f"Known conflict {one.fix.id}, of {pair}: {one.fix.summary} {advice}".strip())
     return found
 
 
@@ -152,7 +152,7 @@ def launch(words: list[str]) -> int:
         for clash in clashes:
             show(clash, hanging=2)
         if not (explain.show_known(outcome.crash) or clashes):
-            show("No known fault or vanished name has this message.")
+            show("No known bug or removed name has this message.")
     return int(outcome.word != "the same")
 
 

@@ -11,8 +11,10 @@ from compatfix.core.versions import Span, Stack
 SEVERITIES = {
     "lost-work": "weights are not restored, or ranks are not in sync",
     "wrong-training": "the gradient points the wrong way",
-    "wrong-scale": "loss and gradient are off by a factor: the logs and the clipping threshold always suffer, "
-    "the weights little under AdamW with clipping and badly under SGD",
+    "wrong-scale": (
+        "loss and gradient are off by a factor: the logs and gradient clipping are always affected, the weights "
+        "little under AdamW with clipping and badly under SGD"
+    ),
     "crash": "the run stops with an error",
     "waste": "time or memory is lost",
 }

@@ -14,6 +14,9 @@ from compatfix.doctor.terminal import printable, show
 # For a fix id and "unpatched" or "patched": the verdict, and what was measured.
 Proofs = dict[str, dict[str, tuple[str, str]]]
 
+_IN_FULL, _NAMED = 2, 2  # how many bugs the short answer describes, and how many it names for each severity
+_MORE_DETAIL = "`compatfix explain FIX_ID` gives a bug's symptom, and what apply() does about it."
+_MORE = "Most bugs need a particular model or option. --all describes each of them."
 _LOSSES = {
     "lost-work": "trained weights are lost",
     "wrong-training": "the model learns something else",
@@ -70,59 +73,68 @@ def as_text(stack: Stack, found: list[Diagnosis], proofs: Proofs, remarks: list[
     show(_summary(stack, found, proofs), colour="bold")
     if advice := recommend(stack, found):
         show(advice, colour="bold")
-    sections = _sections(found, detail)
-    for title, members in sections.items():
-        print()
-        show(title, colour="bold")
-        for one in members:
-            if detail:
+    if detail:
+        for title, members in _sections(found).items():
+            print()
+            show(title, colour="bold")
+            for one in members:
                 _show_fault(one, proofs.get(one.fix.id, {}))
-            else:
-                _show_briefly(one)
-    if last := _closing(found, detail, bool(sections)):
+    else:
+        _show_briefly(found)
+    last = [f"{one.fix.id}: {one.note}" for one in found if one.affected is False and one.note]
+    if any(one.affected is not False and one.fix.kind != CHOICE for one in found):
+        last.append(_MORE_DETAIL if detail else _MORE)
+    if last:
         print()
     for sentence in last:
-        show(sentence, hanging=2)
+        show(sentence)
 
 
-def _sections(found: list[Diagnosis], detail: bool) -> dict[str, list[Diagnosis]]:
+def _sections(found: list[Diagnosis]) -> dict[str, list[Diagnosis]]:
     """What the user must see to, and then what `apply()` does, worst first."""
     present = [one for one in found if one.affected]
-    faults = [one for one in present if one.fix.kind in (FAULT, CLASH)]
-    sections = {"Yours to mend: apply() does NOT mend these": [one for one in faults if not one.mended]}
+    bugs = _bugs(found)
+    sections = {"apply() does NOT fix these": [one for one in bugs if not one.mended]}
     for severity in SEVERITIES:
-        members = [one for one in faults if one.mended and one.fix.severity == severity]
+        members = [one for one in bugs if one.mended and one.fix.severity == severity]
         sections[f"{severity}: {_LOSSES[severity]}"] = members
-    if detail:
-        sections["Only for code written for an earlier release"] = [one for one in present if one.fix.kind == OLD_CODE]
-        sections["Matters of choice, which apply() leaves alone"] = [one for one in present if one.fix.kind == CHOICE]
-        sections["May be affected"] = _unsure(found)
+    sections["Only for code written for an earlier release"] = [one for one in present if one.fix.kind == OLD_CODE]
+    sections["Debatable behaviour, which apply() leaves alone"] = [one for one in present if one.fix.kind == CHOICE]
+    sections["May be affected"] = [one for one in found if one.affected is None and one.fix.kind != CHOICE]
     return {title: members for title, members in sections.items() if members}
 
 
-def _unsure(found: list[Diagnosis]) -> list[Diagnosis]:
-    return [one for one in found if one.affected is None and one.fix.kind != CHOICE]
+def _bugs(found: list[Diagnosis]) -> list[Diagnosis]:
+    return [one for one in found if one.affected and one.fix.kind in (FAULT, CLASH)]
 
 
-def _show_briefly(one: Diagnosis) -> None:
-    words = f"{one.fix.summary} Only if {one.fix.only_if}." if one.fix.only_if else one.fix.summary
-    if one.mended:
-        show(f"{one.fix.id}: {words}", 2, hanging=4)
-    else:
-        show(f"{one.fix.id} [{one.fix.severity}]: {words} {one.note}", 2, "red", 4)
+def some_of(names: list[str], most: int) -> str:
+    """The first names, and a count of the rest."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
-def _closing(found: list[Diagnosis], detail: bool, listed: bool) -> list[str]:
-    """The records that are only counted or named, and where to read more."""
-    sentences = []
-    if not detail and (removed := sum(bool(one.affected) for one in found if one.fix.kind == OLD_CODE)):
-        sentences.append(f"Removed on purpose, so only for code written for an earlier release: {removed} more.")
-    if not detail and (unsure := _unsure(found)):
-        sentences.append(f"May be affected: {', '.join(one.fix.id for one in unsure)}.")
-    sentences += [f"{one.fix.id}: {one.note}" for one in found if one.affected is False and one.note]
-    if listed or sentences:
-        sentences.append(f"More: {'' if detail else 'compatfix doctor --all, or '}compatfix explain FIX_ID")
-    return sentences
+def _show_briefly(found: list[Diagnosis]) -> None:
+    """One screen: what the user must see to, and then a count of what `apply()` fixes."""
+    bugs = _bugs(found)
+    if remaining := [one for one in bugs if not one.mended]:
+        print()
+        show("apply() does NOT fix these", colour="bold")
+        for one in remaining[:_IN_FULL]:
+            show(f"{one.fix.id} [{one.fix.severity}]: {one.fix.summary} {one.note}", 2, "red", 4)
+        if rest := [one.fix.id for one in remaining[_IN_FULL:]]:
+            show(f"Also {some_of(rest, _NAMED)}.", 2, "red", 4)
+    fixed = [one for one in found if one.affected and one.mended]
+    if fixed:
+        print()
+        show("apply() fixes", colour="bold")
+    for severity in SEVERITIES:
+        members = [one for one in bugs if one.mended and one.fix.severity == severity]
+        members.sort(key=lambda one: (not one.fixed_in, bool(one.fix.only_if)))  # first, what these versions add
+        if members:
+            show(f"{len(members)} {severity} ({_LOSSES[severity]})", 2)
+            show(some_of([one.fix.id for one in members], _NAMED), 6)
+    if others := sum(one not in bugs for one in fixed):
+        show(f"{others} that stop code written for another release", 2)
 
 
 def named_version(name: str, version: str | Unpinned | None) -> str:
@@ -141,7 +153,7 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
     print()
     show(f"{one.fix.id} [{one.fix.severity}]", 2, "" if choice else "yellow" if one.mended else "red")
     show(f"{one.fix.summary} Only if {one.fix.only_if}." if one.fix.only_if else one.fix.summary, 4)
-    facts = ["apply() mends it." if one.mended else "apply() does NOT mend it."]
+    facts = ["apply() fixes it." if one.mended else "apply() does NOT fix it."]
     if one.fix.kind == OLD_CODE:
         facts.append(f"Upstream changed this on purpose, in {one.fix.releases().rstrip('+')} and since.")
     elif one.fixed_in:
@@ -158,7 +170,7 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
             f"{mode}: {label} ({measured})", 4, "green" if expected and mode == "patched" else "" if expected else "red"
         )
     if proof and one.fix.stand_in:
-        show(f"Shown on a stand-in: {one.fix.stand_in}.", 4)
+        show(f"Tested on substitute hardware: {one.fix.stand_in}.", 4)
 
 
 def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
@@ -166,11 +178,18 @@ def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
     present = [one for one in found if one.affected]
     unsure = sum(one.affected is None for one in found)
     if not present and not unsure:
-        return "No known fault." if stack.get("transformers") else "transformers is not installed: nothing to mend."
-    parts = [f"{len(present)} found, of which apply() mends {sum(one.mended for one in present)}."] if present else []
+        return (
+            "No known bug affects these versions."
+            if stack.get("transformers")
+            else ("transformers is not installed, so there is nothing to fix.")
+        )
+    parts = []
+    if present:
+        fixed, bugs = sum(one.mended for one in present), f"{len(present)} known bug{'s' * (len(present) > 1)}"
+        parts.append(f"These versions have {bugs}, and apply() fixes {fixed}.")
     if unsure:
-        parts.append(f"Cannot tell about {unsure}.")
+        parts.append(f"{unsure}{' more' * bool(present)} may be present: the versions do not tell.")
     if proofs:
         proved = sum((proof["unpatched"][0], proof["patched"][0]) == ("broken", "fine") for proof in proofs.values())
-        parts.append(f"{proved} of {len(proofs)} shown broken without the fix and fine with it.")
+        parts.append(f"{proved} of {len(proofs)} were reproduced without the fix, and gone with it.")
     return " ".join(parts)

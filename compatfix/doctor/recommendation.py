@@ -21,7 +21,7 @@ def recommend(stack: Stack, found: list[Diagnosis]) -> str:
         return f"Remove the stale dist-info folders of {' and '.join(damaged)}, reinstall, and ask again."
     if old := unsupported(stack):
         wanted = " ".join(f'"{name}>={OLDEST_SUPPORTED[name]}"' for name in old)
-        return f"Install {wanted}: the faults of earlier releases are not known. Then {_APPLY}."
+        return f"Install {wanted}: the bugs of earlier releases are not known. Then {_APPLY}."
     left = [one for one in faults if one.affected and not one.mended]
     if any(not one.fix.mends(stack) for one in left):
         moves = _upgrades(stack, {name for one in left if not one.fix.mends(stack) for name in one.fix.packages})

@@ -104,7 +104,7 @@ def _scaling(folder: Folder, path: str, node: Json) -> None:
             folder,
             f"{path}{ROPE}.sliding_attention",
             parameters["sliding_attention"],
-            "these layers are not scaled apart",
+            "these layers cannot have their own rope scaling",
         )
     if scaling and any(isinstance(one, dict) for one in scaling.values()):
         return None  # by kinds of layer that no earlier release has

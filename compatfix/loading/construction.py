@@ -188,7 +188,7 @@ class Construction:
             if is_loaded or one.is_parameter != parameters or not place or place in self._written:
                 continue
             if _key(one) in self._rescued:
-                was = f"from_pretrained left {kind} of {model_name} uninitialized"
-                messages.acted(fix_id, was, "they have their values from __init__")
+                was = f"from_pretrained would have left {kind} of {model_name} uninitialized"
+                messages.acted(fix_id, was, "they now have their values from __init__")
             elif _key(one) in self._without_value and getattr(weights.model, "hf_device_map", None) is None:
                 messages.alarm(f"{fix_id}: {one.path} of {model_name} has no value. Set it in _init_weights.")

@@ -147,10 +147,10 @@ def _faults(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
             rank = POSSIBLE
         else:
             continue
-        a, b = ("unmended" if has_it else "mended" if acted else "absent" for has_it, acted in zip(has, mended))
+        a, b = ("unpatched" if has_it else "fixed" if acted else "absent" for has_it, acted in zip(has, mended))
         condition = f" Only if {fix.only_if}." if fix.only_if and rank != SEEN else ""
         line = "compatfix.apply()" if has[1] else f'compatfix.apply(exclude=["{fix.id}"])' if mended[1] else ""
-        where = f"{a} in both, and releases differ in it" if a == b else f"{a} in A and {b} in B"
+        where = f"{a} in both runs, and differs between their releases" if a == b else f"{a} in A and {b} in B"
         text = f"{fix.id} is {where}. {fix.summary}{condition}"
         kind = "changed default" if fix.kind == CHOICE else "known fault"
         yield Cause(kind, fix.id, a, b, text.removesuffix("."), "" if fix.kind == CHOICE else line, rank)
@@ -178,9 +178,13 @@ def _dropout(one: Part, other: Part, found: Difference, explained: bool) -> Iter
     if a == b and found.stage == "gradient" and explained:
         return
     alone = a != b and not explained
-    text = "dropout or other random numbers differ" if a != b else "the releases may draw dropout in different ways"
-    text += ", and nothing else was found that does" if alone else ""
-    advice = "set the dropout to 0 in both, to see past it"
+    text = (
+        "dropout or other random numbers differ"
+        if a != b
+        else ("the releases may sample dropout masks in different ways")
+    )
+    text += ", and no other cause was found" if alone else ""
+    advice = "set the dropout to 0 in both, to compare the rest"
     yield Cause("randomness", "dropout", a, b, text, advice, DIRECT if alone else POSSIBLE)
 
 
@@ -188,7 +192,7 @@ def _by_shape(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
     """What a script does that no setting holds, by the mark that it leaves."""
     same_releases = one["packages"] == other["packages"]
     if found.redrawn:
-        text = "these tensors look drawn at random, from another seed or from none"
+        text = "these tensors look randomly initialized, from another seed or from none"
         advice = "call transformers.set_seed with the same number in both, before the model is made"
         yield Cause("randomness", "seed", None, None, text + ", or in another order" * (not same_releases), advice)
     if found.names == ("rate",):

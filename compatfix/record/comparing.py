@@ -198,7 +198,7 @@ def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Di
 
 
 def _largest(names: list[str], gaps: dict[str, float], kinds: int) -> str:
-    return f"{len(names)} of {kinds} parameter groups, by up to {gaps[names[0]]:.2g} of their size: {_listed(names)}"
+    return f"{len(names)} of {kinds} parameter groups differ, by up to {100 * gaps[names[0]]:.3g}%: {_listed(names)}"
 
 
 def _data(number: int, ours: Part, theirs: Part) -> Difference | None:

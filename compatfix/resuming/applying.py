@@ -75,9 +75,9 @@ def _announce(choice: Choice) -> str | None:
         now = (
             f"taking {os.path.basename(choice.folder)}"
             if choice.folder
-            else "it was the first, so training starts anew"
+            else "it was the first checkpoint, so training starts from step 0"
         )
-        messages.acted(CUT, f"passing over {passed}", now)
+        messages.acted(CUT, f"skipping {passed}", now)
     return choice.folder
 
 
@@ -146,7 +146,7 @@ def _before_loader(made: train_loader.TrainLoader) -> None:
         decided = _plan(made.trainer, str(made.run.resumed_from))
         if decided.batch_size and made.trainer._train_batch_size != decided.batch_size:
             made.trainer._train_batch_size = decided.batch_size
-            messages.acted(BATCH_SIZE, "the resume would have kept the checkpoint's batch size", "it has yours")
+            messages.acted(BATCH_SIZE, "the resume would have kept the checkpoint's batch size", "it now uses yours")
 
 
 def _after_loader(made: train_loader.TrainLoader) -> None:
@@ -171,7 +171,7 @@ def _go_on(run: runs.Run, place: Position, step: int) -> None:
     if place.extra_steps:
         position.plan_the_rest(run, place.extra_steps)
         was = "with another batch size, the resume would have repeated or skipped examples"
-        messages.acted(BATCH_SIZE, was, "it trains the rest")
+        messages.acted(BATCH_SIZE, was, "it now trains exactly the remaining ones")
 
 
 # 4. The random state, once that epoch begins.

@@ -83,10 +83,10 @@ def judge(path: str) -> Checkpoint:
     patterns = ("*.safetensors", "*/adapter_model.*", "pytorch_model*.bin", "adapter_model.bin", *_OF_A_RUN)
     for file in (file for pattern in patterns for file in sorted(folder.glob(pattern))):
         if file.is_file() and not weight_files.is_complete(file):
-            return Checkpoint(path, CUT, f"its {file.name} is cut short")
+            return Checkpoint(path, CUT, f"its {file.name} is truncated")
     if has(STATE):
         return (
-            Checkpoint(path, WHOLE) if _is_json(folder / STATE) else Checkpoint(path, CUT, f"its {STATE} is cut short")
+            Checkpoint(path, WHOLE) if _is_json(folder / STATE) else Checkpoint(path, CUT, f"its {STATE} is truncated")
         )
     holds_nothing = all(any(map(file.match, _BEFORE_THE_WEIGHTS)) for file in folder.iterdir())
     # Trainer writes its arguments, the optimizer, the scheduler, the random state and its own state, in that order.

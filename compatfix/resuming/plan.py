@@ -74,7 +74,7 @@ class Plan(NamedTuple):
             "the weights are converted to the model's own names": self.converts_weights,
             f"the adapters {', '.join(dict(self.adapters))} come from their own folders": self.adapters,
             f"the batch size is {self.batch_size}": self.batch_size,
-            "training goes on at batch {1} of epoch {0}".format(*self.position or (0, 0)): self.position,
+            "training continues at batch {1} of epoch {0}".format(*self.position or (0, 0)): self.position,
             "the data's random state is restored": self.replays_random_state,
         }
         return "; ".join([f"from {self.folder}", *(words for words, holds in parts.items() if holds)])

@@ -51,11 +51,11 @@ def own_method(trainer: Trainer, *names: str) -> str | None:
 def _report(lost: list[str], unplaced: list[str], own: str | None) -> None:
     message = f"the checkpoint has no value for these trainable tensors: {listed(lost, 10)}."
     if own:
-        messages.say_once(f"{message} That is taken to be on purpose, since {own} is your own.")
+        messages.say_once(f"{message} This is assumed to be intended, since you override {own}.")
     elif unplaced:
         raise NotRestoredError(
-            f"{message} These of its tensors found no place in the model: {listed(unplaced, 10)}. "
-            f"To go on without them, exclude the fix {WEIGHTS!r}."
+            f"{message} These saved tensors match no parameter: {listed(unplaced, 10)}. To go on without them, "
+            f"exclude the fix {WEIGHTS!r}."
         )
     else:
         messages.say_once(f"{message} They were never saved, and keep the values that they have now.")

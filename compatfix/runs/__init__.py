@@ -108,8 +108,8 @@ def _train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs:
     with _own_facts(trainer):
         if lost:
             messages.say_once(
-                f"other code replaced {' and '.join(sorted(set(lost.values())))}, as unsloth and axolotl do, so these "
-                f"fixes stand aside and their faults remain: {', '.join(lost)}."
+                f"other code replaced {' and '.join(sorted(set(lost.values())))}, as unsloth and axolotl do, so "
+                f"these fixes are not applied and their bugs remain: {', '.join(lost)}."
             )
         return stock(trainer, *args, **kwargs)
 

@@ -78,7 +78,7 @@ def announce(report: Report) -> None:
         messages.say_once("nothing to patch", logging.INFO, in_process=True)
         return
     named = (f"{name} {version}" for name, version in report.packages.items() if version and name in versions.CORE[:2])
-    line = f"patching {', '.join(named)}: {len(fixes)} fix{'es' * (len(fixes) > 1)}. A run says what changes in it."
+    line = f"patching {', '.join(named)}: {len(fixes)} fix{'es' * (len(fixes) > 1)}. Each run reports what they change."
     remarks = "".join(f" Note: {remark}." for remark in versions.caveats(report.packages))
     level = logging.WARNING if any(fix.changes_numbers for fix in fixes) else logging.INFO
     messages.say_once(line + remarks, level, in_process=True)
@@ -114,13 +114,13 @@ def _obstacle(fix: Fix, stack: versions.Stack) -> tuple[str, str] | None:
     if affected is False:
         return NOT_NEEDED, ""
     if fix.kind == CHOICE:
-        return EXCLUDED, "a matter of choice, which apply() leaves alone"
+        return EXCLUDED, "debatable behaviour, which apply() leaves alone"
     if fix.id not in process.wanted:
         return EXCLUDED, process.excluded.get(fix.id, "not asked for")
     if affected is None:
         return NOT_NEEDED, "cannot tell from the version, so nothing is changed"
     if not fix.mends(stack):
-        return FAILED, f"no patch is sound. {fix.advice}"
+        return FAILED, f"no safe patch exists. {fix.advice}"
     if fix.id in process.failed:
         return FAILED, process.failed[fix.id]
     for required in (catalogue.BY_ID[fix_id] for fix_id in fix.requires):
@@ -138,7 +138,7 @@ def _status(fix: Fix, stack: versions.Stack, run: Facts) -> FixStatus:
     elif replaced := process.displaced(fix.id):
         state, detail = DISPLACED, f"other code replaced {', '.join(replaced)}"
     elif reason := next((aside[one] for one in (fix.id, *fix.requires) if one in aside), ""):
-        state, detail = EXCLUDED, f"stands aside: {reason}"
+        state, detail = EXCLUDED, f"not applied: {reason}"
     else:
         state, detail = APPLIED, run.acted.get(fix.id) or process.outside.acted.get(fix.id, "")
     return FixStatus(fix.id, state, fix.affected(stack), detail)

@@ -27,13 +27,13 @@ def stand_aside(fix_ids: Iterable[str], reason: str, message: str = "", quietly:
     applied = sorted(fix_id for fix_id in fix_ids if fix_id in process.applied)
     process.facts.aside.update(dict.fromkeys(applied, reason))
     if applied:
-        message = message or f"standing aside in this run ({', '.join(applied)}): {reason}."
+        message = message or f"not applied in this run ({', '.join(applied)}): {reason}."
         messages.say_once(message, logging.INFO if quietly else logging.WARNING)
 
 
 def describe(error: Exception) -> str:
     """An error of compatfix's own, as the reason why a fix is not applied."""
-    return f"compatfix met an error of its own, {type(error).__name__}: {error}"
+    return f"compatfix had an internal error, {type(error).__name__}: {error}"
 
 
 def give_up(fix_ids: Iterable[str], reason: str, cause: Exception | None = None) -> None:

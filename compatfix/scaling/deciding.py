@@ -39,7 +39,7 @@ class Deciding:
         """This rank's facts and plan. `labels` are those that `compute_loss` was given."""
         scaler = self._scaler
         if scaler.window is None or not is_tensor(loss):
-            facts = LossFacts(obstacle="the micro-batch is not from one of Trainer's windows")
+            facts = LossFacts(obstacle="the micro-batch is not from one of Trainer's accumulation windows")
         else:
             facts = evidence.gather(scaler, loss, seen, this.count, labels if self._are_drawn(this, labels) else None)
         if scaler.owners.overridden and not pass_came_first and scaler.engine.has_gradient():

@@ -21,7 +21,7 @@ from compatfix.scaling.window import LABELS, PRESHIFTED, SHIFTED, Batch, Targets
 
 _TOKEN_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification")
 _ADDED = {"aux_loss", "z_loss"}  # micro-batch means that upstream's models add to a counted loss
-UNCLEAR = f"the model reads {COUNT} in a way that compatfix has not seen, so it may be mended already"
+UNCLEAR = f"the model reads {COUNT} in a way that compatfix has not seen, so it may be fixed already"
 
 
 def read(loss: Tensor, made: Source, batch: Batch | None) -> LibraryLoss | None:

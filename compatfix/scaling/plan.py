@@ -12,8 +12,8 @@ COUNTED = "counted"  # a sum that is divided by Trainer's count for the window
 SCALED = "scaled"  # for accumulation, by the user
 LEFT = "left"  # as the release treats it
 
-UNDECLARED = "it is your own, and declares nothing"
-INFERRED = "it is one of torch's means, and nothing in it divides by the count or the steps"
+UNDECLARED = "it is a custom loss with no declared scaling"
+INFERRED = "it is one of torch's means, and nothing in it divides by num_items_in_batch or the accumulation steps"
 
 
 class LibraryLoss(NamedTuple):
@@ -93,7 +93,7 @@ def decide(facts: LossFacts) -> Plan:
 def agree(ranks: list[LossFacts]) -> Plan:
     """One plan for all ranks. If the loss is a library's only on some, it is the user's on all."""
     if not ranks:
-        return Plan(LEFT, "training_step is your own")
+        return Plan(LEFT, "you override training_step")
     for each in (ranks, [one._replace(library=None) for one in ranks]):
         if len(plans := set(map(decide, each))) == 1:
             return plans.pop()
@@ -142,13 +142,13 @@ def _for_users_loss(facts: LossFacts) -> Plan:
     if facts.known:
         return mean("it is a library's", ROWS)
     if facts.opted_out:
-        return mean("it takes no count", declared_targets)
+        return mean("it does not take num_items_in_batch", declared_targets)
     if facts.old_signature:
         return mean("it has the signature from before 4.46")
     if facts.takes_as_mean:
-        return mean("Trainer takes it for one")
+        return mean("Trainer treats it as a mean")
     if facts.cannot_count:
-        return mean("the model cannot read the count")
+        return mean("the model cannot read num_items_in_batch")
     if facts.counted and facts.uses_count and not facts.ignores_count:
         return Plan(SCALED, f"it uses {COUNT}")
     return mean(INFERRED, declared_targets) if facts.plain_mean else Plan(LEFT, UNDECLARED)

@@ -13,7 +13,7 @@ from compatfix.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, UNDECL
 from compatfix.scaling.scaler import Scaler
 from compatfix.scaling.window import BATCHES, LABELS, SHIFTED, Window
 
-OWN_BACKWARD = "a backward pass of your own runs before upstream's"
+OWN_BACKWARD = "a custom backward pass runs before Trainer's"
 
 
 def with_targets(window: Any, plan: Plan) -> int | None:
@@ -37,7 +37,7 @@ def tell(scaler: Scaler, plan: Plan, facts: LossFacts | None, stock: Any, filled
         if plan.kind == SCALED and facts and facts.counted and facts.stock_count and not facts.known:
             _ask_about_count(scaler, facts.through_trainer)
         if facts and facts.library and facts.library.added and not plan.added_factor:
-            guard.stand_aside([ROUTER], f"under {scaler.engine.name} the router's loss cannot be told from the rest")
+            guard.stand_aside([ROUTER], f"under {scaler.engine.name} the router loss cannot be separated from the rest")
     except Exception as error:  # only the message is lost, so the ranks stay alike
         messages.say_once(f"the plan is in force, but could not be described: {guard.describe(error)}.")
 
@@ -45,21 +45,22 @@ def tell(scaler: Scaler, plan: Plan, facts: LossFacts | None, stock: Any, filled
 def tell_of_change(loss: str) -> None:
     """For an override that starts to change a library's loss."""
     messages.say_once(
-        f"{loss} handed the library's loss back untouched in the first micro-batch, and now changes it. "
-        "All of it keeps the weights of the library's loss, unless you set `trainer.loss_is_scaled_for_ga`.",
+        f"{loss} returned the model's loss unchanged in the first micro-batch, and now changes it.\n  The whole loss "
+        "is still weighted as the model's loss is.\n  If that is wrong, declare its scaling with "
+        "`trainer.loss_is_scaled_for_ga`.",
         any_rank=True,
     )
 
 
 def _described(scaler: Scaler, plan: Plan) -> str:
-    over, since = plan.targets.kind if plan.targets else "targets", scaler.quirks.since
-    weigh = "equally" if plan.targets == BATCHES else f"their {over}"
+    over, since = plan.targets.kind.replace("rows", "examples") if plan.targets else "targets", scaler.quirks.since
+    weigh = "equally" if plan.targets == BATCHES else f"by their number of {over}"
     treatment = {
-        MEAN: f"is one micro-batch's mean; micro-batches weigh {weigh}",
-        COUNTED: f"is divided by the window's number of {over}",
+        MEAN: f"is one micro-batch's mean; micro-batches are weighted {weigh}",
+        COUNTED: f"is divided by the optimizer step's number of {over}",
         SCALED: "is scaled for accumulation already",
-        LEFT: "is left as released",
-    }[plan.kind] + ("; what the model adds to it weighs its rows" if plan.added_factor else "")
+        LEFT: "is left unchanged",
+    }[plan.kind] + ("; what the model adds to it is weighted by examples" if plan.added_factor else "")
     ranks = f", averaged over {scaler.ranks} ranks" if scaler.ranks > 1 else ""
     return (
         f"{scaler.owners.name} {treatment} ({plan.why}). Engine: {scaler.engine.name}{ranks}. "
@@ -78,7 +79,7 @@ def _tell_scale(gradient: float, logged: float, remark: str = "") -> None:
         was = f"logged loss and the gradient were {_times(gradient)}"
     if wrong:
         now = "they are now" if len(wrong) == 2 else "it is now"
-        messages.acted(ACCUMULATION, f"The {was}", f"{now} the mean over the window{remark}")
+        messages.acted(ACCUMULATION, f"The {was}", f"{now} the mean over the whole batch{remark}")
 
 
 def _tell_mean(scaler: Scaler, plan: Plan, stock: tuple[float, float], filled: list[Any]) -> None:
@@ -89,21 +90,21 @@ def _tell_mean(scaler: Scaler, plan: Plan, stock: tuple[float, float], filled: l
     means = sum(filled) / (len(filled) if scaler.ranks > 1 else max(sum(map(bool, filled)), 1))
     gradient, logged = (one * (means or size) / plan.factor for one in stock)
     remark = (
-        f". {scaler.owners.name} is taken for one micro-batch's mean: {INFERRED}. If it is scaled for accumulation "
-        "after all, undo this with `trainer.loss_is_scaled_for_ga = True`"
+        f".\n  {scaler.owners.name} is treated as one micro-batch's mean: {INFERRED}.\n  If it is already scaled for "
+        "accumulation, set `trainer.loss_is_scaled_for_ga = True`"
     )
     _tell_scale(gradient, logged if min(filled) == size else 1, remark if plan.why == INFERRED else "")
     sizes = [int(one) for one in window.sizes(plan.targets) or ()] if window and plan.targets else []
     if len(set(sizes)) > 1:
-        was = f"Micro-batches with {min(sizes)} to {max(sizes)} targets weighed the same"
-        messages.acted(ACCUMULATION, was, "each now weighs its targets")
+        was = f"Micro-batches with {min(sizes)} to {max(sizes)} loss tokens had the same weight"
+        messages.acted(ACCUMULATION, was, "each is now weighted by its number of loss tokens")
 
 
 def _tell_scaled(scaler: Scaler, plan: Plan, facts: LossFacts, stock: tuple[float, float]) -> None:
     window = scaler.window
     if ACCUMULATION in scaler.parts:
         if scaler.quirks.drops_count and scaler.trainer.args.gradient_accumulation_steps > 1:
-            messages.acted(ACCUMULATION, f"This release keeps {COUNT} from the loss; the loss is now given it")
+            messages.acted(ACCUMULATION, f"This release does not pass {COUNT} to the loss; compatfix now does")
         if not (facts.count_is_divided and plan.targets):
             _tell_scale(stock[0] / plan.factor, stock[1] / plan.factor)
     if plan.kind == COUNTED and plan.targets and window.count is not None:
@@ -111,11 +112,11 @@ def _tell_scaled(scaler: Scaler, plan: Plan, facts: LossFacts, stock: tuple[floa
         scale = plan.factor * (scaler.engine.replicas if by_replica else 1) / stock[0] if facts.count_is_divided else 1
         ratio = float(window.recount(plan.targets).value) * scale
         if ratio and abs(ratio - 1) > NOTICEABLE:
-            was = f"By a wrong token count, the first step's loss and gradient were {_times(1 / ratio)}"
-            messages.acted(TOKEN_COUNT, was, "the tokens that are scored are now counted")
+            was = f"Because of a wrong token count, the first step's loss and gradient were {_times(1 / ratio)}"
+            messages.acted(TOKEN_COUNT, was, "the loss is now divided by its true number of tokens")
     if plan.added_factor and (times := len(window.batches) * scaler.ranks) > 1:
         fix_id, term = (ACCUMULATION, "AdaLoRA's regulariser") if facts.adalora else (ROUTER, "The router's loss")
-        messages.acted(fix_id, f"{term} weighed {times}× too much", "it is now averaged over the window")
+        messages.acted(fix_id, f"{term} had {times}× its weight", "it is now averaged over the step's micro-batches")
 
 
 def _tell_left(scaler: Scaler, plan: Plan) -> None:
@@ -128,21 +129,22 @@ def _tell_left(scaler: Scaler, plan: Plan) -> None:
     )
     asks = plan.why == UNDECLARED and matters
     loud = asks or (unclear and matters) or "ranks" in plan.why or (COUNT in plan.why and not unclear)
-    guard.stand_aside([ACCUMULATION], f"{name} is left as released: {plan.why}", message if asks else "", not loud)
+    guard.stand_aside([ACCUMULATION], f"{name} is left unchanged: {plan.why}", message if asks else "", not loud)
 
 
 def _ask_about_count(scaler: Scaler, through_trainer: bool) -> None:
     owners, window = scaler.owners, scaler.window
     if scaler.ranks > 1 and owners.declared is None and not through_trainer:
         messages.say_once(
-            f"{owners.name} is given the count of all ranks, and compatfix cannot tell whether it also multiplies by "
-            "their number, as it must. It is left so; `trainer.loss_is_scaled_for_ga = True` confirms that."
+            f"{owners.name} gets a num_items_in_batch summed over all ranks, so it must multiply by the number of "
+            "ranks.\n  compatfix cannot tell whether it does, and leaves it unchanged. If it does not, the gradient "
+            "is too small.\n  Once it does, set `trainer.loss_is_scaled_for_ga = True`."
         )
     undeclared = owners.shifts is None and TOKEN_COUNT in scaler.parts and window.batch.shift_labels is None
     by_token = undeclared and window.sizes(LABELS) and window.batch.labels.dim() > 1
     if by_token and window.sizes(LABELS) != window.sizes(SHIFTED):
         messages.say_once(
-            f"{owners.name} is your own, so compatfix cannot tell whether it scores labels or labels[..., 1:].\n"
-            f"  {COUNT} is left as released, so the loss may be divided by a slightly wrong count.\n"
-            "  Set `trainer.loss_shifts_labels = True` if the loss predicts the next token, or False if not."
+            f"{owners.name} is a custom loss, so compatfix cannot tell whether it uses labels or labels[..., 1:].\n  "
+            f"{COUNT} is left unchanged, so the loss may be divided by a slightly wrong count.\n  Set "
+            "`trainer.loss_shifts_labels = True` if the loss predicts the next token, or False if not."
         )

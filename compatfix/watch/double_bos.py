@@ -16,6 +16,6 @@ def breach(seen: Seen) -> Breach | None:
         return None
     return Breach(
         f"{doubled} of {len(starts)} examples start with two bos tokens, one from the text and one from the tokenizer",
-        "The model is trained on a start that it will not get at inference",
+        "The model is trained on a prefix that it will not see at inference",
         "Tokenize with `add_special_tokens=False`",
     )

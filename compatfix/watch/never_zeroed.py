@@ -11,7 +11,7 @@ def breach(seen: Seen) -> Breach | None:
     if not all(step.carried for step in later):
         return None
     return Breach(
-        "the gradient of the step before is still there when a backward pass begins",
-        "It keeps adding up, so each step follows old batches",
+        "the previous step's gradient is still there when a backward pass begins",
+        "Gradients keep adding up, so each step also follows old batches",
         "Call `optimizer.zero_grad()` right after `optimizer.step()`",
     )

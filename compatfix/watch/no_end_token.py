@@ -31,9 +31,11 @@ def breach(seen: Seen) -> Breach | None:
     blocks = 2 * sum(length < max(lengths) or prompt for length, prompt in zip(lengths, prompted)) < len(rows)
     need(not blocks and not _are_windows(rows, seen), "the sequences look like blocks or windows of a corpus")
     if any(text.stops & {*row.attended[1:]} and length == len(row.attended) for row, length in zip(rows, lengths)):
-        remedy = "They hold one whose label is -100. Give it its own id as the label, and mask only the padding"
+        remedy = (
+            "The examples have one, but its label is -100. Give it its own id as the label, and mask only the padding"
+        )
     elif min(lengths) == max(lengths):
-        remedy = "Each is as long as the limit, which cuts its end off. Raise `max_length`"
+        remedy = "Every example is truncated at the length limit. Raise `max_length`"
     else:
         remedy = "The tokenizer adds none. Append it: `text + tokenizer.eos_token`"
     wrong = f"none of {len(rows)} examples has a stop token among its labels"

@@ -19,6 +19,6 @@ def breach(seen: Seen) -> Breach | None:
         return None
     return Breach(
         f"{wrong} of {len(seen.rows)} examples are padded with another token than the model's config names",
-        "They are classified by a padding token",
+        "They are classified from a padding position",
         "Set `model.config.pad_token_id = tokenizer.pad_token_id`",
     )

@@ -37,6 +37,6 @@ def breach(seen: Seen) -> Breach | None:
         return None
     return Breach(
         f"the weights differ between ranks: {listed(apart)}",
-        "Gradients are not reduced, so each rank trains a model of its own",
+        "Gradients are not averaged, so each rank trains a model of its own",
         "Call the model that `prepare` returns, or that compute_loss is given: `model(**inputs)`, not `self.model`",
     )

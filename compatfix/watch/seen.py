@@ -50,7 +50,7 @@ class Seen:
 
     def examples(self) -> list[Row]:
         """The rows, for a check that needs some."""
-        need(self.rows, "the model was given no input_ids of one line an example")
+        need(self.rows, "the model was not given input_ids of shape (batch, length)")
         return self.rows
 
     def with_tokenizer(self) -> Text:

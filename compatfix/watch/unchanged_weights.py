@@ -16,7 +16,7 @@ _ENOUGH = 64  # values with a gradient
 def breach(seen: Seen) -> Breach | None:
     """The warning, if every step shows it."""
     steps = seen.with_gradients()
-    need(steps[-1].optimizer.startswith(_PLAIN), "this optimizer is not known, and may keep finer copies")
+    need(steps[-1].optimizer.startswith(_PLAIN), "this optimizer is not known, and may keep higher-precision copies")
     sampled = [values for step in steps for values in step.values.values()]
     can_tell = any(one.after is not None or one.before.element_size() < 4 for one in sampled)
     need(can_tell, "it needs a real optimizer step, or weights in half precision")

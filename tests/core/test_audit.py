@@ -135,7 +135,7 @@ def test_without_a_pin_there_is_no_clean_bill(audit, command, tmp_path, line):
     report = audit(line)
     assert report["packages"]["transformers"] is None and affected(report)["loss-function-compile"] is None
     status, out, _ = command("doctor", "--strict", "-r", tmp_path / "requirements.txt")
-    assert status == 1 and "May be affected" in out
+    assert status == 1 and "may be present" in out
 
 
 def test_a_branchs_name_is_not_the_package(audit):

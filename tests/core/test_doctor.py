@@ -33,7 +33,7 @@ def test_a_matter_of_choice_is_reported_but_never_fails(command, installed, monk
     status, out, _ = command("doctor", "--strict", "--all")
     words = " ".join(out.split())
     assert status == 0 and choice.advice in words and f"Only if {choice.only_if}." in words
-    assert "Matters of choice" in words and "NOT" not in words
+    assert "Debatable behaviour" in words and "NOT" not in words
 
 
 def test_json(command, installed):
@@ -79,7 +79,7 @@ def test_an_excluded_fix_remains_with_those_that_need_it(command, installed, mon
     installed(**SEED)
     monkeypatch.setenv("COMPATFIX_EXCLUDE", "gradient-accumulation")
     status, out, _ = command("doctor", "--all")
-    assert (status, out.count("does NOT mend it")) == (1, 3)
+    assert (status, out.count("does NOT fix it")) == (1, 3)
 
 
 def test_text_fits_and_is_coloured_only_on_a_terminal(command, installed, monkeypatch):
@@ -88,7 +88,7 @@ def test_text_fits_and_is_coloured_only_on_a_terminal(command, installed, monkey
     for words in ([], ["--all"]):
         out = command("doctor", *words)[1]
         assert max(map(len, out.splitlines())) <= 60 and "\x1b" not in out
-        assert out.index("gradient-accumulation") < out.index("for code written")
+        assert out.index("wrong-training") < out.index("for code written")
         assert ("old-loss-overrides" in out) == bool(words)
 
     terminal = io.StringIO()
@@ -141,25 +141,23 @@ def test_explain_an_unknown_id(command):
     assert (status, out) == (2, "") and "did you mean 'resume-weights'" in errors
 
 
-@pytest.mark.parametrize("columns", [80, 120])
-def test_the_default_says_what_to_do_and_then_each_fault_whole_under_its_severity(
-    command, installed, monkeypatch, columns
-):
-    installed(transformers="5.27.1", accelerate="1.16.0", torch="2.13.0", trl="1.20.0", peft="0.22.0")
-    monkeypatch.setenv("COLUMNS", str(columns))
-    out = command("doctor")[1]
-    _, advice, *sections = (" ".join(one.split()) for one in out.split("\n\n"))
-    assert "Keep these versions" in advice and max(map(len, out.splitlines())) <= columns
-    by_severity = {section.partition(":")[0]: section for section in sections}
-    for fix in json.loads(command("doctor", "--json")[1])["fixes"]:
-        if fix["affected"] and fix["kind"] in ("fault", "clash"):
-            assert f"{fix['id']}: {fix['summary']}" in by_severity[fix["severity"]]
+@pytest.mark.parametrize("release", ["4.38.2", "4.46.0", "4.57.6", "5.3.0", "5.27.1"])
+def test_the_default_fits_one_screen_and_all_describes_each_bug(command, installed, monkeypatch, release):
+    installed(transformers=release, accelerate="1.16.0", torch="2.13.0")
+    monkeypatch.setenv("COLUMNS", "80")
+    short, long = command("doctor")[1], " ".join(command("doctor", "--all")[1].split())
+    assert "Keep these versions" in short and len(short.splitlines()) <= 24
+    fixes = json.loads(command("doctor", "--json")[1])["fixes"]
+    bugs = [fix for fix in fixes if fix["affected"] and fix["kind"] in ("fault", "clash")]
+    for fix in bugs:
+        assert f"{sum(one['severity'] == fix['severity'] for one in bugs)} {fix['severity']} (" in short
+        assert f"{fix['id']} [{fix['severity']}] {fix['summary']}" in long
 
 
 def test_what_apply_does_not_mend_comes_first(command, installed):
     installed(transformers="5.0.0", peft="0.17.1")
     first = command("doctor")[1].split("\n\n")[2]
-    assert first.startswith("Yours to mend") and "peft-hybrid-cache" in first
+    assert first.startswith("apply() does NOT fix") and "peft-hybrid-cache" in first
 
 
 def test_a_deliberate_removal_is_not_called_unfixed(command, installed, monkeypatch):
@@ -284,7 +282,7 @@ def test_explain_a_traceback_on_standard_input(command, monkeypatch):
 
 def test_explain_does_not_guess(command):
     status, out, errors = command("explain", "ValueError: could not convert string to float")
-    assert (status, out) == (2, "") and "no known fault" in errors
+    assert (status, out) == (2, "") and "no known bug" in errors
 
 
 def test_doctor_loads_no_torch_and_no_parser():

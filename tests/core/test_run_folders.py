@@ -216,7 +216,7 @@ def test_a_cut_checkpoint_is_named_and_the_rest_answers(make, ask, command, tmp_
     (tmp_path / "checkpoint-4" / name).write_bytes(content)
     for folder in (tmp_path, tmp_path / "checkpoint-4"):
         status, out, _ = command("doctor", folder)
-        assert status == 1 and f"checkpoint-4 is damaged: its {name} is cut short" in out
+        assert status == 1 and f"checkpoint-4 is damaged: its {name} is truncated" in out
     make(folder=tmp_path / "checkpoint-2")
     out = " ".join(command("doctor", tmp_path)[1].split())
     assert "checkpoint-4 is damaged" in out and "step 2" in out

@@ -50,7 +50,7 @@ def test_an_error_in_deciding_leaves_the_run_as_released(place, said):
     inject(place)
     assert steps() == stock
     assert sum("gradient-accumulation" in one for one in said("ZeroDivisionError")) == 1
-    assert "stands aside" in compatfix.status()["gradient-accumulation"].detail
+    assert "not applied" in compatfix.status()["gradient-accumulation"].detail
     compatfix.apply(only=["gradient-accumulation"], strict=True)
     with pytest.raises(compatfix.PatchError, match="ZeroDivisionError"):
         steps()

@@ -96,7 +96,7 @@ def test_a_backend_that_was_never_run_is_left_alone(said):
     compatfix.apply()
     assert classifier_fault(cls=OnApex) == stock
     assert len(said("apex")) == 1
-    assert "stands aside" in str(compatfix.status()["gradient-accumulation"])
+    assert "not applied" in str(compatfix.status()["gradient-accumulation"])
     assert classifier_fault() is None
     assert compatfix.status()["gradient-accumulation"].state == "applied"
 

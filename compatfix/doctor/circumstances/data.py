@@ -43,16 +43,16 @@ def _data_seed(run: SavedRun, _: str) -> Answer:
 _C = Circumstance
 CIRCUMSTANCES = {
     "data-seed": _C("data_seed is set", _data_seed),
-    "length-grouping": _C("group_by_length or train_sampling_strategy groups the rows", grouped),
+    "length-grouping": _C("group_by_length or train_sampling_strategy groups the examples", grouped),
     "persistent-workers": _C("dataloader_persistent_workers is on", uses("dataloader_persistent_workers")),
     "own-sampler": _C("a sampler of your own shuffles by set_epoch"),
     "packing": _C("packing is on", uses("packing")),
     "masked-prompts": _C("completion_only_loss or assistant_only_loss masks the prompts", _masked_prompts, DATA),
-    "flattened-rows": _C("rows are flattened without flash attention"),
+    "flattened-rows": _C("sequences are flattened without flash attention"),
     "eos-is-padding": _C("pad_token is eos_token"),
-    "own-labels": _C("DataCollatorForLanguageModeling is given rows with labels of their own"),
+    "own-labels": _C("DataCollatorForLanguageModeling is given examples with labels of their own"),
     "texts-without-eos": _C("SFTTrainer is given texts that do not end with eos", _sft, DATA),
-    "labels-by-row": _C("the labels are a list with an entry for each row", _by_row, DATA),
-    "uneven-targets": _C("rows have different numbers of labels", look=DATA),
+    "labels-by-row": _C("the labels are a list with an entry for each example", _by_row, DATA),
+    "uneven-targets": _C("examples have different numbers of loss tokens", look=DATA),
     "foreign-tokenizer": _C("the tokenizer names another family's class", _foreign_tokenizer, "tokenizer_config.json"),
 }

@@ -130,13 +130,15 @@ def _half_precision(run: SavedRun, _: str) -> Answer:
 
 _C = Circumstance
 CIRCUMSTANCES = {
-    "causal-model": _C("the model is a causal one", lambda run, _: run.is_a(*CAUSAL)),
-    "composite-model": _C("the model is a composite", lambda run, _: run.is_a("EncoderDecoderModel")),
+    "causal-model": _C("the model is a causal language model", lambda run, _: run.is_a(*CAUSAL)),
+    "composite-model": _C(
+        "the model is an encoder-decoder made of two models", lambda run, _: run.is_a("EncoderDecoderModel")
+    ),
     "multimodal-gemma3": _C("the model is Gemma 3", lambda run, _: run.is_a("Gemma3ForConditionalGeneration")),
     "no-task-in-name": _C("the model's class has no task in its name", lambda run, _: run.is_a("LMHeadModel")),
     "unlisted-decoder": _C("the decoder is not in the causal-LM list", _unlisted_decoder, CODE),
     "shifts-twice": _C("the model is TrOCR, Donut, Git or another of those listed", _shifts_twice),
-    "renamed-weights": _C("the model is saved under other names than it has", _renamed, LOG),
+    "renamed-weights": _C("the checkpoint's keys differ from the model's parameter names", _renamed, LOG),
     "own-layer-types": _C(
         "the model has layer types of its own", lambda run, _: at_most(in_config(run, "layer_types")), CODE
     ),
@@ -158,7 +160,7 @@ CIRCUMSTANCES = {
     "own-buffers": _C("it registers a buffer with persistent=False", look=CODE),
     "own-parameters": _C("it adds a parameter that _init_weights does not set", look=CODE),
     "own-init": _C("its _init_weights works in place", look=CODE),
-    "own-head": _C("the model is flan-t5, mT5 or their like", lambda run, _: _is_t5(run)),
+    "own-head": _C("the model is flan-t5, mT5 or a similar one", lambda run, _: _is_t5(run)),
     "resized": _C("resize_token_embeddings is called", _resized),
     "rope-changed": _C("rope_scaling or rope_theta is set on a loaded config", _rope_changed),
     "frozen-inputs": _C("the embeddings are frozen and pass on no gradient", _frozen_inputs, LOG),
@@ -169,13 +171,15 @@ CIRCUMSTANCES = {
         "the adapter has no task_type",
         lambda run, _: bool(run.folder.adapter) and not run.folder.adapter.get("task_type"),
     ),
-    "base-changed": _C("a tensor beside the adapter is trained, drawn at random or merged into"),
+    "base-changed": _C("a tensor outside the adapter is trained, randomly initialized or merged into"),
     "tied-layer-merged": _C("an adapter on a tied head or embeddings is merged", _on_tied_layer),
     "compiled-by-hand": _C("the script calls torch.compile on the model or its layers"),
     "tokenizer-lacks-token": _C("the tokenizer lacks a special token of the config", _token_dropped, LOG),
     "seq2seq-trainer": _C("the trainer is Seq2SeqTrainer", _generates),
     "trained-adapter": _C("the adapter was trained before"),
     "dpo": _C("the trainer is DPOTrainer", _trainer("DPO")),
-    "preference-trainer": _C("the trainer is DPOTrainer or its like", _trainer("DPO", "CPO", "KTO", "ORPO", "GRPO")),
+    "preference-trainer": _C(
+        "the trainer is DPOTrainer or a similar one", _trainer("DPO", "CPO", "KTO", "ORPO", "GRPO")
+    ),
     "precomputed-reference": _C("precompute_ref_log_probs is on", uses("precompute_ref_log_probs")),
 }

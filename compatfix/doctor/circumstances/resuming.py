@@ -96,7 +96,7 @@ CIRCUMSTANCES = {
     "resumed-within-later-epoch": _C("resume_from_checkpoint starts within a later epoch", _resumed_late, LOG),
     "uneven-epochs": _C("an epoch is not a whole number of accumulation windows", _misplaced, DATA),
     "global-shuffle": _C("group_by_length is on or use_seedable_sampler off", _global_shuffle),
-    "random-data": _C("the collator or dataset draws random numbers"),
+    "random-data": _C("the collator or dataset uses random numbers"),
     "stream-repeated": _C(
         "a stream was resumed after its first pass",
         lambda run, version: at_most(every([run.history.streamed, several_epochs(run, version)])),
@@ -107,7 +107,7 @@ CIRCUMSTANCES = {
     "own-reference": _C("no ref_model is given", lambda run, _: at_most(not run.folder.adapter)),
     "cut-checkpoint": _C("the last checkpoint is damaged", lambda run, _: bool(run.folder.cut)),
     "rotated-among-others": _C(
-        "save_total_limit met the checkpoints of another run",
+        "the output folder held checkpoints of another run, and save_total_limit was set",
         lambda run, _: at_most(run.uses("save_total_limit")),
         "whether the folder holds this run's last checkpoint",
     ),

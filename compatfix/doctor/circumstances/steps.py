@@ -111,11 +111,15 @@ CIRCUMSTANCES = {
     "weight-decay": _C("weight_decay is above 0", uses("weight_decay")),
     "ignored-scheduler-options": _C("lr_scheduler_kwargs is given to a schedule that drops it", _scheduler_options),
     "misscaled": _C("the release scales this model's loss wrongly for gradient_accumulation_steps", _misscaled, CHECK),
-    "equal-weights": _C("micro-batches hold different numbers of labels", weighs_batches_alike, DATA),
-    "miscounted": _C("the first label of a row is not masked", _miscounted, DATA),
+    "equal-weights": _C("micro-batches hold different numbers of loss tokens", weighs_batches_alike, DATA),
+    "miscounted": _C("the first label of a sequence is not masked", _miscounted, DATA),
     "window-cut-short": _C("an epoch ends within an accumulation window", _cut_short, DATA),
-    "ended-short": _C("num_train_epochs sets the length, and an epoch ends within a window", _ended_short, DATA),
-    "epoch-stopped": _C("a callback stops an epoch inside a window", lambda *both: at_most(several_epochs(*both))),
+    "ended-short": _C(
+        "num_train_epochs sets the length, and an epoch ends within an accumulation window", _ended_short, DATA
+    ),
+    "epoch-stopped": _C(
+        "a callback stops an epoch inside an accumulation window", lambda *both: at_most(several_epochs(*both))
+    ),
     "router-loss": _C("output_router_logits is on", lambda run, _: in_config(run, "output_router_logits")),
     "label-smoothing": _C("label_smoothing_factor is above 0", uses("label_smoothing_factor")),
     "assigned-loss": _C("a module is assigned to model.loss_function"),

@@ -16,7 +16,7 @@ from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.sources.documents import strings
 
 HIT, MAY_HAVE = "hit", "may have"
-_WATCH = "watch"
+WATCH = "watch"
 
 
 class Concern(NamedTuple):
@@ -43,7 +43,7 @@ def find(parts: list[SavedRun]) -> list[Concern]:
             found += sorted(concerns, key=lambda one: one.verdict != HIT)[:1]
     if warnings := strings(last.folder.record.get("warnings")):
         why = "compatfix warned during the run: " + " ".join(one[:500] for one in warnings[:10])
-        found.append(Concern(catalogue.BY_ID[_WATCH], MAY_HAVE, why, "Settle it by whether you meant that."))
+        found.append(Concern(catalogue.BY_ID[WATCH], MAY_HAVE, why, "Check whether you meant that."))
     return sorted(found, key=lambda one: (one.verdict != HIT, list(SEVERITIES).index(one.fix.severity)))
 
 
@@ -116,9 +116,9 @@ class _Judge:
         places = [_where_to_look(run, name) for name in questions]
         unknown = [name for name in fix.packages if isinstance(run.stack[name], Unpinned)]
         if versions := [name for name in unknown if name != "transformers" or by_release]:
-            conditions.append(f"the run had {'a release at fault' if by_release else fix.releases()}")
+            conditions.append(f"the run had {'an affected release' if by_release else fix.releases()}")
             places.append(f"the run's version of {' and '.join(versions)}, given with -r")
         if not conditions:
-            conditions, places = ["compatfix did not mend it in every part of the run"], ["compatfix.json"]
+            conditions, places = ["compatfix did not fix it in every part of the run"], ["compatfix.json"]
         why = f"{fix.summary} Only if {', and '.join(conditions)}."
-        return Concern(fix, MAY_HAVE, why, f"Settle it by {' and '.join(dict.fromkeys(places))}.")
+        return Concern(fix, MAY_HAVE, why, f"To find out, check {' and '.join(dict.fromkeys(places))}.")

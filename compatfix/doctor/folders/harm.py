@@ -41,24 +41,30 @@ def _accumulation(run: SavedRun) -> Harm:
     gradients, logs = {one.gradient for one in factors}, {one.logged for one in factors}
     ranks = f" on {run.ranks} ranks" if (run.ranks or 1) > 1 else ""
     amount = (
-        f"With {run.accumulation} accumulation steps{ranks} and a stock loss, the gradient was {_times(gradients)} "
-        f"and the logged loss {_times(logs)}."
+        f"With {run.accumulation} accumulation steps{ranks} and the model's own loss, the gradient was "
+        f"{_times(gradients)} and the logged loss {_times(logs)}."
     )
     if any(weighs_batches_alike(run, version) is not False for version in run.releases):
-        amount += " Each micro-batch also weighed the same, however many labels it held."
+        amount += " Each micro-batch also had the same weight, however many loss tokens it held."
         if gradients == {1} or not run.has_arguments or _is_scale_free(run):
-            advice = "Retrain if micro-batches differ in their number of labels; if they do not, reread the logs."
+            advice = (
+                "Retrain if your micro-batches differ in their number of loss tokens. Otherwise only the logs are "
+                "wrong."
+            )
             return Harm(amount, RETRAIN, advice)
     if gradients == {1}:
-        return Harm(amount, REREAD, "Only reread the logs: the weights did not suffer.")
+        return Harm(amount, REREAD, "You need not retrain: only the logs are wrong.")
     if not run.has_arguments:
-        return Harm(amount, REREAD, "Only reread the logs if the optimizer was AdamW; under SGD, retrain.")
+        return Harm(amount, REREAD, "With AdamW you need not retrain, as only the logs are wrong. With SGD, retrain.")
     if _is_scale_free(run):
         advice = (
-            "Only reread the logs, grad_norm too: the optimizer divides the scale out, so the weights moved little."
+            "You need not retrain. The logged loss and grad_norm are wrong, but this optimizer cancels a constant "
+            "factor, so the weights changed little."
         )
         return Harm(amount, REREAD, advice)
-    return Harm(amount, RETRAIN, "Retrain: under this optimizer, that acts as a wrong learning rate.")
+    return Harm(
+        amount, RETRAIN, "Retrain: with this optimizer, a gradient of the wrong size acts as a wrong learning rate."
+    )
 
 
 def _window(run: SavedRun) -> Harm:
@@ -69,7 +75,7 @@ def _window(run: SavedRun) -> Harm:
         "dropped or went into the next epoch's first step."
     )
     if batches % steps <= batches / 100:
-        return Harm(amount, NOTHING, "Nothing: that is at most 1% of an epoch.")
+        return Harm(amount, NOTHING, "You need not retrain: that is at most 1% of an epoch.")
     return Harm(amount, RETRAIN, f"Retrain if {batches % steps / batches:.0%} of an epoch matters.")
 
 
@@ -79,7 +85,11 @@ def _best_checkpoint(run: SavedRun) -> Harm:
         amount = "The step with the best score has no checkpoint, so the run ended with its last weights."
         if step is None:
             return Harm(amount, RELOAD, "Load the checkpoint that has the best score in the log.")
-        return Harm(amount, NOTHING, "Nothing: no checkpoint scored better than those. Only a new run has the best.")
+        return Harm(
+            amount,
+            NOTHING,
+            "Keep this model: no saved checkpoint scored better. Only a new run can recover the best step.",
+        )
     name = f"checkpoint-{step}"
     amount = f"The best checkpoint that was saved is {name}, and the run ended with other weights."
     return Harm(amount, RELOAD, f"Load {name}." if name in run.folder.names else f"Retrain, unless you kept {name}.")
@@ -87,36 +97,44 @@ def _best_checkpoint(run: SavedRun) -> Harm:
 
 def _ranks_apart(run: SavedRun) -> Harm:
     lost = "no gradient" if run.accumulation == 1 else "the last micro-batch of each step"
-    amount = f"On {run.ranks} ranks, {lost} was {'ever' if run.accumulation == 1 else 'never'} shared between them."
+    amount = f"On {run.ranks} ranks, {lost} was {'ever' if run.accumulation == 1 else 'never'} averaged between them."
     return Harm(amount, RETRAIN, "Retrain: the saved weights are those of the first rank alone.")
 
 
 def _eval_loss(run: SavedRun) -> Harm:
-    return Harm(f"eval_loss was x{run.ranks}.", REREAD, f"Only reread the logs: divide eval_loss by {run.ranks}.")
+    return Harm(
+        f"eval_loss was {run.ranks} times too large.",
+        REREAD,
+        f"You need not retrain. Divide eval_loss by {run.ranks}.",
+    )
 
 
 def _rounded_count(run: SavedRun) -> Harm:
     if run.uses("bf16"):
         return Harm("In bf16 the loss was off by up to 0.4%.", NOTHING, "Nothing: that is rounding.")
     if 0 in run.history.logged("loss").values():
-        return Harm("In fp16 the token count overflowed, and the loss was 0.", RETRAIN, "Retrain: it learned nothing.")
-    return Harm("In fp16 the token count was rounded.", NOTHING, "Nothing, if no step had over 65,504 tokens.")
+        return Harm(
+            "In fp16 the token count overflowed, and the loss was 0.", RETRAIN, "Retrain: the model learned nothing."
+        )
+    return Harm(
+        "In fp16 the token count was rounded.", NOTHING, "You need not retrain, unless a step had over 65,504 tokens."
+    )
 
 
 def _router(run: SavedRun) -> Harm:
     times = (run.accumulation or 1) * ((run.ranks or 1) if run.uses("average_tokens_across_devices") else 1)
     advice = f"Retrain, unless a router_aux_loss_coef {times} times as large suits you."
-    return Harm(f"The router's loss weighed x{times}.", RETRAIN, advice)
+    return Harm(f"The router loss had {times} times its configured weight.", RETRAIN, advice)
 
 
 def _data_seed(run: SavedRun) -> Harm:
-    advice = "Nothing, unless you compared runs that differ only in data_seed: those are one run."
-    return Harm("data_seed was ignored, and seed decided the order of the rows.", NOTHING, advice)
+    advice = "You need not retrain. But runs that differ only in data_seed are the same run."
+    return Harm("data_seed was ignored, and seed decided the order of the examples.", NOTHING, advice)
 
 
 def _replayed(run: SavedRun) -> Harm:
-    amount = "After the resume, some rows of that epoch were seen twice and others never."
-    return Harm(amount, RETRAIN, "Retrain if you need the weights of an unbroken run; at most one epoch differs.")
+    amount = "After the resume, some examples of that epoch were seen twice and others never."
+    return Harm(amount, RETRAIN, "Retrain if you need the weights of an uninterrupted run; at most one epoch differs.")
 
 
 _BY_FIX: dict[str, Callable[[SavedRun], Harm]] = {
@@ -137,5 +155,5 @@ def of(fix: Fix, run: SavedRun) -> Harm:
     if fix.id in _BY_FIX:
         return _BY_FIX[fix.id](run)
     if fix.severity == "wrong-scale":
-        return Harm(fix.summary, REREAD, "Only reread the logs.")
+        return Harm(fix.summary, REREAD, "You need not retrain: only the logs are wrong.")
     return Harm(fix.summary, RETRAIN, "Retrain, with compatfix.apply().")

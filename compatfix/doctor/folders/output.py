@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import textwrap
 from itertools import groupby
 from typing import Any
 
 from compatfix.core import catalogue
 from compatfix.core.record import FAULT
 from compatfix.core.versions import caveats
-from compatfix.doctor.folders.concerns import HIT, Concern
+from compatfix.doctor.folders.concerns import HIT, WATCH, Concern
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.output import named_version
+from compatfix.doctor.output import named_version, some_of
 from compatfix.doctor.sources.documents import strings
 from compatfix.doctor.terminal import printable, show
+
+_IN_FULL = 3  # bugs that the short answer describes
 
 
 def remarks(run: SavedRun) -> list[str]:
@@ -54,29 +57,42 @@ def _mended(run: SavedRun) -> list[str]:
 
 
 def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
-    """Hits first, each with what to do, and last what the answer rests on."""
-    hits, doubts = ([one for one in concerns if (one.verdict == HIT) == wanted] for wanted in (True, False))
-    show("Hit this run" if hits else "No known fault is shown to have hit this run.", colour="bold")
-    for one in hits:
+    """The answer, each bug with what to do about it, and a count of what the folder does not show."""
+    hits = [one for one in concerns if one.verdict == HIT]
+    doubts = [one for one in concerns if one.verdict != HIT and one.fix.id != WATCH]
+    answer = f"{len(hits)} known bug{'s' * (len(hits) > 1)} affected this run."
+    show(answer if hits else "The folder shows no known bug that affected this run.", colour="bold")
+    for one in hits if detail else hits[:_IN_FULL]:
         show(f"{one.fix.id} [{one.fix.severity}]", 2, "red")
-        show(one.advice, 4, "bold")
         show(one.why, 4)
-    for severity, members in groupby(doubts, lambda one: one.fix.severity):
+        show(one.advice, 4, "bold")
+    if hits[_IN_FULL:] and not detail:
+        show(f"Also {some_of([one.fix.id for one in hits[_IN_FULL:]], 3)}.", 2, "red", 2)
+    for warned in (one.why for one in concerns if one.fix.id == WATCH):
+        show(warned if detail else textwrap.shorten(warned, 300, placeholder=" ..."), colour="yellow", hanging=2)
+    if detail:
+        _show_the_rest(run, concerns, doubts)
+    elif doubts:
         print()
-        show(f"May have: {severity}", colour="bold")
-        for one in members:
-            why = one.why if detail else one.why.removeprefix(f"{one.fix.summary} ")
-            show(f"{one.fix.id}: {why} {one.advice}", 2, hanging=4)
+        show(f"Bugs that could not be checked from this folder: {len(doubts)}. --all lists them.")
     print()
-    if mended := _mended(run):
-        show(f"Mended by compatfix: {', '.join(mended)}.", hanging=2)
-    named = {*mended, *(one.fix.id for one in concerns)}
-    rest = [fix.id for fix in catalogue.FIXES if fix.kind == FAULT and fix.id not in named]
-    others = ", ".join(rest) if detail else f"the other {len(rest)} known faults, which --all names"
-    show(f"Cannot have: {others}.", hanging=2)
+    if fixed := _mended(run):
+        show(f"Fixed by compatfix in this run: {some_of(fixed, len(fixed) if detail else 4)}.", hanging=2)
     show(f"The run: {_described(run)}.", hanging=2)
     for remark in remarks(run):
         show(f"Note: {remark}.", colour="yellow")
+
+
+def _show_the_rest(run: SavedRun, concerns: list[Concern], doubts: list[Concern]) -> None:
+    for severity, members in groupby(doubts, lambda one: one.fix.severity):
+        print()
+        show(f"Could not be checked: {severity}", colour="bold")
+        for one in members:
+            show(f"{one.fix.id}: {one.why} {one.advice}", 2, hanging=4)
+    named = {*_mended(run), *(one.fix.id for one in concerns)}
+    rest = [fix.id for fix in catalogue.FIXES if fix.kind == FAULT and fix.id not in named]
+    print()
+    show(f"Ruled out: {', '.join(rest)}.", hanging=2)
 
 
 def _described(run: SavedRun) -> str:

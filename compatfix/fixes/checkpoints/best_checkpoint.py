@@ -48,7 +48,7 @@ class _Saved:
         state = self.trainer.state
         last = f"checkpoint-{state.global_step}"
         if self.scores and os.path.basename(state.best_model_checkpoint) != os.path.basename(self.stocks or last):
-            messages.acted(_ID, "the best of the saved checkpoints would not have been loaded", "now it is")
+            messages.acted(_ID, "load_best_model_at_end would not have loaded the best saved checkpoint", "now it is")
         return stock()
 
     def _best(self, before: str | None, folder: str, is_best: bool, metrics: dict[str, float]) -> str | None:

@@ -137,11 +137,13 @@ def _patch_loaders(patcher: Patcher, data_loader: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="After Accelerator.load_state or skip_first_batches, a data loader shuffles unlike the unbroken run's.",
-    symptom="No message is printed. Earlier epochs' orders come again, and in a resumed epoch some samples are seen "
-    "twice and others never.",
-    remedy="The file of random states also keeps each loader's epoch and what it drew, for a loop that goes on with "
-    "skip_first_batches or set_epoch, or saves between epochs. An epoch that skipped batches counts as an epoch.",
+    summary="After Accelerator.load_state or skip_first_batches, a data loader shuffles differently from an "
+    "uninterrupted run.",
+    symptom="No message is printed. The orders of earlier epochs are repeated, and in a resumed epoch some examples "
+    "are seen twice and others never.",
+    remedy="The file of random states also stores each loader's epoch and shuffle state. They are restored if the loop "
+    "continues with skip_first_batches or set_epoch, or saved between epochs. An epoch that skipped batches "
+    "counts as an epoch.",
     upstream="https://github.com/huggingface/accelerate/issues/3996",
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["own-loop"]],
@@ -151,5 +153,5 @@ FIX = Fix(
         Hook("accelerate.data_loader", _patch_loaders),
     ),
     changes_numbers=True,
-    only_if="a training loop of your own resumes",
+    only_if="you resume a custom training loop",
 )

@@ -12,9 +12,9 @@ from compatfix.resuming import applying
 FIX = Fix(
     id=resuming.BATCH_SIZE,
     severity="wrong-training",
-    summary="A resume with another batch size repeats some rows, or never trains them.",
+    summary="A resume with another batch size repeats some examples, or never trains them.",
     symptom="At most a warning that per_device_train_batch_size does not match the checkpoint's.",
-    remedy="The run trains the rows that were left.",
+    remedy="The run trains the remaining examples.",
     upstream=issue(43708),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "other-batch-size"]],

@@ -77,8 +77,8 @@ FIX = Fix(
     symptom="\"Can't find a valid checkpoint at\", or an error about trainer_state.json, optimizer.pt or the weights' "
     "header, at every new start.",
     errors=["Can't find a valid checkpoint at"],
-    remedy="The run, and get_last_checkpoint, take the newest whole checkpoint and say which cut saves they "
-    "passed over. A path that you name is never changed.",
+    remedy="The run, and get_last_checkpoint, take the newest complete checkpoint and name the interrupted saves that "
+    "they skipped. A path that you name is never changed.",
     upstream=source("transformers", "5.27.1", "trainer_utils.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "cut-checkpoint"]],

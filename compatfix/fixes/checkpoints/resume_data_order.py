@@ -32,7 +32,7 @@ FIX = Fix(
     id="resume-data-order",
     severity="wrong-training",
     summary="A resume in the middle of an epoch replays the first epoch's order.",
-    symptom="No message is printed. In the resumed epoch some samples are seen twice and others never.",
+    symptom="No message is printed. In the resumed epoch some examples are seen twice and others never.",
     remedy="The data loader that skips the finished batches keeps the epoch's shuffle.",
     upstream=issue(40690),
     affects=({"transformers": Span(fixed="5.0.0"), "accelerate": Span("1.7.0", "1.15.0")},),

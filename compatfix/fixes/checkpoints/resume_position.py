@@ -12,8 +12,8 @@ FIX = Fix(
     severity="wrong-training",
     summary="A resume lands on the wrong batch when the accumulation steps do not divide an epoch.",
     symptom="No message is printed. Batches are skipped or repeated, and the run ends with other weights than an "
-    "unbroken one.",
-    remedy="The run goes on from the batch that the checkpoint recorded, or warns if the data no longer fits it.",
+    "uninterrupted one.",
+    remedy="The run continues from the batch that the checkpoint recorded, or warns if the data no longer fits it.",
     upstream=issue(37923),
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
     bites_if=[["resumed", "uneven-epochs"]],

@@ -34,14 +34,17 @@ def _before_weights(resume: applying.Resume) -> None:
     if _is_due(trainer, "train") and trainer.is_in_train:
         trainer.get_train_dataloader()
         _for_evaluation(trainer)
-        messages.acted(_ID, "the resumed policy would have become its own reference", "the initial model is")
+        messages.acted(
+            _ID, "the resumed policy would have become its own reference", "the reference is now the initial model"
+        )
 
 
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="A resumed DPO run precomputes its reference from the trained weights.",
-    symptom="No message is printed. The loss jumps back to 0.693. In any run, so does the first evaluation's.",
+    summary="A resumed DPO run precomputes its reference log probabilities from the trained weights.",
+    symptom="No message is printed. The loss jumps back to 0.693. So does the first evaluation's loss, even without a "
+    "resume.",
     remedy="The reference is computed before the checkpoint is loaded, and for evaluation before the first step.",
     upstream="https://github.com/huggingface/trl/pull/6443",
     affects=({"trl": Span(fixed="0.29.0")},),

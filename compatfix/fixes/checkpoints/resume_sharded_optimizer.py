@@ -56,8 +56,8 @@ FIX = Fix(
     id="resume-sharded-optimizer",
     severity="lost-work",
     summary="Resuming under FSDP from a sharded checkpoint drops the optimizer's state, such as Adam's moments.",
-    symptom="No message is printed. The steps after the resume differ from an unbroken run's, and the loss can jump. "
-    "From accelerate 1.13 only FSDP 1 has it.",
+    symptom="No message is printed. The steps after the resume differ from an uninterrupted run's, and the loss can "
+    "jump. From accelerate 1.13 only FSDP 1 has it.",
     remedy="The saved state is loaded. Earlier checkpoints hold it too.",
     upstream=source("accelerate", "1.12.0", "utils/fsdp_utils.py"),
     affects=({"accelerate": Span("1.7.0")},),

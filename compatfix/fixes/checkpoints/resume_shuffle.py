@@ -20,15 +20,15 @@ def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
 FIX = Fix(
     id=resuming.SHUFFLE,
     severity="wrong-training",
-    summary="A resume in the middle of an epoch draws another order under length grouping, and other random masks.",
-    symptom="No message is printed. In the resumed epoch some samples are seen twice and others never, or the "
-    "collator's random choices are not those of an unbroken run.",
-    remedy="rng_state.pth also keeps the states that the order and the next batch were drawn from. An unbroken run "
-    "does not change.",
+    summary="A resume in the middle of an epoch gets another order under length grouping, and other random masks.",
+    symptom="No message is printed. In the resumed epoch some examples are seen twice and others never, or the "
+    "collator's random choices are not those of an uninterrupted run.",
+    remedy="rng_state.pth also stores the random states that produced the order and the next batch. An uninterrupted "
+    "run does not change.",
     upstream="https://github.com/huggingface/accelerate/issues/2823",
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed-within-later-epoch", "global-shuffle"], ["resumed", "random-data"]],
     hooks=(Hook("transformers.trainer", _patch), *applying.HOOKS, loader_state.HOOK),
     changes_numbers=True,
-    only_if="you group by length or turn use_seedable_sampler off, or the collator or dataset draws random numbers",
+    only_if="you group by length or turn use_seedable_sampler off, or the collator or dataset uses random numbers",
 )

@@ -12,11 +12,11 @@ from compatfix.resuming import applying
 FIX = Fix(
     id=resuming.STREAM,
     severity="wrong-training",
-    summary="A resume past a stream's first pass ends at once, or starts the stream again.",
+    summary="A resume after the first pass over a streamed dataset ends at once, or restarts the stream.",
     symptom='"There seems not to be a single sample in your epoch_iterator", and train() returns before max_steps; '
-    "from 4.57 no message, and the run goes on from the first row.",
+    "from 4.57 no message, and the run restarts at the first example.",
     errors=["There seems not to be a single sample in your epoch_iterator"],
-    remedy="The run goes on from the pass and the batch that the checkpoint recorded.",
+    remedy="The run continues from the pass and the batch that the checkpoint recorded.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "stream-repeated"]],

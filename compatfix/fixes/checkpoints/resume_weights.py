@@ -17,7 +17,7 @@ from compatfix.runtime.patching import Patcher
 
 def _start(run: runs.Run) -> None:
     if run.trainer.is_fsdp_enabled or run.trainer.is_deepspeed_enabled:
-        stand_aside([FIX.id], "FSDP and DeepSpeed load their own checkpoints rightly", quietly=True)
+        stand_aside([FIX.id], "FSDP and DeepSpeed load their own checkpoints correctly", quietly=True)
 
 
 def _check(patcher: Patcher, trainer_module: ModuleType) -> None:
@@ -33,12 +33,13 @@ FIX = Fix(
     symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
     "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
     errors=["There were missing keys in the checkpoint model loaded"],
-    remedy="Keys and tensors are converted as from_pretrained converts them. If a saved tensor still finds no place "
-    "and a trainable one has no value, the run stops with an error that names them. What is saved does not change.",
+    remedy="Keys and tensors are converted as from_pretrained converts them. If a saved tensor still matches no "
+    "parameter and a trainable one has no value, the run stops with an error that names them. What is saved "
+    "does not change.",
     upstream=issue(43701),
     affects=({"transformers": Span("4.52.4")},),
     bites_if=[["resumed", "renamed-weights"], ["best-model-loaded", "renamed-weights"]],
     hooks=(Hook("transformers.trainer", _check), *applying.HOOKS, *runs.subscribe(resuming.WEIGHTS, _start)),
     changes_numbers=True,
-    only_if="you resume or load the best model, and the model is saved under other names than it has",
+    only_if="you resume or load the best model, and the checkpoint's keys differ from the model's parameter names",
 )

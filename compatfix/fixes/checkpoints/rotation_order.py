@@ -43,7 +43,7 @@ def _deletion_order(found: list[str], steps: _Steps, limit: int) -> list[str]:
     spared = [one for one in order[len(cut) : -limit] if numbered.get(one) in (*own[-limit:], steps.written[-1])]
     if spared:
         was = "save_total_limit would have deleted this run's checkpoints, and kept another run's"
-        messages.acted(_ID, was, "both are kept now, so delete the other run's if you do not need them")
+        messages.acted(_ID, was, "both are kept now. Delete the other run's if you do not need them")
     return [one for one in order if one not in spared]
 
 
@@ -76,8 +76,8 @@ FIX = Fix(
     severity="lost-work",
     summary="save_total_limit deletes the new run's checkpoints, and keeps an older run's or a half-written one.",
     symptom="No message is printed. Each checkpoint is gone as soon as it is written. From 4.52 only where the "
-    "folders' times mislead, as after a copy, on a mounted bucket or with another node's clock.",
-    remedy="This run's latest checkpoints are kept, beside the other run's. A cut save is deleted first.",
+    "folders' modification times are out of order, as after a copy, on a mounted bucket or with another node's clock.",
+    remedy="This run's latest checkpoints are kept, beside the other run's. An interrupted save is deleted first.",
     upstream="https://github.com/huggingface/transformers/pull/37260",
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["rotated-among-others"]],

@@ -37,8 +37,8 @@ def _masks(collator: Any, rows: list[Any]) -> list[Any]:
     masks = [_masked(row) for row in rows]
     if None in masks:
         messages.say_once(
-            "the rows have labels other than their input_ids, and DataCollatorForLanguageModeling does not use them. "
-            "If they are meant to be trained on, use DataCollatorForSeq2Seq."
+            "the examples have labels other than their input_ids.\n  DataCollatorForLanguageModeling ignores them, "
+            "and trains on the input_ids.\n  To train on your labels, use DataCollatorForSeq2Seq."
         )
         return []
     return masks
@@ -61,7 +61,11 @@ def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
     for line, place, mask in zip(labels, places, masks):
         if mask and (line[place][mask] != -100).any():
             line[place][mask] = -100
-            messages.acted(_ID, "the collator dropped the -100 of the rows' own labels", "they are now kept")
+            messages.acted(
+                _ID,
+                "the collator would have dropped the -100 from your labels",
+                "masked tokens now stay out of the loss",
+            )
     if not (labels[:, 1:] != -100).any():  # the loss skips the first column
         _keep_one(labels, before)
     return batch
@@ -87,14 +91,14 @@ def _patch(patcher: Patcher, collators: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="DataCollatorForLanguageModeling(mlm=False) throws away the -100 of a row's own labels.",
-    symptom='No message is printed and the prompts are trained on; or "Unable to create tensor" for such rows of '
-    "several lengths.",
-    remedy="What a row's labels mask stays masked, and they are padded with the row.",
+    summary="DataCollatorForLanguageModeling(mlm=False) throws away the -100 of an example's own labels.",
+    symptom='No message is printed and the prompts are trained on; or "Unable to create tensor" for such examples of '
+    "different lengths.",
+    remedy="Tokens that an example's labels mask stay masked, and the labels are padded with the example.",
     upstream=issue(26357),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["causal-model", "own-labels"]],
     hooks=(Hook("transformers.data.data_collator", _patch),),
     changes_numbers=True,
-    only_if="you give that collator rows whose labels mask a prompt",
+    only_if="you give that collator examples whose labels mask a prompt",
 )

@@ -16,7 +16,7 @@ def _seed(made: train_loader.TrainLoader) -> None:
         for sampler in loaders.samplers(made.loader):
             if type(sampler).__name__ == "SeedableRandomSampler" and getattr(sampler, "initial_seed", seed) != seed:
                 sampler.initial_seed = seed
-                messages.acted(_ID, "data_seed was ignored", "it now decides the order of the rows")
+                messages.acted(_ID, "data_seed was ignored", "it now decides the order of the examples")
 
 
 FIX = Fix(

@@ -31,7 +31,11 @@ def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
         ends = (held & (ids == eos) & (labels == -100))[:, 1:] & (held & (ids != eos))[:, :-1]
         if ends.any():
             labels[:, 1:][ends] = eos
-            messages.acted(_ID, "the eos of a text was masked as padding", "it is now trained and scored")
+            messages.acted(
+                _ID,
+                "the collator masked the eos token as padding",
+                "it is now counted in the loss, so that the model learns to stop",
+            )
     return batch
 
 
@@ -43,9 +47,11 @@ def _patch(patcher: Patcher, collators: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="DataCollatorForLanguageModeling, SFTTrainer's default up to TRL 0.16.0, never trains the end of a text.",
+    summary="DataCollatorForLanguageModeling, SFTTrainer's default up to TRL 0.16.0, leaves the eos token out of the "
+    "loss.",
     symptom="No message is printed. The fine-tuned model does not stop generating.",
-    remedy="The eos that a row holds is scored. Padding is not, also where you padded the rows yourself.",
+    remedy="An example's own eos token is counted in the loss. Padding is not, even if you padded the examples "
+    "yourself.",
     upstream=issue(23530),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["causal-model", "eos-is-padding"]],

@@ -44,7 +44,7 @@ def _holds_several(positions: Tensor) -> bool:
 
 @functions.compile_time
 def _report(long: bool) -> None:
-    messages.acted(_ID, "flattened sequences attended to each other", "they are now kept apart")
+    messages.acted(_ID, "flattened sequences would have attended to each other", "they are now kept apart")
     if long:
         messages.say_once(
             f"without flash attention, a long flattened batch needs a dense attention mask ({_ID}).\n"
@@ -119,7 +119,8 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         decoder, way = model.base_model, _way(model.base_model)
         if way is None:
             messages.say_once(
-                f"{type(model).__name__} lets flattened rows attend to each other. Use flash attention, or pad them."
+                f"{type(model).__name__} lets flattened sequences attend to each other. Use flash attention, or pad "
+                "them."
             )
             return
         _configs[:] = [*(pair for pair in _configs if pair[0] is not decoder.config), (decoder.config, joins)]
@@ -157,13 +158,13 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="Rows that DataCollatorWithFlattening joins attend to each other.",
-    symptom="No message is printed. The loss differs from that of the same rows with padding.",
-    remedy="In a Trainer with such a collator, each row attends only to itself, as with flash attention.",
+    summary="Sequences that DataCollatorWithFlattening joins attend to each other.",
+    symptom="No message is printed. The loss differs from that of the same sequences with padding.",
+    remedy="In a Trainer with such a collator, each sequence attends only to itself, as with flash attention.",
     upstream="https://github.com/axolotl-ai-cloud/axolotl/pull/3796",
     affects=({"transformers": Span("4.44.0", "5.0.0")},),
     bites_if=[["causal-model", "flattened-rows"]],
     hooks=(Hook("transformers.trainer", _patch),),
     changes_numbers=True,
-    only_if="you flatten rows without flash attention",
+    only_if="you flatten sequences without flash attention",
 )

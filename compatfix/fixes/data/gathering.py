@@ -60,13 +60,19 @@ class _Gather:
             return self.stock(data)
         gathered = self.accelerator.gather(data)
         if self.fix_id == SEQ2SEQ:
-            messages.acted(SEQ2SEQ, "the rows that pad the last batch were scored", "each row now counts once")
+            messages.acted(
+                SEQ2SEQ, "the duplicates that pad the last batch were evaluated too", "each example now counts once"
+            )
         elif set(_lengths(gathered)) != {self.size}:
             self._acted()
         return _each(lambda one: one if len(one) % self.size else one[: real * len(one) // self.size], gathered)
 
     def _acted(self) -> None:
-        messages.acted(self.fix_id, "gathering cut or mixed what belongs to single rows", "it is now kept whole")
+        messages.acted(
+            self.fix_id,
+            "gathering the last batch cut or mixed the labels or outputs of single examples",
+            "they are now kept whole",
+        )
 
     def _is_by_row(self, data: Any) -> bool:
         """Whether it may be a list with an entry for each row. Every rank answers alike."""

@@ -10,12 +10,13 @@ FIX = Fix(
     id=gathering.NESTED,
     severity="wrong-scale",
     summary="In an evaluation's last batch, each image loses the boxes or masks beyond the number of images.",
-    symptom="No message is printed. mAP and its like are too low, and depend on the batch size.",
-    remedy="Labels that are a list by row are gathered and trimmed by row, and outputs keep all that a real row gave.",
+    symptom="No message is printed. mAP and similar metrics are too low, and depend on the batch size.",
+    remedy="Labels that are a list with one entry per example are gathered and trimmed per example, and so are the "
+    "outputs.",
     upstream=issue(43388),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["evaluated", "labels-by-row"]],
     hooks=gathering.hooks(gathering.NESTED),
     changes_numbers=True,
-    only_if="labels are a list with an entry for each row, as for DETR and Mask2Former",
+    only_if="labels are a list with an entry for each example, as for DETR and Mask2Former",
 )

@@ -43,7 +43,7 @@ def _patch(patcher: Patcher, sft: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="With packing, SFTTrainer trains on the prompts that it was told to mask.",
+    summary="With packing, SFTTrainer trains on the prompts that it should mask.",
     symptom="No message is printed. The model learns to write the user's turns too.",
     remedy="The masks are packed with the tokens.",
     upstream="https://github.com/huggingface/trl/issues/3728",

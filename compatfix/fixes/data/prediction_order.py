@@ -46,8 +46,8 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="Under length grouping, predict() returns the rows in a random order.",
-    symptom="No message is printed. Predictions belong to other rows of the dataset.",
+    summary="Under length grouping, predict() returns the examples in a random order.",
+    symptom="No message is printed. Predictions belong to other examples of the dataset.",
     remedy="predict() and compute_metrics get the dataset's order. An evaluation of the loss alone stays grouped.",
     upstream=issue(33514),
     affects=({"transformers": Span("4.46.0")},),

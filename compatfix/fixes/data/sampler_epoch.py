@@ -86,8 +86,8 @@ def _patch(patcher: Patcher, data_loader: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="On several ranks a batch sampler is never told the epoch.",
-    symptom="No message is printed. Every epoch has the batches of the first.",
+    summary="On several ranks, set_epoch is never called on a custom batch sampler.",
+    symptom="No message is printed. Every epoch repeats the batches of the first.",
     remedy="set_epoch reaches the samplers inside accelerate's wrappers, unless your code sets their epoch.",
     upstream="https://github.com/huggingface/accelerate/issues/3246",
     affects=({"accelerate": Span("0.24.0")},),

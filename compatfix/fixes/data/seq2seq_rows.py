@@ -9,9 +9,10 @@ from compatfix.fixes.data import gathering
 FIX = Fix(
     id=gathering.SEQ2SEQ,
     severity="wrong-scale",
-    summary="Seq2SeqTrainer scores some rows twice on several ranks, and weighs a short last batch like a full one.",
-    symptom="No message is printed. There are more predictions than rows, and scores depend on the number of GPUs.",
-    remedy="The rows that pad the last batch are trimmed, with all the sequences that were generated for them.",
+    summary="Seq2SeqTrainer evaluates some examples twice on several ranks, and weights a short last batch like a full "
+    "one.",
+    symptom="No message is printed. There are more predictions than examples, and scores depend on the number of GPUs.",
+    remedy="The duplicates that pad the last batch are trimmed, with all the sequences that were generated for them.",
     upstream=issue(30767),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["evaluated", "seq2seq-trainer"]],

@@ -26,7 +26,9 @@ def _ended(rows: Any, tokenizer: Any, limit: int | None) -> Any:
         some = itertools.islice(rows, None if hasattr(rows, "__len__") else _LOOKED_AT)
         if any(text_ends.is_open(row["input_ids"], tokenizer, limit, markers) for row in some):
             rows = rows.map(text_ends.ended, batched=True, fn_kwargs={"tokenizer": tokenizer, "limit": limit})
-            messages.acted(_ID, "SFTTrainer gave the texts no eos", "each that is not cut now ends with one")
+            messages.acted(
+                _ID, "SFTTrainer added no eos token to the texts", "each text that is not truncated now ends with one"
+            )
     return rows
 
 
@@ -54,9 +56,9 @@ def _patch(patcher: Patcher, sft: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="SFTTrainer never trains the end of a plain text.",
+    summary="SFTTrainer adds no eos token to a plain text.",
     symptom="No message is printed. The fine-tuned model does not stop generating.",
-    remedy="A text that is not cut, and does not end with a special token, gets an eos, as from TRL 0.16.",
+    remedy="A text that is not truncated, and does not end with a special token, gets an eos, as from TRL 0.16.",
     upstream="https://github.com/huggingface/trl/issues/1623",
     affects=({"trl": Span("0.8.0", "0.16.0")},),
     bites_if=[["texts-without-eos"]],

@@ -74,9 +74,9 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="A second evaluation set gets the score of the first.",
+    summary="Evaluating a second dataset returns the metrics of the first.",
     symptom="No message is printed. evaluate(test_set) reports the validation set's numbers.",
-    remedy="The kept loader is used only for the dataset that it was made for.",
+    remedy="The cached loader is used only for the dataset that it was made for.",
     upstream=issue(30527),
     affects=({"transformers": Span("4.39.0")},),
     bites_if=[["persistent-workers", "second-eval-set"]],

@@ -35,13 +35,13 @@ def _start(run: runs.Run) -> None:
 
     run.intercept(accelerator, "no_sync", ignored)
     run.intercept(trainer, "training_step", training_step)
-    messages.acted(_ID, "The ranks would have drifted apart", "each step's gradient is now reduced over them")
+    messages.acted(_ID, "The ranks would have drifted apart", "each step's gradient is now averaged over them")
 
 
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="On several ranks, the last micro-batch of a step is never reduced, so the ranks drift apart.",
+    summary="On several ranks, the gradient of a step's last micro-batch is never reduced, so they drift apart.",
     symptom="Each rank ends with other weights, and the saved model has learned too little from all ranks but the "
     "first. Without accumulation, no gradient is ever reduced.",
     remedy="Gradients are reduced on the micro-batch that Trainer steps after, and on no other.",

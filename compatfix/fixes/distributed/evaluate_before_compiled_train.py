@@ -21,7 +21,9 @@ def _start(run: runs.Run) -> None:
         and lacks_its_wrapper(accelerator, wrapped)
     ):
         trainer.model_wrapped = unprepared(accelerator, wrapped)
-        messages.acted(_ID, "After the evaluation each rank would have trained its own model; they now train one")
+        messages.acted(
+            _ID, "After the evaluation, each rank would have trained its own model; they now train the same one"
+        )
 
 
 FIX = Fix(

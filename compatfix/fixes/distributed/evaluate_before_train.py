@@ -31,8 +31,9 @@ FIX = Fix(
     id="evaluate-before-train",
     severity="lost-work",
     summary="evaluate() or predict() before train() turns DDP off, and every rank trains a model of its own.",
-    symptom="No message is printed. The ranks' weights drift apart, and the saved model has seen one rank's data. "
-    "A plain Accelerator loop that calls prepare_model(evaluation_mode=True) first is hit too, with DDP or FSDP.",
+    symptom="No message is printed. The ranks' weights drift apart, and the saved model has seen one rank's data. A "
+    "plain Accelerator loop that calls prepare_model(evaluation_mode=True) first is affected too, with DDP or "
+    "FSDP.",
     remedy="A model that was only prepared for evaluation is wrapped, once, when it is prepared for training.",
     upstream=source("accelerate", "1.14.0", "accelerator.py"),
     affects=({"accelerate": Span("1.14.0")},),

@@ -21,7 +21,9 @@ def _step(stock: Any, prepared: Any, /, *args: Any, **kwargs: Any) -> Any:
     def once(step: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal counted
         if counted:
-            return messages.acted(_ID, "each rank would have counted the plateau scheduler's score", "it counts once")
+            return messages.acted(
+                _ID, "ReduceLROnPlateau would have counted each metric once per rank", "it now counts it once"
+            )
         counted = True
         return step(*args, **kwargs)
 
@@ -36,14 +38,14 @@ def _patch(patcher: Patcher, scheduler_module: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="A prepared ReduceLROnPlateau counts each score once for each rank.",
+    summary="A prepared ReduceLROnPlateau counts each metric once per rank.",
     symptom="No message is printed. The learning rate falls sooner than its patience says, even after the best score.",
-    remedy="Each score counts once.",
+    remedy="Each metric counts once.",
     upstream="https://github.com/huggingface/accelerate/issues/3797",
     affects=({"accelerate": Span("0.20.3")},),
     bites_if=[["own-loop", "several-ranks"]],
     hooks=(Hook("accelerate.scheduler", _patch),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
-    only_if="a training loop of your own prepares that scheduler on several ranks",
+    only_if="a custom training loop prepares that scheduler on several ranks",
 )

@@ -40,7 +40,7 @@ def _renamed(model: Module, tensors: Tensors, adapter: str) -> Tensors | None:
         return None
     name, place = next(iter(moved.items()))
     messages.acted(
-        _ID, f"{len(moved)} of the adapter's keys fitted nothing, such as {name}", f"it is loaded as {place}"
+        _ID, f"{len(moved)} of the adapter's keys matched no parameter, such as {name}", f"it is loaded as {place}"
     )
     return {moved.get(name, name): tensor for name, tensor in tensors.items()}
 
@@ -128,7 +128,8 @@ FIX = Fix(
     summary="An adapter whose keys do not match the model loads as the base model.",
     symptom='At most the warning "Found missing adapter keys". The fine-tune seems to have done nothing.',
     errors=["Found missing adapter keys"],
-    remedy="Keys that fit in exactly one way are loaded. If none fits, an error names a saved and an expected key.",
+    remedy="Keys that match the model in exactly one way are loaded. If none matches, an error names a saved and an "
+    "expected key.",
     upstream="https://github.com/huggingface/peft/issues/868",
     affects=({"transformers": Span("4.38.0"), "peft": Span("0.10.0")},),
     bites_if=[["adapter", "other-keys"]],
@@ -137,5 +138,6 @@ FIX = Fix(
         Hook("transformers.modeling_utils", _patch_models),
         *saving.BEFORE.add(_ID, _restore_names, saving.ADAPTER),
     ),
-    only_if="the adapter was trained with or without the head, wrapped twice or compiled, and is not loaded so",
+    only_if="the adapter was trained with or without the head, wrapped twice or compiled, and the model that loads it "
+    "is not",
 )

@@ -80,10 +80,11 @@ def _patch(patcher: Patcher, module: ModuleType) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="An edit of config.json or a chat template is ignored, as the release reads another spelling of it.",
+    summary="An edit of config.json or a chat template is ignored, as the release reads the same setting from another "
+    "key or file.",
     symptom="No message is printed. The edit works on one release, and not on another.",
-    remedy="Loading names both spellings, and the one that is used. A rope_scaling that you add keeps the rotary base. "
-    "Loading also says if this release is known to compute the model wrongly.",
+    remedy="Loading names both values, and the one that is used. A rope_scaling that you add keeps rope_theta. Loading "
+    "also warns if this release is known to compute the model wrongly.",
     upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],

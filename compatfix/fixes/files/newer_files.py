@@ -151,11 +151,11 @@ FIX = Fix(
     id=_ID,
     severity="lost-work",
     summary="A model, tokenizer or processor that a newer release saved loads as something else, or not at all.",
-    symptom="No message is printed and the outputs differ, as the rotary base or the chat template is lost. Or loading "
-    'fails with "requires the protobuf library" or "Tokenizer class TokenizersBackend does not exist".',
+    symptom="No message is printed and the outputs differ, as rope_theta or the chat template is lost. Or loading "
+    'with "fails requires the protobuf library" or "Tokenizer class TokenizersBackend does not exist".',
     errors=["requires the protobuf library", "Tokenizer class TokenizersBackend does not exist"],
-    remedy="The newer spellings are translated as they are read, and so is rope_parameters in code. A setting that "
-    "this release cannot honour raises an error that names the release that can. No file is changed.",
+    remedy="The newer keys are translated as they are read, and so is rope_parameters in code. A setting that this "
+    "release cannot honour raises an error that names the release that can. No file is changed.",
     upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
     affects=({"transformers": Span("4.38.0", "5.0.0")},),
     bites_if=[["saved-by-later"]],

@@ -26,7 +26,9 @@ def _tie(load: loading.Load) -> None:
             load.weights = heads.tie_if_missing(weights)
             model._tied_weights_keys = {"lm_head.weight": "model.decoder.embed_tokens.weight"}
             messages.acted(
-                _ID, "the head of BigBirdPegasusForCausalLM was left random", "it is tied, as its config says"
+                _ID,
+                "the head of BigBirdPegasusForCausalLM would have been randomly initialized",
+                "it is tied, as its config says",
             )
 
 
@@ -49,11 +51,11 @@ FIX = Fix(
     severity="lost-work",
     summary="Olmo 3 or BigBirdPegasusForCausalLM that transformers 4 saved loads as another model.",
     symptom="The outputs differ. For the second, the load report lists lm_head.weight as missing.",
-    remedy="The rotary base reaches every layer, and the head is tied.",
+    remedy="rope_theta reaches every layer, and the head is tied.",
     upstream=source("transformers", "5.13.0", "models/olmo3/configuration_olmo3.py"),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["misread-model"]],
     hooks=(*loading.AFTER.add(_ID, _tie, loading.MODEL), Hook("transformers.models.olmo3.configuration_olmo3", _patch)),
     changes_numbers=True,
-    only_if="you load BigBirdPegasusForCausalLM, or from 5.13 an Olmo 3 with a rotary base of its own",
+    only_if="you load BigBirdPegasusForCausalLM, or from 5.13 an Olmo 3 with a custom rope_theta",
 )

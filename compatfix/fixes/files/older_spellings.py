@@ -67,9 +67,10 @@ FIX = Fix(
     id=_ID,
     severity="lost-work",
     summary="A saved model, tokenizer or processor loads as something else on an earlier release, or not at all.",
-    symptom="There, no message is printed and the outputs differ, as the rotary base or the chat template is lost. Or "
-    'loading fails with "requires the protobuf library" or "Tokenizer class TokenizersBackend does not exist".',
-    remedy="The files also get the spellings that releases from 4.46 read. The tensors do not change.",
+    symptom="There, no message is printed and the outputs differ, as rope_theta or the chat template is lost. Or "
+    'loading fails with "requires the protobuf library" or "Tokenizer class TokenizersBackend does not '
+    'exist".',
+    remedy="The files also get the keys and files that releases from 4.46 read. The tensors do not change.",
     upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
     affects=({"transformers": Span("4.52.0")},),
     bites_if=[["served-on-earlier"]],

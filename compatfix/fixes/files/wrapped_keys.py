@@ -61,7 +61,7 @@ def _load_wrapped(load: loading.Load) -> None:
     load.weights = weights._replace(missing=frozenset(missing))
     messages.acted(
         _ID,
-        f"{len(places)} saved keys fitted nothing, such as {name}",
+        f"{len(places)} saved keys matched no parameter, such as {name}",
         f"it is loaded as {place}, and so are the others",
     )
 
@@ -84,7 +84,8 @@ FIX = Fix(
     severity="lost-work",
     summary="A model whose keys hold module., _orig_mod or base_layer loads with random weights.",
     symptom="Only a warning that the weights are newly initialized. The fine-tune is worse than its base model.",
-    remedy="Keys that fit in exactly one way are loaded. If the files also hold an adapter, loading raises an error.",
+    remedy="Keys that match the model in exactly one way are loaded. If the files also hold an adapter, loading raises "
+    "an error.",
     upstream=source("transformers", "5.27.1", "modeling_utils.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["other-keys"]],

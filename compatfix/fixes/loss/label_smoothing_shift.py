@@ -23,7 +23,11 @@ class _Shifting:
         logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
         per_token = labels.dim() > 1 and logits.shape[:-1] == labels.shape
         if per_token and not shift_labels:
-            messages.acted(FIX.id, "Label smoothing scored each token against itself", "it now scores the next one")
+            messages.acted(
+                FIX.id,
+                "Label smoothing compared each position with its own token",
+                "it now compares it with the next token",
+            )
         return self.__wrapped__(outputs, labels, shift_labels=shift_labels or per_token, **options)
 
 
@@ -51,7 +55,7 @@ FIX = Fix(
     severity="wrong-training",
     summary="With label smoothing, Llava and other decoders outside the causal-LM list learn to copy their input.",
     symptom="With label_smoothing_factor > 0 the loss falls very fast and the model repeats itself. Subclasses of "
-    "causal models are hit too, since Trainer goes by the class's name.",
+    "causal models are affected too, since Trainer goes by the class's name.",
     remedy="The smoothed loss shifts the labels whenever the model's own loss does.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),

@@ -56,7 +56,7 @@ FIX = Fix(
     symptom="The loss falls, but the fine-tuned model skips tokens or emits nonsense. Affected: "
     + "; ".join(f"{name} on {span.describe('transformers').split()[1]}" for name, span in MODELS.items())
     + ".",
-    remedy="These models' logits are scored against the labels as they stand.",
+    remedy="These models' labels are no longer shifted a second time.",
     upstream=issue(40111),
     affects=({"transformers": Span("4.48.0", "5.17.0")},),
     bites_if=[["shifts-twice"]],

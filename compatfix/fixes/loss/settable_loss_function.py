@@ -29,8 +29,8 @@ def _fit(model_class: type, module_class: type) -> str:
     if keywords == _MISFITS:
         messages.say_once(
             f"{model_class.__name__}.forward cannot call the {module_class.__name__} assigned to loss_function, "
-            "because their signatures differ, so the stock loss stays in use. Assign a module or function that "
-            "takes (logits, labels, **kwargs)."
+            "because their signatures differ, so the model's default loss stays in use. Assign a module or function "
+            "that takes (logits, labels, **kwargs)."
         )
     return keywords
 
@@ -110,8 +110,8 @@ FIX = Fix(
     "release an assigned nn.Module such as nn.CrossEntropyLoss() is ignored, so a PreTrainedModel subclass fails "
     "with \"ForCausalLMLoss() missing 1 required positional argument: 'vocab_size'\".",
     errors=["property loss_function of", "ForCausalLMLoss() missing 1 required positional argument"],
-    remedy="Functions and modules can be assigned, per model. A module that the model's forward cannot call is "
-    "passed over with a warning. On a PEFT wrapper, assign to model.get_base_model().loss_function.",
+    remedy="Functions and modules can be assigned, per model. A module that the model's forward cannot call is ignored "
+    "with a warning. On a PEFT wrapper, assign to model.get_base_model().loss_function.",
     upstream=source("transformers", "4.46.0", "modeling_utils.py"),
     affects=({"transformers": Span("4.46.0")},),
     bites_if=[["assigned-loss"]],

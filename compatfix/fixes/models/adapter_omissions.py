@@ -79,12 +79,15 @@ def _complete(saved: dict[str, Tensor], model: Module, inner: Module, given: dic
         save.notes.setdefault(_ID, {})[adapter if save.kind is saving.ADAPTER else "default"] = entries
     if added:
         saved.update({one.path: value.detach() for one, value in added})  # type: ignore[union-attr]
-        was = f"the adapter lacked {tensors.listed(one.path for one, _ in added)}, which its base model does not give"
+        was = (
+            f"the saved adapter would have lacked {tensors.listed((one.path for one, _ in added))}, which its base "
+            "model cannot supply"
+        )
         messages.acted(_ID, was, "its file now has them")
     if lost := [one.path for one, value in lacking if not _can_be_saved(one, value)]:
         messages.alarm(
-            f"{_ID}: the adapter is saved without {tensors.listed(lost)}, which its base model does not give. "
-            "They are quantized, sharded or not in the state dict that was passed. Save the whole model too."
+            f"{_ID}: the adapter is saved without {tensors.listed(lost)}, which its base model cannot supply. They "
+            "are quantized, sharded or not in the state dict that was passed. Save the whole model too."
         )
 
 
@@ -115,9 +118,9 @@ def _patch_models(patcher: Patcher, modeling: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="A saved adapter lacks tensors that were trained or drawn at random, so it loads as another model.",
+    summary="A saved adapter lacks tensors that were trained or randomly initialized, so it loads as another model.",
     symptom="No message is printed. The model scores well after training, and badly once its adapter is loaded again.",
-    remedy="Each tensor that the base model does not give is written to the adapter's file, in modules_to_save.",
+    remedy="Each tensor that the base model cannot supply is written to the adapter's file, in modules_to_save.",
     upstream="https://github.com/huggingface/peft/issues/2171",
     affects=({"transformers": Span("4.38.0"), "peft": Span("0.10.0")},),
     bites_if=[["adapter", "base-changed"]],
@@ -128,6 +131,6 @@ FIX = Fix(
         Hook("peft.peft_model", _patch_peft),
         Hook("peft.tuners.tuners_utils", _patch_tuners),
     ),
-    only_if="the model has a new pooler or running statistics, you train biases or other weights beside the adapter, "
+    only_if="the model has a new pooler or running statistics, you train biases or other weights outside the adapter, "
     "or an earlier adapter was merged, as TRL does when it is given an adapter and a peft_config",
 )

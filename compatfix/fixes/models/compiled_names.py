@@ -30,7 +30,11 @@ def _renamed(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _acted() -> None:
-    messages.acted(_ID, "a compiled model was saved under names that do not load", "they are now the model's own")
+    messages.acted(
+        _ID,
+        "a compiled model would have been saved under keys that do not load",
+        "it now has the keys of the uncompiled model",
+    )
 
 
 def _writes_names_as_they_are(save: Any) -> bool:
@@ -92,9 +96,10 @@ def _patch_peft(patcher: Patcher, peft_model: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="A model that you compiled, whole or in parts, is saved under names that do not load.",
+    summary="A model that you compiled, whole or in parts, is saved under keys that do not load.",
     symptom='The saved keys hold "_orig_mod", or the adapter is empty. The model that is loaded is untrained.',
-    remedy="It is saved under its own names, and Trainer restores checkpoints of either kind.",
+    remedy="It is saved with the keys of the uncompiled model, and Trainer restores checkpoints with either kind of "
+    "keys.",
     upstream=source("transformers", "4.46.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["compiled-by-hand"]],

@@ -72,7 +72,11 @@ def _patch(patcher: Patcher, tuners: Any) -> None:
                     stack.enter_context(intercept(layer, "merge", apart))
             result = stock(tuner, *args, **kwargs)
         if untied:
-            messages.acted(_ID, "merging changed both of two tied layers", "the adapted one now has its own weight")
+            messages.acted(
+                _ID,
+                "merging the adapter would have changed both of two tied layers",
+                "the adapted one now has its own weight",
+            )
             with fail_safe(_ID):
                 if for_good:
                     _say_untied(result)

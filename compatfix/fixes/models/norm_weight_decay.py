@@ -16,6 +16,6 @@ FIX = Fix(
     bites_if=[["weight-decay", "trained-rms-norms"]],
     hooks=(),
     kind=CHOICE,
-    advice='To spare them, override Trainer.get_decay_parameter_names and leave out the names that hold "norm".',
+    advice='To exempt them, override Trainer.get_decay_parameter_names and leave out the names that hold "norm".',
     only_if="weight_decay is above 0 and the norms are trained",
 )

@@ -50,7 +50,9 @@ def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     def still_tied(mapping: Any, *args: Any, **kwargs: Any) -> dict[str, str]:
         pairs = mapping(*args, **kwargs)
         if kept := [name for name in untied if name in pairs]:
-            messages.acted(_ID, f"resizing overwrote {', '.join(kept)} with the embeddings", "it now keeps its values")
+            messages.acted(
+                _ID, f"resizing would have overwritten {', '.join(kept)} with the embeddings", "it now keeps its values"
+            )
         return {name: source for name, source in pairs.items() if name not in untied}
 
     with intercept(model, "get_expanded_tied_weights_keys", still_tied) if untied else nullcontext():
@@ -84,7 +86,7 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="resize_token_embeddings overwrites a head of its own with the embeddings.",
+    summary="resize_token_embeddings overwrites an untied head with the embeddings.",
     symptom="No message is printed. After tokens are added, the loss is hundreds of times higher.",
     remedy="A head that differs from the embeddings is resized and kept. tie_weights() still ties it, with a warning.",
     upstream=issue(48154),
@@ -92,5 +94,5 @@ FIX = Fix(
     bites_if=[["own-head", "resized"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
     changes_numbers=True,
-    only_if="you resize flan-t5, mT5 or another model whose config says tied while its head is its own",
+    only_if="you resize flan-t5, mT5 or another model whose config says tied although its head has its own weights",
 )

@@ -26,7 +26,7 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
 FIX = Fix(
     id="resized-head-redrawn",
     severity="lost-work",
-    summary="post_init() draws a resized head anew.",
+    summary="post_init() randomly reinitializes a resized head.",
     symptom="No message is printed. The pretrained head is random, and the first loss is that of an untrained model.",
     remedy="A resized module counts as initialized if the one that it replaces did.",
     upstream=issue(35141),

@@ -111,9 +111,9 @@ def _patch(patcher: Patcher, configuration: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="Setting rope_scaling drops the rotary base, and setting rope_theta does nothing.",
-    symptom='No message is printed and the model has another base, or "TypeError: unsupported operand type(s) for '
-    "** or pow(): 'NoneType' and 'Tensor'\".",
+    summary="Setting rope_scaling resets rope_theta, and setting rope_theta does nothing.",
+    symptom='No message is printed and the model has another rope_theta, or "TypeError: unsupported operand type(s) '
+    "for ** or pow(): 'NoneType' and 'Tensor'\".",
     errors=["for ** or pow(): NoneType and Tensor"],
     remedy="Each of the two changes its own part of rope_parameters, as an attribute or a keyword of from_pretrained.",
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),

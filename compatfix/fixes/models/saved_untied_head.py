@@ -47,7 +47,11 @@ def _wrongly_tied(model: Module) -> list[Any]:
             return tying
         messages.alarm(
             f"{_ID}: the head differs from the embeddings but the config says tied, so loading will lose one of them. "
-            + ("Resuming is right, and so is what save_model writes." if kind in _SCALING else "Keep them unmerged.")
+            + (
+                "Resuming is not affected, nor is what save_model writes."
+                if kind in _SCALING
+                else "Keep them unmerged."
+            )
         )
         return []
     own_rule = getattr(type(model).tie_weights, "__module__", "") != base.__module__  # type: ignore[attr-defined]
@@ -70,7 +74,9 @@ def _untie(save: saving.Save) -> None:
         save.set_argument(2, "state_dict", _untied_tensors(model, save.argument(2, "state_dict")))
     for config in configs:
         save.enter(Shadow(config, "tie_word_embeddings", False))
-        messages.acted(_ID, "a head of its own was saved as tied", "the saved config now says that it is not")
+        messages.acted(
+            _ID, "an untied head would have been saved as tied", "the saved config now has tie_word_embeddings=False"
+        )
 
 
 FIX = Fix(

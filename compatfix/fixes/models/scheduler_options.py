@@ -36,10 +36,10 @@ def _patch(patcher: Patcher, optimization: Any) -> None:
         known = {name: value for name, value in options.items() if name in functions.signature(schedule).parameters}
         known = {name: value for name, value in known.items() if name not in signature.parameters}
         if known and given["name"] == "inverse_sqrt" and given.get("num_warmup_steps") is not None:
-            messages.acted(_ID, f"the schedule ignored {', '.join(known)}", "it now gets its options")
+            messages.acted(_ID, f"the scheduler ignored {', '.join(known)}", "it now gets its options")
             return schedule(given["optimizer"], num_warmup_steps=given["num_warmup_steps"], **known)
         if known and not given.get(_OPTIONS):
-            messages.acted(_ID, f"the schedule ignored {', '.join(known)}", "it now gets its options")
+            messages.acted(_ID, f"the scheduler ignored {', '.join(known)}", "it now gets its options")
             return stock(**{**given, _OPTIONS: known})
         return stock(*args, **kwargs)
 
@@ -49,9 +49,9 @@ def _patch(patcher: Patcher, optimization: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
-    summary="lr_scheduler_kwargs is ignored by some schedules.",
+    summary="lr_scheduler_kwargs is ignored by some schedulers.",
     symptom="No message is printed. The learning rate follows the schedule's defaults.",
-    remedy="The schedule gets those of the options that it has.",
+    remedy="The scheduler gets those of the options that it accepts.",
     upstream=issue(44908),
     affects=({"transformers": Span("4.38.0", "5.4.0")},),
     bites_if=[["ignored-scheduler-options"]],

@@ -86,7 +86,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="lost-work",
-    summary="A tensor that training changes can be left out of every checkpoint without a word.",
+    summary="A tensor that training changes can be left out of every checkpoint without a warning.",
     symptom="No message is printed. The model that is loaded differs from the one that was saved.",
     remedy="Trainer's first save names each tensor that the run has changed and the files lack.",
     upstream="https://github.com/huggingface/peft/issues/876",

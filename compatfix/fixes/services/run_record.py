@@ -145,8 +145,8 @@ def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
 FIX = Fix(
     id=RECORD,
     severity="waste",
-    summary="What Trainer saves does not say which faults were mended in the run.",
-    symptom="Later, nobody can tell whether a checkpoint was hurt.",
+    summary="What Trainer saves does not say which bugs were fixed in the run.",
+    symptom="Later, nobody can tell whether a checkpoint was affected.",
     remedy="compatfix.json is written to each checkpoint and saved model. COMPATFIX_RECORD=0 turns it off.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),

@@ -38,10 +38,10 @@ def _patch_models(patcher: Patcher, modeling_utils: ModuleType) -> None:
 FIX = Fix(
     id=WATCH,
     severity="lost-work",
-    summary="A run can break an invariant of training without a word, through a new fault or a mistake in the script.",
-    symptom="The loss falls and the model is useless: its batches lack a stop token or score their padding, or its "
-    "weights get no gradient, do not change, or differ between ranks.",
-    remedy="The first optimizer steps are sampled, and each broken invariant gets one warning. The run is not changed.",
+    summary="A run can train wrongly without a warning, because of a new bug or a mistake in the script.",
+    symptom="The loss falls and the model is useless: its batches lack a stop token or count padding in the loss, or "
+    "its weights get no gradient, do not change, or differ between ranks.",
+    remedy="The first optimizer steps are checked, and each failed check gets one warning. The run is not changed.",
     upstream=issue(35437),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],

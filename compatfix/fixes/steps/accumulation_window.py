@@ -89,9 +89,10 @@ FIX = Fix(
     id=WINDOW,
     severity="wrong-training",
     summary="A short last accumulation window is dropped, or runs on into the next epoch's first step.",
-    symptom="When the accumulation steps do not divide an epoch, 4.46-4.51 draw batches and never train on them. "
-    "Up to 5.27.0, a stream that ends in the middle of a window makes the next step hold too many batches.",
-    remedy="Trainer steps at the end of every window, short or not.",
+    symptom="When the accumulation steps do not divide an epoch, 4.46-4.51 load batches and never train on them. Up to "
+    "5.27.0, a stream that ends in the middle of an accumulation window makes the next step hold too many "
+    "batches.",
+    remedy="Trainer steps at the end of every accumulation window, short or not.",
     upstream=issue(37777),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
     bites_if=[["accumulation", "window-cut-short"]],

@@ -40,11 +40,18 @@ def _start(run: runs.Run) -> None:
         engine = engines.of(trainer)
         if engine is None or not engine.whole_tensors:
             name = engine.name if engine else engines.unknown(trainer)
-            guard.stand_aside([_ID], f"an epoch was stopped inside a window, and {name} keeps that part's gradient")
+            guard.stand_aside(
+                [_ID],
+                f"an epoch was stopped inside an accumulation window, and {name} keeps the gradient of those "
+                "micro-batches",
+            )
         elif engine.gradients():  # otherwise the callback, or a later release, has cleared them
             trainer.model.zero_grad()
             owed.append(sum(one.detach().nan_to_num(0, 0, 0) for one in losses if is_tensor(one)))
-            was = "An epoch was stopped inside a window, whose gradient and loss went into the next step"
+            was = (
+                "An epoch was stopped inside an accumulation window, whose gradient and loss would have gone into "
+                "the next step"
+            )
             messages.acted(_ID, was, "they are now dropped")
 
     if trainer.args.gradient_accumulation_steps > 1:
@@ -57,9 +64,9 @@ HOOKS = runs.subscribe((_ID, "accumulation-window"), _start)
 FIX = Fix(
     id=_ID,
     severity="wrong-scale",
-    summary="When a callback stops an epoch inside a window, the next step gets that part's gradient too.",
+    summary="When a callback stops an epoch inside an accumulation window, that gradient leaks into the next step.",
     symptom="No message is printed. One step's gradient and logged loss are too large.",
-    remedy="The micro-batches of a window that is cut leave nothing behind.",
+    remedy="The gradient and loss of the unfinished accumulation window are discarded.",
     upstream=source("transformers", "4.47.0", "trainer.py"),
     affects=({"transformers": _SPAN},),
     bites_if=[["accumulation", "epoch-stopped"]],

@@ -46,8 +46,8 @@ def _start(run: runs.Run) -> None:
     def look() -> None:
         if losses and not math.isfinite(total().tolist()):
             messages.alarm(
-                "hidden-nan-loss: a training loss was NaN or infinite. Trainer's logging_nan_inf_filter hides that: "
-                "the log shows the average of earlier losses, or 0.0. Set logging_nan_inf_filter=False to see it.",
+                "a training loss was NaN or infinite (hidden-nan-loss).\n  Trainer's log hides that: it shows the "
+                "average of earlier losses, or 0.0.\n  Set logging_nan_inf_filter=False to see the real loss.",
                 any_rank=True,
             )
         losses.clear()
@@ -70,7 +70,7 @@ def _start(run: runs.Run) -> None:
 FIX = Fix(
     id=_ID,
     severity="waste",
-    summary="A NaN or infinite loss is logged as 0.0 or as the recent average, so a dead run looks alive.",
+    summary="A NaN or infinite loss is logged as 0.0 or as the recent average, so a diverged run looks healthy.",
     symptom="The log shows 'loss': 0.0, often with 'grad_norm': nan, and training goes on.",
     remedy="One warning: at the first log that shows such a sign, at the next save, or at the end. The log itself is "
     "unchanged.",

@@ -29,7 +29,7 @@ FIX = Fix(
     summary="accelerate searches the disk for the lomo_optim package twice in every optimizer step.",
     symptom="No message is printed. Each search asks the file system about every folder of sys.path, so it shows "
     "most with short steps.",
-    remedy="The search is left out until something has imported lomo_optim.",
+    remedy="The search is skipped until something has imported lomo_optim.",
     upstream="https://github.com/huggingface/accelerate/pull/2695",
     affects=({"accelerate": Span("0.30.0")},),
     only_if="lomo-optim is not installed",

@@ -78,8 +78,8 @@ def _plan(made: train_loader.TrainLoader) -> None:
         )
         return
     _preset(run, "num_train_epochs", "on_train_begin", __mul__=steps)
-    was = f"{released} steps were planned, which end short of the {epochs:g} epochs asked for"
-    messages.acted(_ID, was, f"there are now {steps}")
+    was = f"Trainer planned {released} steps, too few for the {epochs:g} epochs that you asked for"
+    messages.acted(_ID, was, f"it now takes {steps}")
     if rolling and rest:
         rolling.ends_early = lambda held: held == rest and trainer.state.global_step == steps - 1
         rolling.ended_early = partial(_preset, run, "gradient_accumulation_steps", "on_substep_end", __rmod__=0)

@@ -41,7 +41,7 @@ FIX = Fix(
     summary="Under FSDP with mixed precision, the token count is rounded, or overflows so that the loss is 0.",
     symptom="In bf16 the loss is off by up to 0.4%. In fp16, with more than 65,504 tokens a step, the count is "
     "infinite: the loss is 0.0 and nothing is learned.",
-    remedy="The count reaches the model as a whole number, as before 5.23, which no engine casts.",
+    remedy="num_items_in_batch reaches the model as an integer, which FSDP does not cast, as before 5.23.",
     upstream=source("transformers", "5.23.0", "trainer.py"),
     affects=({"transformers": Span("5.23.0")},),
     bites_if=[["fsdp", "bf16"], ["fsdp", "fp16"]],

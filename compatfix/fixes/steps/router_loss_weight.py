@@ -7,10 +7,10 @@ from compatfix.core.versions import Span
 FIX = Fix(
     id=scaling.ROUTER,
     severity="wrong-training",
-    summary="In mixture-of-experts models, the router's loss is weighted by the number of accumulation steps.",
+    summary="In mixture-of-experts models, the router loss is multiplied by the number of accumulation steps.",
     symptom="With output_router_logits=True, router_aux_loss_coef acts as if multiplied by the accumulation steps, "
     "and by the ranks with average_tokens_across_devices.",
-    remedy="The router's loss is averaged over the window's micro-batches.",
+    remedy="The router loss is averaged over the micro-batches of each optimizer step.",
     upstream=issue(48690),
     affects=({"transformers": Span("4.46.0")},),
     bites_if=[["router-loss", "accumulation"], ["router-loss", "several-ranks", "tokens-averaged"]],

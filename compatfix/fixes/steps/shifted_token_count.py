@@ -12,11 +12,11 @@ FIX = Fix(
     id=scaling.TOKEN_COUNT,
     severity="wrong-scale",
     summary="Trainer divides the loss by a wrong token count, so loss and gradient are too small or too large.",
-    symptom="From 4.46.2 to 5.9 the loss of a causal model is too small by one token a row, and from 4.57 the "
-    "eval loss too. 4.46.0-4.46.1 drop a token a row for models that do not shift. From 5.10, models whose name "
-    "does not say ForCausalLM, such as GPT-2, and prompt tuning are still miscounted.",
-    remedy="Upstream's loss is divided by the number of labels that it scores, over all ranks where Trainer "
-    "gathers them. A loss that you wrote keeps the stock count unless you set trainer.loss_shifts_labels.",
+    symptom="From 4.46.2 to 5.9 the loss of a causal model is too small by one token per sequence, and from 4.57 the "
+    "eval loss too. 4.46.0-4.46.1 drop a token per sequence for models that do not shift. From 5.10, models "
+    "whose name does not say ForCausalLM, such as GPT-2, and prompt tuning are still miscounted.",
+    remedy="The model's own loss is divided by its number of loss tokens, over all ranks where Trainer gathers them. A "
+    "custom loss keeps the unpatched num_items_in_batch unless you set trainer.loss_shifts_labels.",
     upstream=issue(46204),
     affects=({"transformers": Span("4.46.0")},),
     bites_if=[["miscounted"]],

@@ -83,7 +83,7 @@ FIX = Fix(
     summary="Trainer puts every module into training mode again for every micro-batch.",
     symptom="No message is printed. The time is lost on the host, so it shows most with many modules, as with LoRA, "
     "and short steps.",
-    remedy="The call is left out while every module is in training mode and none has a train() of its own.",
+    remedy="The call is skipped while every module is in training mode and none has a train() of its own.",
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],

@@ -31,4 +31,6 @@ def probe() -> Finding:
     seen = [
         row for one in (accelerator.skip_first_batches(loader, 2), loader) for batch in one for row in batch.tolist()
     ]
-    return Finding(seen != whole[16:], f"the resumed loop reads rows {seen[:4]}, the unbroken one {whole[16:20]}")
+    return Finding(
+        seen != whole[16:], f"the resumed loop reads examples {seen[:4]}, the uninterrupted one {whole[16:20]}"
+    )

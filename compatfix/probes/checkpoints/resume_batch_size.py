@@ -17,6 +17,10 @@ def probe() -> Finding:
     def fault(steps: int) -> str | None:
         resumed = training.trainer_for(scoring.Echo(), rows, num_train_epochs=1, gradient_accumulation_steps=steps)
         resumed.train(checkpoint)
-        return None if resumed.model.seen == left else f"{len(resumed.model.seen)} rows are trained, and 8 were left"
+        return (
+            None if resumed.model.seen == left else (f"{len(resumed.model.seen)} examples are trained, and 8 were left")
+        )
 
-    return any_of({"half the batch": fault(1), "with twice the accumulation": fault(2)}, "the rows left are trained")
+    return any_of(
+        {"half the batch": fault(1), "with twice the accumulation": fault(2)}, "the remaining examples are trained"
+    )

@@ -22,4 +22,6 @@ def probe() -> Finding:
     resumed = preferences.without_reference(load(), max_steps=2, **options)
     resumed.train(training.without_rng_state(f"{first.args.output_dir}/checkpoint-1"))
     before, after = _reference(first), _reference(resumed)
-    return Finding(abs(before - after) > 1e-4, f"a row's reference is {before:.3f}, and {after:.3f} after the resume")
+    return Finding(
+        abs(before - after) > 1e-4, f"an example's reference is {before:.3f}, and {after:.3f} after the resume"
+    )

@@ -15,4 +15,6 @@ def probe() -> Finding:
     with numpy_arrays_allowed():  # without which some releases have another fault
         resumed.train(f"{whole.args.output_dir}/checkpoint-4")
     seen, wanted = resumed.model.seen, whole.model.seen[16:]
-    return Finding(seen != wanted, f"the resumed run goes on with rows {seen[:4]}, the unbroken run with {wanted[:4]}")
+    return Finding(
+        seen != wanted, f"the resumed run goes on with examples {seen[:4]}, the uninterrupted run with {wanted[:4]}"
+    )

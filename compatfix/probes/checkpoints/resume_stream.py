@@ -13,4 +13,4 @@ def probe() -> Finding:
     resumed = training.trainer_for(scoring.Echo(), rows, max_steps=6)
     resumed.train(training.without_rng_state(f"{whole.args.output_dir}/checkpoint-4"))
     seen, wanted = resumed.model.seen, whole.model.seen[8:]
-    return Finding(seen != wanted, f"the resumed run goes on with rows {seen}, the unbroken run with {wanted}")
+    return Finding(seen != wanted, f"the resumed run goes on with examples {seen}, the uninterrupted run with {wanted}")

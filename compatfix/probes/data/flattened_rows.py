@@ -18,4 +18,4 @@ def probe() -> Finding:
     with torch.no_grad():
         alone, behind = (model(**collate(some)).logits[0, -data.WIDTH :] for some in (rows[1:], rows))
     gap = float((alone - behind).abs().max())
-    return Finding(gap > 1e-4, f"the row before it moves a row's logits by {gap:.2g}")
+    return Finding(gap > 1e-4, f"the preceding sequence changes a sequence's logits by {gap:.2g}")

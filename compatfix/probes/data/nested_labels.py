@@ -26,4 +26,4 @@ def collate(counts: list[int]) -> dict[str, Any]:
 def probe() -> Finding:
     trainer = training.trainer_for(Detector(), None, parts={"data_collator": collate}, per_device_eval_batch_size=4)
     counts = [len(one["boxes"]) for one in trainer.predict([3, 5]).label_ids]
-    return Finding(counts != [3, 5], f"images with 3 and 5 boxes are scored against {counts}")
+    return Finding(counts != [3, 5], f"images with 3 and 5 boxes are evaluated against {counts}")

@@ -9,4 +9,4 @@ from compatfix.probes.kit import data, scoring, training
 def probe() -> Finding:
     predicted = training.trainer_for(scoring.Echo(), None, **scoring.by_length()).predict(data.tokens(12)).predictions
     wrong = sum(number != place for place, number in enumerate(predicted.tolist()))
-    return Finding(wrong > 0, f"{wrong} of 12 predictions belong to another row")
+    return Finding(wrong > 0, f"{wrong} of 12 predictions belong to another example")

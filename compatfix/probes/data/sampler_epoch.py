@@ -30,4 +30,4 @@ def probe() -> Finding:
     whole = torch.utils.data.DataLoader(range(8), batch_sampler=Rotating())
     loader = data_loader.prepare_data_loader(whole, num_processes=2, process_index=0)
     first, second = (torch.cat(list(loader)).tolist() for _ in range(2))
-    return Finding(first == second, f"the first epoch has rows {first}, the second {second}")
+    return Finding(first == second, f"the first epoch has examples {first}, the second {second}")

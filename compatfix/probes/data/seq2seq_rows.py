@@ -21,4 +21,4 @@ def _predicted() -> list[float]:
 
 def probe() -> Finding:
     rows = ranks.on_two_ranks(_predicted)
-    return Finding(rows != [0, 1, 2], f"of 3 rows, {len(rows)} are predicted")
+    return Finding(rows != [0, 1, 2], f"of 3 examples, {len(rows)} are predicted")

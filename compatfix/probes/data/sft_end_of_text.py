@@ -9,4 +9,4 @@ from compatfix.probes.kit import pairs
 def probe() -> Finding:
     labels = next(iter(pairs.trl_trainer("SFT").get_train_dataloader()))["labels"]
     ends = int((labels == 2).sum())
-    return Finding(ends == 0, f"eos is a label in {ends} of 2 rows")
+    return Finding(ends == 0, f"eos is a label in {ends} of 2 examples")

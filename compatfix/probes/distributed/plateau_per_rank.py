@@ -20,4 +20,4 @@ def _rate() -> float:
 
 def probe() -> Finding:
     rate = ranks.on_two_ranks(_rate)
-    return Finding(rate != 1, f"on two ranks, the rate after one worse score is x{rate:g}")
+    return Finding(rate != 1, f"on two ranks, the learning rate after one worse metric is x{rate:g}")

@@ -17,5 +17,5 @@ def same_batches(rows: Any, stop: int, **options: Any) -> Finding:
     resumed = training.record(models.llama(), rows, resume=checkpoint, **options)
     wanted, seen = ([step.rows for step in steps] for steps in (whole[stop:], resumed))
     if seen == wanted:
-        return Finding(False, f"the {len(seen)} resumed steps have the unbroken run's rows")
-    return Finding(True, f"the resumed run goes on with rows {seen[:1]}, the unbroken run with {wanted[:1]}")
+        return Finding(False, f"the {len(seen)} resumed steps have the uninterrupted run's examples")
+    return Finding(True, f"the resumed run goes on with examples {seen[:1]}, the uninterrupted run with {wanted[:1]}")

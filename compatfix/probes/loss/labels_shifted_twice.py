@@ -105,5 +105,5 @@ def probe() -> Finding:
     present = [name for name in CASES if hasattr(hf, name)]
     wrong = [name for name in present if scores_the_wrong_token(name)]
     return Finding(
-        bool(wrong), f"wrong token: {', '.join(wrong)}" if wrong else f"{len(present)} models score the right token"
+        bool(wrong), f"wrong token: {', '.join(wrong)}" if wrong else f"{len(present)} models predict the right token"
     )

@@ -14,4 +14,4 @@ def probe() -> Finding:
     model = peft.get_peft_model(load(base), peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"]))
     again = peft.PeftModel.from_pretrained(load(base), folders.saved(model))
     lost = [name for name in folders.changed(model, again) if "original_module" not in name]
-    return Finding(bool(lost), f"{', '.join(lost) or 'no tensor'} is drawn anew")
+    return Finding(bool(lost), f"{', '.join(lost) or 'no tensor'} is randomly reinitialized")

@@ -11,4 +11,4 @@ from compatfix.probes.kit import folders
 def probe() -> Finding:
     model = folders.OwnModel(transformers.LlamaConfig())
     lost = folders.changed(model, folders.OwnModel.from_pretrained(folders.saved(model)))
-    return Finding(bool(lost), f"{', '.join(lost) or 'no tensor'} is drawn anew")
+    return Finding(bool(lost), f"{', '.join(lost) or 'no tensor'} is randomly reinitialized")

@@ -17,4 +17,4 @@ def probe() -> Finding:
     trainer = training.trainer_for(models.Plain(), None, **options)
     trainer.create_optimizer_and_scheduler(400)
     factor = trainer.lr_scheduler.lr_lambdas[0](299)
-    return Finding(abs(factor - 0.5) > 1e-6, f"three timescales after the warm-up the rate is x{factor:.3f}")
+    return Finding(abs(factor - 0.5) > 1e-6, f"three timescales after the warm-up the learning rate is x{factor:.3f}")

@@ -23,4 +23,6 @@ def probe() -> Finding:
         predicted = trainer.predict(data.tokens(24)).predictions.tolist()
     if predicted != list(range(24)):
         raise RuntimeError(f"the predictions are {predicted}")
-    return Finding(sum(copied) > 3 * 24, f"{sum(copied)} rows are copied along the way, for three results of 24 rows")
+    return Finding(
+        sum(copied) > 3 * 24, f"{sum(copied)} examples are copied along the way, for three results of 24 examples"
+    )

@@ -14,7 +14,7 @@ def _fault(rows: Any, epoch: int, **options: Any) -> str | None:
     if max(sizes) > 4:
         return f"steps hold {sizes} batches"
     unseen = epoch - len(set([row for step in steps for row in step.rows][:epoch]))
-    return f"{unseen} rows of the first epoch are dropped" if unseen else None
+    return f"{unseen} examples of the first epoch are dropped" if unseen else None
 
 
 def probe() -> Finding:

@@ -32,7 +32,7 @@ def probe() -> Finding:
         return Finding(False, "this release hands out a whole number, or none")
     count = training.trainer_for(models.llama(), None)._get_num_items_in_batch([data.collate(data.tokens(1))], "cpu")
     if not count.is_floating_point():
-        return Finding(False, f"the count is {count.dtype}, which FSDP does not cast")
+        return Finding(False, f"num_items_in_batch is {count.dtype}, which FSDP does not cast")
     from accelerate import PartialState
     from accelerate.state import AcceleratorState
 

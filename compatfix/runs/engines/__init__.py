@@ -57,6 +57,6 @@ def for_fixes(trainer: Trainer, fix_ids: Iterable[str], model: Module | None = N
     engine = of(trainer, model)
     if engine is None:
         reason = f"this run uses {unknown(trainer)}"
-        message = f"{reason}, so the fixes to token counts and accumulation stand aside; Trainer acts as released."
+        message = f"{reason}, so the fixes to token counts and gradient accumulation are not applied."
         guard.stand_aside(fix_ids, reason, message)
     return engine

@@ -129,7 +129,7 @@ def test_a_cut_file_is_named_and_passed_over_unless_that_checkpoint_was_asked_fo
         small.trained(ROWS, str(file.parent), max_steps=3)
     assert transformers.trainer_utils.get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-1")
     assert small.weights(small.trained(ROWS, True, output_dir=str(tmp_path), max_steps=2)) == small.weights(whole)
-    assert name in said("passing over checkpoint-2")[0]
+    assert name in said("skipping checkpoint-2")[0]
 
 
 def test_folders_that_trainer_did_not_write_are_found_as_before_and_never_trained_over(tmp_path):

@@ -83,4 +83,4 @@ def test_try_blames_no_release_for_a_script_without_a_seed(tmp_path):
     script = f"{MAKING}torch.seed(); model.lm_head.reset_parameters(); training.trainer_for(model, rows).train()"
     command = [sys.executable, "-m", "compatfix", "try", "iniconfig==2.0.0", "--bisect", "--", "-c", script]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (2, "") and "differs from itself" in done.stderr
+    assert (done.returncode, done.stdout) == (2, "") and "two runs of the script" in done.stderr

@@ -355,7 +355,7 @@ def test_a_run_says_what_differs_from_stock_and_nothing_else(said):
     assert said("") == [] and "LlamaForCausalLM" in compatfix.status().plan
     run(models.bert("ForMaskedLM"), data.tokens(16, ragged=True), gradient_accumulation_steps=4)
     (change,) = compatfix.status().changes
-    assert "(gradient-accumulation)" in change and said("weighed the same")
+    assert "(gradient-accumulation)" in change and said("had the same weight")
 
 
 @pytest.mark.on(transformers=("5.19.0",))

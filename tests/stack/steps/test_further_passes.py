@@ -76,4 +76,4 @@ def test_a_backward_pass_inside_compute_loss_leaves_the_step_as_released(said):
 
     stock = gradient()
     compatfix.apply(strict=True)
-    assert torch.equal(gradient(), stock) and said("a backward pass of your own")
+    assert torch.equal(gradient(), stock) and said("a custom backward pass")

@@ -329,7 +329,7 @@ def test_a_loss_that_a_forward_hook_changes_is_the_users_and_one_that_it_only_re
     compatfix.apply()
     patched = gradient()
     assert torch.allclose(patched / patched.norm(), stock / stock.norm(), atol=1e-6)
-    assert torch.equal(patched, stock) or "left as released" not in compatfix.status().plan
+    assert torch.equal(patched, stock) or "left unchanged" not in compatfix.status().plan
     assert accumulated(hooked(lambda *args: None), RAGGED, same_position) is None
 
 

@@ -115,7 +115,7 @@ def test_a_plain_mean_is_averaged_over_the_window(place, said):
     compatfix.apply(strict=True)
     steps = {name: step_of(*place(score)) for name, score in MEANS.items()}
     assert {name: deviation(step, MEANS[name], step.batches) for name, step in steps.items()} == dict.fromkeys(MEANS)
-    assert len(said("undo this with `trainer.loss_is_scaled_for_ga = True`")) == len(MEANS)
+    assert len(said("set `trainer.loss_is_scaled_for_ga = True`")) == len(MEANS)
 
 
 @pytest.mark.parametrize("place", [in_trainer, in_model])
@@ -141,7 +141,7 @@ def test_a_mean_whose_code_only_reads_the_count_is_left(in_a_function, said):
 
     means = [lambda x, y, _: ce(x, y), lambda x, y, _: each(x, y).sum() / y.ne(-100).sum()]
     assert all(is_as_released(partial(make, score)) for score in means)
-    assert len(said("cannot tell whether")) == 2 and not said("the mean over the window")
+    assert len(said("cannot tell whether")) == 2 and not said("the mean over the whole batch")
     step = step_of(*make(lambda x, y, count: each(x, y).sum() / count))
     assert deviation(step, ce, step.batches) is None
 

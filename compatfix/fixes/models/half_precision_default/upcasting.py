@@ -134,7 +134,10 @@ def upcast(loop: HasAccelerator, model: Module, optimizers: list[Any]) -> Callab
     undo = _cast(model, parts, tensors, optimizers, half)
     was = f"the weights were loaded in {name}, which rounds small updates away"
     messages.acted(
-        ID, was, f'they are trained in float32, for about {size} more memory with Adam. dtype="auto" keeps {name}'
+        ID,
+        was,
+        f'they are now trained in float32, which takes about {size} more memory with Adam. Pass dtype="auto" '
+        f"to keep {name}",
     )
     return undo
 
