@@ -207,15 +207,21 @@ ENVIRONMENTS = [
     _env("hf4490", "4.49.0", _files("batches data_after_resume")),  # its callbacks get no data loader
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
     _env("hf4576", "4.57.6", _files("engines models labels saving portable own_models"), "liger-kernel==0.6.4"),
-    _env("hf530", "5.3.0", _files("probes models resume")),
+    _env("hf530", "5.3.0", _files("probes models resume tokenizers")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
-    _env("trl0122", "4.46.1", _WITH_TRL, f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}"),
+    _env(
+        "trl0122",
+        "4.46.1",
+        f"{_files('length_grouping tokenizers')} {_WITH_TRL}",
+        f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}",
+    ),
     _env(
         "trlnewest",
         _NEWEST,
-        f"{_OLD_TRL} {_files('saved_adapters resume_adapters sequences adapter_keys')} {_WITH_PEFT} {_WITH_TRL}",
+        f"{_OLD_TRL} {_files('saved_adapters resume_adapters sequences adapter_keys length_grouping')} "
+        f"{_WITH_PEFT} {_WITH_TRL}",
         f"{_TRL_NEWEST} wandb mlflow-skinny comet_ml",
     ),
     _env(

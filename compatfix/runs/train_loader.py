@@ -33,7 +33,7 @@ class TrainLoader(Call):
 # For each loader that upstream's method makes.
 MADE: Stages[TrainLoader] = Stages("data-seed")
 # For the loader of a run, which may come from a subclass: before it is made, and then before Trainer plans its steps.
-BEFORE_RUN: Stages[TrainLoader] = Stages("resume-batch-size")
+BEFORE_RUN: Stages[TrainLoader] = Stages("resume-batch-size", "length-grouping")
 OF_RUN: Stages[TrainLoader] = Stages("rounded-steps", ("resume-position", "resume-stream", "resume-batch-size"))
 
 

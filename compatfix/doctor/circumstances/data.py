@@ -44,6 +44,8 @@ _C = Circumstance
 CIRCUMSTANCES = {
     "data-seed": _C("data_seed is set", _data_seed),
     "length-grouping": _C("group_by_length or train_sampling_strategy groups the examples", grouped),
+    "decoded-lists": _C("your code decodes many lists of token ids"),
+    "tokenizer-counted": _C("len(tokenizer) is called for each example or batch"),
     "persistent-workers": _C("dataloader_persistent_workers is on", uses("dataloader_persistent_workers")),
     "own-sampler": _C("a sampler of your own shuffles by set_epoch"),
     "packing": _C("packing is on", uses("packing")),
