@@ -1,4 +1,4 @@
-"""Three steps of DistilBERT with two accumulation steps, as released and with compatfix. Downloads 270 MB.
+"""Three steps of DistilBERT with two accumulation steps, unpatched and with compatfix. Downloads 270 MB.
 
 Run it on several releases of transformers: the first line changes with them, and the other two do not.
 """
@@ -25,7 +25,7 @@ STEPS, RATE = 3, 0.05
 def load() -> torch.nn.Module:
     still = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, **still)
-    torch.manual_seed(0)  # releases draw a new head in different ways
+    torch.manual_seed(0)  # releases initialize a new head in different ways
     model.pre_classifier.reset_parameters()
     model.classifier.reset_parameters()
     return model

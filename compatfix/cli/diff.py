@@ -127,6 +127,11 @@ def as_text(answer: Answer) -> None:
     for cause in shown:
         show(f"- {cause.text}.", 2, hanging=2)
         if cause.restore:
-            show(f"To restore: {cause.restore}" if cause.kind != "randomness" else f"To be sure, {cause.restore}.", 4)
+            show(
+                f"To get A's result in B: {cause.restore}"
+                if cause.kind != "randomness"
+                else f"To be sure, {cause.restore}.",
+                4,
+            )
     if len(answer.causes) > _SHOWN:
         show(f"and {len(answer.causes) - _SHOWN} less likely, which --json lists", 2)

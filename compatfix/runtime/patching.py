@@ -172,7 +172,8 @@ class _Interception(Shadow):
     def __exit__(self, *exception: object) -> None:
         _switch_off(self.value)
         if self.space.get(self.name) is not self.value:
-            self.value._self_ended = self.space, self.before  # under a later one, which takes it off as it goes
+            # A later interception has wrapped this one. When that ends, it removes both.
+            self.value._self_ended = self.space, self.before
             return
         before = self.before
         while type(before) is Proxy and (ended := before._self_ended) and ended[0] is self.space:
