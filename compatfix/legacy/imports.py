@@ -141,5 +141,5 @@ def add_members(patcher: Patcher, module: ModuleType) -> None:
     for row in NAMES:
         if row.old.startswith(f"{module.__name__}:") and "." in (member := row.old.partition(":")[2]) and _row(row.old):
             owner, name = member.split(".")
-            if not hasattr(getattr(module, owner), name):
+            if row.target and not hasattr(getattr(module, owner), name):
                 patcher.set(getattr(module, owner), name, _resolve(row.target))

@@ -71,12 +71,17 @@ class Patcher:
     def __init__(self) -> None:
         self.on = True
         self._made: list[tuple[Any, str, Any, Any]] = []
+        self._undoers: list[Callable[[], None]] = []
         self._proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()  # one may hold a trainer
 
     def set(self, owner: Any, name: Any, value: Any) -> None:
         """Set an attribute of a class or module, or an entry of a dict."""
         self._made.append((owner, name, _own(owner, name), value))
         _put(owner, name, value)
+
+    def on_undo(self, action: Callable[[], None]) -> None:
+        """Register how to undo a change that is not an attribute's replacement."""
+        self._undoers.append(action)
 
     def switched(self, stock: Callable[..., Any], wrapper: Wrapper, traced: bool = False) -> Callable[..., Any]:
         """A function that runs `wrapper` until the undo, and `stock` after it. torch.compile can run it if `traced`."""
@@ -147,6 +152,8 @@ class Patcher:
             owner, name, before, ours = self._made.pop()
             if _own(owner, name) is ours:
                 _put(owner, name, before)
+        while self._undoers:
+            self._undoers.pop()()
 
 
 class Shadow:

@@ -42,6 +42,7 @@ BEFORE: Stages[Save] = Stages(
 )
 # Once the files are written, and before `push_to_hub=True` uploads them.
 FILES: Stages[Save] = Stages(
+    "old-tokenizer-classes",  # puts add_bos_token and add_eos_token back into tokenizer_config.json
     "adapter-omissions",  # lists the added modules in adapter_config.json
     "older-spellings",
 )

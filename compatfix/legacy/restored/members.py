@@ -80,3 +80,41 @@ def _use_fp16(accelerator: Accelerator) -> bool:
 
 
 use_fp16 = property(_use_fp16)
+
+
+def _additional(tokenizer: Any) -> Any:
+    own = vars(tokenizer)
+    return own["additional_special_tokens"] if "additional_special_tokens" in own else tokenizer.extra_special_tokens
+
+
+def _set_additional(tokenizer: Any, tokens: Sequence[Any] | None) -> None:
+    if "_extra_special_tokens" in vars(tokenizer) and "additional_special_tokens" not in vars(tokenizer):
+        tokenizer.extra_special_tokens = tokens
+    else:  # a subclass assigns it before the base class is initialized, as an attribute of its own
+        vars(tokenizer)["additional_special_tokens"] = tokens
+
+
+def _additional_ids(tokenizer: Any) -> Any:
+    own = vars(tokenizer).get("additional_special_tokens_ids")
+    return tokenizer.convert_tokens_to_ids(_additional(tokenizer)) if own is None else own
+
+
+def _set_additional_ids(tokenizer: Any, ids: Sequence[int]) -> None:
+    vars(tokenizer)["additional_special_tokens_ids"] = ids
+
+
+def _map_extended(tokenizer: Any) -> dict[str, Any]:
+    tokens = {**tokenizer._special_tokens_map, "additional_special_tokens": list(tokenizer._extra_special_tokens)}
+    return {name: token for name, token in tokens.items() if token}
+
+
+def _all_extended(tokenizer: Any) -> list[Any]:
+    tokens: dict[str, Any] = {}
+    for token in filter(None, (*tokenizer._special_tokens_map.values(), *tokenizer._extra_special_tokens)):
+        tokens.setdefault(str(token), token)
+    return list(tokens.values())
+
+
+additional_special_tokens = property(_additional, _set_additional)
+additional_special_tokens_ids = property(_additional_ids, _set_additional_ids)
+special_tokens_map_extended, all_special_tokens_extended = property(_map_extended), property(_all_extended)

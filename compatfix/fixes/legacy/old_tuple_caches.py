@@ -1,0 +1,34 @@
+"""`past_key_values` as tuples, given to one of upstream's models. The mechanism is in `legacy/models/tuples.py`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.versions import Span
+from compatfix.runtime.patching import Patcher
+
+_ID = "old-tuple-caches"
+
+
+def _patch(patcher: Patcher, modeling: Any) -> None:
+    from compatfix.legacy.models import first_use, tuples
+
+    first_use.on_first_use(patcher, modeling.PreTrainedModel, _ID, partial(tuples.adapt, patcher), parents=True)
+
+
+FIX = Fix(
+    id=_ID,
+    severity="crash",
+    summary="Upstream's models refuse past_key_values as a tuple of tensors for each layer.",
+    symptom="\"'tuple' object has no attribute 'get_seq_length'\", or \"The `past_key_values` should be either a `Cache` "
+    'object or `None`".',
+    errors=["tuple object has no attribute get_seq_length", "should be either a Cache object or None"],
+    remedy="The tuples are put into a Cache for the call, and the model returns tuples.",
+    upstream=source("transformers", "4.50.0", "models/llama/modeling_llama.py"),
+    affects=({"transformers": Span("4.50.0")},),
+    bites_if=[["old-code"]],
+    hooks=(Hook("transformers.modeling_utils", _patch),),
+    kind=OLD_CODE,
+)

@@ -1,0 +1,103 @@
+"""What a class shows of the release that it was written for: the members that it defines, and their parameters."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from compatfix.runtime import functions
+
+PREPARE = "prepare_inputs_for_generation"
+_LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers", "huggingface_hub", "torch", "compatfix")
+_PYTHON = ("builtins", "abc", "typing")
+_ONLY_5 = {"cache", "next_sequence_length", "is_first_iteration"}
+
+
+class Caching(enum.Enum):
+    """What a model expects as `past_key_values` in the first step of `generate`."""
+
+    TUPLES = "None; it returns a cache in a form of its own, as before 4.42"
+    EITHER = "None in prepare_inputs_for_generation, and a Cache in forward"
+    OBJECTS = "a Cache, as from 4.54"
+
+
+def is_foreign(cls: type) -> bool:
+    """Whether a class comes from outside the libraries. Remote code lives in `transformers_modules`."""
+    return cls.__module__.partition(".")[0] not in _LIBRARIES + _PYTHON
+
+
+def owner(cls: type, name: str) -> type | None:
+    """The first class from outside the libraries, among a class and its parents, that defines a member."""
+    return next((one for one in cls.__mro__ if name in vars(one) and is_foreign(one) and _is_own(one, name)), None)
+
+
+def _is_own(cls: type, name: str) -> bool:
+    inner = functions.innermost(vars(cls)[name])  # compatfix may have put a wrapper of an inherited method there
+    return inner is None or functions.package_of(inner) not in _LIBRARIES
+
+
+def parameters(cls: type, method: str) -> set[str]:
+    """The parameters of a method, if a class from outside the libraries defines it."""
+    home = owner(cls, method)
+    return set(functions.signature(vars(home)[method]).parameters) if home and callable(vars(home)[method]) else set()
+
+
+def extends_architecture(cls: type) -> bool:
+    """Whether a model class inherits the `forward` of one of upstream's models, such as LlamaForCausalLM."""
+    return any(one.__module__.startswith("transformers.models.") and "forward" in vars(one) for one in cls.__mro__)
+
+
+def generates_as_before(cls: type) -> bool:
+    """Whether the class's own `forward` or `prepare_inputs_for_generation` calls the cache `past_key_values`."""
+    if not is_foreign(cls) or not hasattr(cls, PREPARE):
+        return False
+    named = parameters(cls, "forward") | parameters(cls, PREPARE)
+    return ("past_key_values" in named and "cache" not in named) or not _asks_for_generation(cls)
+
+
+def prepares_as_before(cls: type) -> bool:
+    """Whether the class has a `prepare_inputs_for_generation` that makes its own positions and cuts its own inputs."""
+    return bool(owner(cls, PREPARE)) and not parameters(cls, PREPARE) & _ONLY_5
+
+
+def _asks_for_generation(cls: type) -> bool:
+    """PreTrainedModel brought GenerationMixin along until 4.52. Auto classes add it to a copy of a remote class."""
+    return any(
+        "GenerationMixin" in (base.__name__ for base in one.__bases__)
+        and one.__name__ not in (one.__bases__[0].__name__, "PreTrainedModel", "EarlierGenerationMixin")
+        for one in cls.__mro__[:-1]
+    )
+
+
+def caching(cls: Any) -> Caching:
+    """From 4.42 to 4.53 a model got a Cache only if it declared `_supports_cache_class`."""
+    if owner(cls, "_supports_cache_class"):
+        return Caching.EITHER if cls._supports_cache_class else Caching.TUPLES
+    has_positions = "cache_position" in parameters(cls, "forward") | parameters(cls, PREPARE)
+    if extends_architecture(cls):
+        return Caching.EITHER if prepares_as_before(cls) and not has_positions else Caching.OBJECTS
+    if not _asks_for_generation(cls):
+        return Caching.TUPLES
+    is_earlier = owner(cls, "_reorder_cache") or _is_annotated_as_tuples(cls)
+    return Caching.TUPLES if is_earlier and not has_positions else Caching.OBJECTS
+
+
+def _is_annotated_as_tuples(cls: Any) -> bool:
+    parameter = functions.signature(cls.forward).parameters.get("past_key_values")
+    annotation = str(parameter.annotation).lower() if parameter else ""
+    return "cache" not in annotation and ("tuple" in annotation or "list" in annotation)
+
+
+def is_written_for_4(cls: type) -> bool:
+    """Whether a model class has a mark of transformers 4."""
+    if not is_foreign(cls):
+        return False
+    marks = {"past_key_values", "cache_position"} | (set() if extends_architecture(cls) else {"return_dict"})
+    lists_tied = isinstance(getattr(cls, "_tied_weights_keys", None), (list, tuple))
+    return bool(marks & parameters(cls, "forward")) or lists_tied or generates_as_before(cls)
+
+
+def is_older_than_4_54(cls: type) -> bool:
+    """A stricter test, which code that was written for an early 5.x does not pass."""
+    lists_tied = isinstance(getattr(cls, "_tied_weights_keys", None), (list, tuple))
+    return lists_tied or (generates_as_before(cls) and not extends_architecture(cls) and caching(cls) != Caching.OBJECTS)

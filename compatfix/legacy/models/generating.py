@@ -1,0 +1,73 @@
+"""Gives an older model class `generate`, and translates between upstream's loop and the class's own methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from transformers import Cache, GenerationMixin
+
+from compatfix.legacy.models import evidence, mixin
+from compatfix.legacy.models.evidence import PREPARE, Caching
+from compatfix.legacy.models.mixin import NAME, OLD_NAME, EarlierGenerationMixin, Keywords
+from compatfix.legacy.restored import caches
+from compatfix.runtime import functions, messages
+from compatfix.runtime.patching import Patcher
+
+FIX_ID = "old-model-generation"
+_FOR_THE_LOOP = ("next_sequence_length", "is_first_iteration", "cache_position")
+
+
+class _Adapter:
+    """What one class's `prepare_inputs_for_generation` takes, and what its `forward` does."""
+
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+        self.is_own = bool(evidence.owner(cls, PREPARE))
+        self.starts_without_cache = self.is_own and evidence.caching(cls) is not Caching.OBJECTS
+        self.name = NAME if NAME in functions.signature(cls.forward).parameters else OLD_NAME
+        self.not_for_prepare = [name for name in _FOR_THE_LOOP if not functions.takes(getattr(cls, PREPARE), name)]
+        self.not_for_forward = set(_FOR_THE_LOOP) - functions.signature(cls.forward).parameters.keys()
+        if mixin.HAS_POSITIONS and functions.takes(cls.forward, "cache_position"):
+            self.not_for_forward.discard("cache_position")
+
+    def prepare(self, stock: Callable[..., Keywords], model: Any, /, *args: Any, **kwargs: Any) -> Keywords:
+        if type(model) is not self.cls:  # a subclass's adapter has been here
+            return stock(model, *args, **kwargs)
+        messages.acted(FIX_ID)
+        kwargs = {name: value for name, value in kwargs.items() if name not in self.not_for_prepare}
+        if self.is_own and NAME in kwargs:
+            kwargs[OLD_NAME] = kwargs.pop(NAME)
+        empty = None
+        if self.starts_without_cache and isinstance(cache := kwargs.get(OLD_NAME), Cache):
+            kwargs[OLD_NAME] = caches.as_earlier(cache)
+            if isinstance(kwargs[OLD_NAME], caches.EarlierCache) and not cache.get_seq_length():
+                empty, kwargs[OLD_NAME] = kwargs[OLD_NAME], None  # `is None` was the test for the first step
+        inputs = dict(stock(model, *args, **kwargs))
+        named = [inputs.pop(name) for name in dict.fromkeys((NAME, OLD_NAME)) if name in inputs]
+        if named or empty is not None:
+            inputs[self.name] = next((cache for cache in named if cache is not None), empty)
+        return {name: value for name, value in inputs.items() if name not in self.not_for_forward}
+
+
+def _reorder(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A class's `_reorder_cache` is for tuples. transformers 4 let upstream's caches reorder themselves."""
+    cache = args[-2] if len(args) > 1 else ()
+    if isinstance(cache, Cache) and not evidence.is_foreign(type(cache)):
+        cache.reorder_cache(args[-1])
+        return cache
+    return None if cache is None else stock(*args, **kwargs)
+
+
+def adapt(patcher: Patcher, cls: Any) -> None:
+    """Call this once for a class, before its first instance is initialized."""
+    adapter = _Adapter(cls)
+    if not issubclass(cls, EarlierGenerationMixin):
+        bases = cls.__bases__
+        place = bases.index(GenerationMixin) if GenerationMixin in bases else len(bases)
+        cls.__bases__ = (*bases[:place], EarlierGenerationMixin, *bases[place:])
+        patcher.on_undo(partial(setattr, cls, "__bases__", bases))
+    patcher.wrap(cls, PREPARE, adapter.prepare)
+    if home := evidence.owner(cls, "_reorder_cache"):
+        patcher.wrap(home, "_reorder_cache", _reorder)

@@ -1,0 +1,147 @@
+"""The steps of `generate` as transformers 4 took them. Upstream's own loop calls these, for older classes only."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import Cache, GenerationMixin, LogitsProcessorList
+
+from compatfix.legacy.models import evidence
+from compatfix.legacy.models.evidence import Caching
+from compatfix.legacy.restored import caches
+from compatfix.runtime import functions
+from compatfix.runtime.protocols import Tensor
+
+Keywords = dict[str, Any]
+OLD_NAME = "past_key_values"
+_TAKEN = functions.parameters(GenerationMixin.prepare_inputs_for_generation)
+NAME = "cache" if "cache" in _TAKEN else OLD_NAME  # what the installed release calls it
+HAS_POSITIONS = "cache_position" in _TAKEN  # until 5.4
+
+
+def cached_length(cache: Any) -> int:
+    """The number of tokens in a Cache or in tuples. Upstream, too, took a tuple's third dimension for it."""
+    if hasattr(cache, "get_seq_length"):
+        return int(cache.get_seq_length())
+    return int(cache[0][0].shape[2]) if cache else 0
+
+
+def _first_positions(model: Any, length: int, device: Any, state: Keywords) -> Keywords:
+    if state.get("cache_position") is None:
+        if state.get("inputs_embeds") is not None and not model.config.is_encoder_decoder:
+            length = state["inputs_embeds"].shape[1]
+        seen = cached_length(state.get(OLD_NAME, state.get(NAME)))
+        state["cache_position"] = torch.arange(length, device=device)[seen:]
+    return state
+
+
+class EarlierGenerationMixin(GenerationMixin):
+    """Stands between an older class and upstream's mixin. `model_kwargs` is the state that the loop carries along."""
+
+    def _validate_model_kwargs(self, model_kwargs: Keywords) -> None:
+        super()._validate_model_kwargs({name: one for name, one in model_kwargs.items() if name != NAME})
+
+    def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: Keywords) -> Tensor:
+        """An older class takes `position_ids` as the caller's, and would not cut them to the new tokens."""
+        cls = type(self)
+        is_last = cls._prepare_position_ids_for_generation is EarlierGenerationMixin._prepare_position_ids_for_generation
+        if is_last and evidence.prepares_as_before(cls):
+            return None
+        return super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
+
+    def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any) -> None:
+        cls, given = type(self), model_kwargs.get(NAME)
+        caching, is_default = evidence.caching(cls), given is None and not generation_config.cache_implementation
+        if isinstance(given, (tuple, list)):
+            if given and caching is not Caching.TUPLES and evidence.extends_architecture(cls):
+                model_kwargs[NAME] = caches.from_tuples(given)
+        elif not is_default or caching is Caching.OBJECTS or evidence.extends_architecture(cls):
+            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+        elif caching is Caching.EITHER and generation_config.use_cache and not self.config.is_encoder_decoder:
+            model_kwargs[NAME] = caches.EarlierCache()  # upstream's would drop what is outside a sliding window
+        keeps_name = caching is Caching.OBJECTS and not evidence.owner(cls, "_update_model_kwargs_for_generation")
+        if NAME in model_kwargs and not (keeps_name and isinstance(model_kwargs[NAME], Cache)):
+            model_kwargs[OLD_NAME] = model_kwargs.pop(NAME)
+
+    def _get_initial_cache_position(self, *args: Any) -> Keywords:
+        """It took (input_ids, model_kwargs) until 4.52, and then (length, device, model_kwargs)."""
+        length, device = (args[0].shape[1], args[0].device) if len(args) == 2 else args[:2]
+        return _first_positions(self, length, device, args[-1])
+
+    def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any) -> Any:
+        if model_kwargs.get("position_ids", 0) is None:
+            del model_kwargs["position_ids"]
+        length = getattr(generation_config, "_mask_length", None)
+        if length is not None and model_kwargs.get("attention_mask") is None:  # upstream drops a mask of all ones
+            model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), length)
+        _first_positions(self, input_ids.shape[1], input_ids.device, model_kwargs)
+        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        past_key_values: Any = None,
+        attention_mask: Tensor = None,
+        inputs_embeds: Tensor = None,
+        cache_position: Tensor = None,
+        **kwargs: Any,
+    ) -> Keywords:
+        """Takes the cache under either name and in either form, and returns it as it was given."""
+        name = NAME if NAME in kwargs else OLD_NAME
+        cache, taken = kwargs.pop(NAME, past_key_values), functions.parameters(self.forward)
+        if cache_position is None:
+            length = max(input_ids.shape[1], 0 if inputs_embeds is None else inputs_embeds.shape[1])
+            seen = cached_length(cache)
+            count = kwargs.get("next_sequence_length") or (1 if seen and inputs_embeds is not None else length - seen)
+            cache_position = torch.arange(max(count, 1), device=input_ids.device) + seen
+        kwargs |= {"attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
+        if "is_first_iteration" in _TAKEN:
+            kwargs.setdefault("is_first_iteration", not cached_length(cache))
+        if "next_sequence_length" in _TAKEN:
+            kwargs["next_sequence_length"] = None if cache is None else len(cache_position)
+        if HAS_POSITIONS:
+            kwargs["cache_position"] = cache_position
+        if "position_ids" in taken and kwargs.get("position_ids") is None and not self.config.is_encoder_decoder:
+            kwargs["position_ids"] = _positions(attention_mask)
+        can_pass = isinstance(cache, Cache) or HAS_POSITIONS
+        inputs: Keywords = super().prepare_inputs_for_generation(input_ids, **{NAME: cache if can_pass else None}, **kwargs)
+        inputs.pop(NAME, None)
+        inputs |= {} if cache is None else {name: cache}
+        return inputs | ({"cache_position": cache_position} if "cache_position" in taken else {})
+
+    def _update_model_kwargs_for_generation(
+        self, outputs: Any, model_kwargs: Keywords, is_encoder_decoder: bool = False, *_: Any, **kwargs: Any
+    ) -> Keywords:
+        name, positions = NAME if NAME in model_kwargs else OLD_NAME, model_kwargs.get("cache_position")
+        cache, count = _returned(outputs), kwargs.get("num_new_tokens", 1)
+        cache = model_kwargs.get(name) if cache is None else cache  # a Cache is filled in place
+        model_kwargs["cache_position"] = torch.arange(1)  # it is set below; up to 5.3 upstream needs one
+        state: Keywords = super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens=count)
+        for key in (NAME, OLD_NAME, "cache_position"):
+            state.pop(key, None)
+        if cache is not None:
+            state[name] = cache
+        if positions is not None:
+            new = positions[-1:] + 1 + torch.arange(count, device=positions.device)
+            is_cached = cache is not None and model_kwargs.get("use_cache", True)
+            state["cache_position"] = new[-1:] if is_cached else torch.cat([positions, new])
+        return state
+
+    def _extract_past_from_model_output(self, outputs: Any, standardize_cache_format: bool | None = None) -> Any:
+        """Code from before 4.42 passes the second argument and expects the cache. Later code expects its name too."""
+        return (OLD_NAME, _returned(outputs)) if standardize_cache_format is None else _returned(outputs)
+
+    def _get_logits_warper(self, generation_config: Any, device: Any = None) -> Any:
+        """From 4.45 `_get_logits_processor` includes the warpers, so none is left to apply after it."""
+        return LogitsProcessorList()
+
+
+def _returned(outputs: Any) -> Any:
+    return outputs.get(OLD_NAME if OLD_NAME in outputs.keys() else NAME)  # noqa: SIM118
+
+
+def _positions(attention_mask: Tensor) -> Tensor:
+    if attention_mask is None or attention_mask.ndim != 2:
+        return None
+    return (attention_mask.long().cumsum(-1) - 1).masked_fill(attention_mask == 0, 1)
