@@ -8,11 +8,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from compatfix.core.versions import Span, loaded_in
+from compatfix.legacy.models import configs, evidence
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
 
 _FIX_ID, _ALL = "old-model-classes", "all_tied_weights_keys"
+_SHARED = "_shared_weights_keys"  # what the model shares by itself, whatever its config says
+_IGNORED = ("_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_load_missing")
 
 
 def _embeddings(model: Module) -> dict[str, str]:
@@ -37,13 +41,25 @@ def _shared(model: Module, patterns: list[str]) -> dict[str, str]:
     return {name: sources[id(weights[name])] for name in listed if id(weights[name]) in sources}
 
 
+def _tied_by_hooks(model: Module) -> list[str]:
+    """Run the `_tie_weights` of its modules, as transformers 4 did. Returns patterns for the weights that they replace."""
+    before = dict(model.named_parameters(remove_duplicate=False))
+    for module in model.modules():
+        if evidence.owner(type(module), "_tie_weights"):
+            module._tie_weights()
+    after = model.named_parameters(remove_duplicate=False)
+    return [f"^{re.escape(name)}$" for name, weight in after if before.get(name) is not weight]
+
+
 def _as_mapping(model: Any, reason: str) -> None:
     """Give this one model the mapping that upstream wants. It is plain data, so a pickle of it needs no compatfix."""
     config = getattr(model, "config", None)
     tied = _embeddings(model) if getattr(config, "tie_word_embeddings", True) else {}
     if tied and config is not None:
         config.tie_word_embeddings = True  # which was the default, and so is missing from old files
-    model._tied_weights_keys = {**_shared(model, list(model._tied_weights_keys or ())), **tied}
+        configs.keep(config, "tie_word_embeddings")
+    shared = _shared(model, [*(model._tied_weights_keys or ()), *_tied_by_hooks(model)])
+    vars(model).update({_SHARED: shared, "_tied_weights_keys": {**shared, **tied}})
     messages.acted(_FIX_ID)
     messages.say_once(f"{type(model).__name__} {reason}, and its weights are tied as in transformers 4.")
 
@@ -61,6 +77,8 @@ class _WithoutPostInit:
     def __get__(self, model: Any, owner: type | None = None) -> Any:
         if model is None:
             return self
+        if loaded_in("transformers", Span("5.9.0")):
+            vars(model).update({name: set(getattr(model, name) or ()) for name in _IGNORED})
         if model._tied_weights_keys is None:
             _as_mapping(model, "does not call post_init")
         return vars(model).setdefault(_ALL, model.get_expanded_tied_weights_keys(all_submodels=True))
@@ -68,7 +86,21 @@ class _WithoutPostInit:
 
 def _expanded(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
     _convert_list(model)
-    return stock(model, *args, **kwargs)
+    if model._tied_weights_keys is None and _ties_without_saying(model):
+        _as_mapping(model, "has no _tied_weights_keys")
+    return {**vars(model).get(_SHARED, {}), **stock(model, *args, **kwargs)}
+
+
+def _ties_without_saying(model: Module) -> bool:
+    """Before 4.31 `get_output_embeddings` was all that a class needed to have its head tied."""
+    cls = type(model)
+    if evidence.owner(cls, "_tie_weights"):
+        return True
+    if not evidence.owner(cls, "get_output_embeddings") or not getattr(model.config, "tie_word_embeddings", True):
+        return False
+    pairs = _embeddings(model).items()
+    is_shared = any(model.get_parameter(head) is model.get_parameter(table) for head, table in pairs)
+    return is_shared or (bool(pairs) and evidence.is_too_old_for_5(cls))
 
 
 def _tied_keys(stock: Callable[..., Any], module: Module) -> Any:

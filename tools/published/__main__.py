@@ -99,6 +99,8 @@ def main() -> int:
     if not shutil.which("uv"):
         parser.error("uv is not on the PATH; install it with `pip install uv`")
     unmeasured = [BY_NAME[name] for name in names if options.fresh or not _results("expected", name)]
+    for family in unmeasured:
+        shutil.rmtree(HOME / "models" / family.name, ignore_errors=True)
     try:
         for release in sorted({family.release for family in unmeasured}):
             _run("write", release, options.sources, [one.name for one in unmeasured if one.release == release])

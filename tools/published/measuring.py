@@ -61,6 +61,11 @@ class Subject:
             model.save_pretrained(self.saved)
         except RuntimeError:  # it shares tensors without declaring them, and so was published as a pickle
             model.save_pretrained(self.saved, safe_serialization=False)
+        saved = json.loads((self.saved / "config.json").read_text())
+        for name, part in self.family.settings.items():  # saving loses the model_type of a part without a class
+            if isinstance(part, dict) and "model_type" in part:
+                saved[name]["model_type"] = part["model_type"]
+        (self.saved / "config.json").write_text(json.dumps(saved))
         if self.family.tokenizer:
             self._write_tokenizer()
 
@@ -70,6 +75,8 @@ class Subject:
         folder.mkdir(exist_ok=True)
         for path in (*self.source.glob("tokenizer_config.json"), *self.source.glob("*.tiktoken")):
             shutil.copy(path, folder)
+        if any(folder.glob("*.tiktoken")):
+            return
         with open(folder / "tokenizer.model", "wb") as file:
             options = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True}
             sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(_TEXTS), model_writer=file, **options)
@@ -117,7 +124,7 @@ def _generated(subject: Subject, rows: slice = slice(None), embed: bool = False,
     if embed:
         inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
     torch.manual_seed(0)
-    return model.generate(**inputs, **{"min_new_tokens": 8, "max_new_tokens": 8, "use_cache": True, **options}).tolist()
+    return model.generate(**inputs, **{"min_new_tokens": 8, "max_new_tokens": 8, "use_cache": True, **options})[:, -8:].tolist()
 
 
 class _Trainer(transformers.Trainer):
@@ -146,17 +153,17 @@ def _reloaded(subject: Subject) -> list[float]:
         return _scores(subject, subject.load(folder))
 
 
-def _tokenized(subject: Subject) -> list[Any]:
-    def answers(tokenizer: Any) -> list[Any]:
-        tokenizer.padding_side = "left"
-        batch = dict(tokenizer(_TEXTS, padding=tokenizer.pad_token_id is not None))
-        texts = [tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=skip) for skip in (False, True)]
-        return [batch, texts, len(tokenizer), tokenizer.eos_token_id, tokenizer.encode(_TEXTS[0], _TEXTS[1])]
-
-    cls, published = subject.named(subject.family.tokenizer), subject.saved / "tokenizer"
-    with tempfile.TemporaryDirectory() as folder:
-        cls.from_pretrained(published).save_pretrained(folder)
-        return [answers(cls.from_pretrained(one)) for one in (published, folder)]
+def _tokenized(subject: Subject, saved_again: bool = False) -> list[Any]:
+    cls = subject.named(subject.family.tokenizer)
+    tokenizer = cls.from_pretrained(subject.saved / "tokenizer")
+    if saved_again:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            tokenizer = cls.from_pretrained(folder)
+    tokenizer.padding_side = "left"
+    batch = dict(tokenizer(_TEXTS, padding=tokenizer.pad_token_id is not None))
+    texts = [tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=skip) for skip in (False, True)]
+    return [batch, texts, len(tokenizer), tokenizer.eos_token_id, tokenizer.encode(_TEXTS[0], _TEXTS[1])]
 
 
 CHECKS: dict[str, Callable[[Subject], Any]] = {
@@ -171,6 +178,7 @@ CHECKS: dict[str, Callable[[Subject], Any]] = {
     "checkpointing": partial(_trained, gradient_checkpointing=True),
     "reload": _reloaded,
     "tokenizer": _tokenized,
+    "tokenizer reload": partial(_tokenized, saved_again=True),
 }
 
 
@@ -187,7 +195,7 @@ def _measure(subject: Subject, write: bool) -> dict[str, Any]:
     name = subject.family.name
     if write:
         _attempt(f"{name} write", subject.write)
-    checks = {check: run for check, run in CHECKS.items() if check != "tokenizer" or subject.family.tokenizer}
+    checks = {check: run for check, run in CHECKS.items() if "tokenizer" not in check or subject.family.tokenizer}
     return {check: _attempt(f"{name} {check}", partial(run, subject)) for check, run in checks.items()}
 
 

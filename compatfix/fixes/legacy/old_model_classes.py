@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.legacy import tying
+from compatfix.legacy.models import evidence
+from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
+
+
+def _load_weights(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The loader of 5.0 makes every parameter trainable, also one that `__init__` froze."""
+    model = {**dict(zip(functions.parameters(stock), args)), **kwargs}["model"]
+    is_old = evidence.is_written_for_4(type(model))
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad} if is_old else ()
+    result = stock(*args, **kwargs)
+    for name in frozen:
+        with contextlib.suppress(AttributeError):  # a quantizer may have replaced its module
+            model.get_parameter(name).requires_grad_(False)
+    return result
 
 
 def _patch(patcher: Patcher, module: Any) -> None:
     tying.install(patcher, module)
+    patcher.wrap(module.PreTrainedModel, "_load_pretrained_model", _load_weights, takes=("model",))
 
 
 FIX = Fix(
@@ -25,7 +41,7 @@ FIX = Fix(
         "list object has no attribute keys",
         "got an unexpected keyword argument recompute_mapping",
     ],
-    remedy="Its output embeddings are tied to its input embeddings as transformers 4 tied them.",
+    remedy="Its output embeddings are tied to its input embeddings as transformers 4 tied them, and a parameter that it freezes stays frozen.",
     upstream=issue(43883),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],

@@ -45,6 +45,12 @@ def given(config: Config) -> dict[str, Any]:
     return _without_supplied(dict(vars(config)))
 
 
+def keep(config: Config, name: str) -> None:
+    """Have an attribute saved with the config, even if it is a default that compatfix supplied."""
+    if _SUPPLIED in vars(config):
+        vars(config)[_SUPPLIED] = {one: value for one, value in vars(config)[_SUPPLIED].items() if one != name}
+
+
 def _without_supplied(values: dict[str, Any]) -> dict[str, Any]:
     values.pop(_DROPPED, None)
     for name, default in values.pop(_SUPPLIED, {}).items():
@@ -102,7 +108,7 @@ def _model_made(stock: Callable[..., None], model: Any, /, *args: Any, **kwargs:
 
 def _adopt(config: Config, model_class: type) -> None:
     defaults = dict(DEFAULTS)
-    if evidence.is_older_than_4_54(model_class):
+    if evidence.is_too_old_for_5(model_class):
         defaults["tie_word_embeddings"] = True
         defaults |= GENERATION_DEFAULTS if evidence.is_foreign(type(config)) else {}
     parameters = vars(config).get("rope_parameters")

@@ -10,6 +10,7 @@ from compatfix.runtime import functions
 PREPARE = "prepare_inputs_for_generation"
 _LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers", "huggingface_hub", "torch", "compatfix")
 _PYTHON = ("builtins", "abc", "typing")
+_ONLY_4 = ("_supports_cache_class", "_supports_flash_attn_2", "_prune_heads", "_tie_weights")
 _ONLY_5 = {"cache", "next_sequence_length", "is_first_iteration"}
 
 
@@ -89,15 +90,17 @@ def _is_annotated_as_tuples(cls: Any) -> bool:
 
 
 def is_written_for_4(cls: type) -> bool:
-    """Whether a model class has a mark of transformers 4."""
+    """Whether a model class has a mark of transformers 4. Code for an early 5.x can have these too."""
+    marks = {"past_key_values", "cache_position"} | (set() if extends_architecture(cls) else {"return_dict"})
+    return bool(marks & parameters(cls, "forward")) or is_too_old_for_5(cls) or generates_as_before(cls)
+
+
+def is_too_old_for_5(cls: type) -> bool:
+    """Whether a model class has a mark that transformers 5 has no use for."""
     if not is_foreign(cls):
         return False
-    marks = {"past_key_values", "cache_position"} | (set() if extends_architecture(cls) else {"return_dict"})
-    lists_tied = isinstance(getattr(cls, "_tied_weights_keys", None), (list, tuple))
-    return bool(marks & parameters(cls, "forward")) or lists_tied or generates_as_before(cls)
-
-
-def is_older_than_4_54(cls: type) -> bool:
-    """A stricter test, which code that was written for an early 5.x does not pass."""
-    lists_tied = isinstance(getattr(cls, "_tied_weights_keys", None), (list, tuple))
-    return lists_tied or (generates_as_before(cls) and not extends_architecture(cls) and caching(cls) != Caching.OBJECTS)
+    if isinstance(getattr(cls, "_tied_weights_keys", None), (list, tuple)) or any(owner(cls, one) for one in _ONLY_4):
+        return True
+    if "head_mask" in parameters(cls, "forward") or "value" in parameters(cls, "_set_gradient_checkpointing"):
+        return True
+    return bool(owner(cls, PREPARE)) and not _asks_for_generation(cls)

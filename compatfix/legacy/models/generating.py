@@ -60,6 +60,17 @@ def _reorder(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return None if cache is None else stock(*args, **kwargs)
 
 
+def _update(stock: Callable[..., Keywords], model: Any, outputs: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any) -> Keywords:
+    """A class's own `_update_model_kwargs_for_generation` keeps the cache under its old name."""
+    if NAME not in model_kwargs:  # the class's own loop calls it, or there is no cache
+        return stock(model, outputs, model_kwargs, *args, **kwargs)
+    model_kwargs[OLD_NAME] = model_kwargs.pop(NAME)
+    state = stock(model, outputs, model_kwargs, *args, **kwargs)
+    if (cache := state.pop(OLD_NAME, None)) is not None:
+        state[NAME] = cache
+    return state
+
+
 def adapt(patcher: Patcher, cls: Any) -> None:
     """Call this once for a class, before its first instance is initialized."""
     adapter = _Adapter(cls)
@@ -69,5 +80,6 @@ def adapt(patcher: Patcher, cls: Any) -> None:
         cls.__bases__ = (*bases[:place], EarlierGenerationMixin, *bases[place:])
         patcher.on_undo(partial(setattr, cls, "__bases__", bases))
     patcher.wrap(cls, PREPARE, adapter.prepare)
-    if home := evidence.owner(cls, "_reorder_cache"):
-        patcher.wrap(home, "_reorder_cache", _reorder)
+    for name, wrapper in (("_reorder_cache", _reorder), ("_update_model_kwargs_for_generation", _update)):
+        if home := evidence.owner(cls, name):
+            patcher.wrap(home, name, wrapper)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers import Cache, GenerationMixin, LogitsProcessorList
+from transformers import Cache, EncoderDecoderCache, GenerationMixin, LogitsProcessorList
 
 from compatfix.legacy.models import evidence
 from compatfix.legacy.models.evidence import Caching
@@ -24,7 +24,7 @@ def cached_length(cache: Any) -> int:
     """The number of tokens in a Cache or in tuples. Upstream, too, took a tuple's third dimension for it."""
     if hasattr(cache, "get_seq_length"):
         return int(cache.get_seq_length())
-    return int(cache[0][0].shape[2]) if cache else 0
+    return int(cache[0][0].shape[2]) if cache and cache[0] is not None else 0
 
 
 def _first_positions(model: Any, length: int, device: Any, state: Keywords) -> Keywords:
@@ -42,6 +42,11 @@ class EarlierGenerationMixin(GenerationMixin):
     def _validate_model_kwargs(self, model_kwargs: Keywords) -> None:
         super()._validate_model_kwargs({name: one for name, one in model_kwargs.items() if name != NAME})
 
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> tuple[Any, Keywords]:
+        generation_config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
+        vars(generation_config).setdefault("forced_decoder_ids", None)  # which copies of Whisper's `generate` read
+        return generation_config, model_kwargs
+
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: Keywords) -> Tensor:
         """An older class takes `position_ids` as the caller's, and would not cut them to the new tokens."""
         cls = type(self)
@@ -58,11 +63,10 @@ class EarlierGenerationMixin(GenerationMixin):
                 model_kwargs[NAME] = caches.from_tuples(given)
         elif not is_default or caching is Caching.OBJECTS or evidence.extends_architecture(cls):
             super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
-        elif caching is Caching.EITHER and generation_config.use_cache and not self.config.is_encoder_decoder:
-            model_kwargs[NAME] = caches.EarlierCache()  # upstream's would drop what is outside a sliding window
-        keeps_name = caching is Caching.OBJECTS and not evidence.owner(cls, "_update_model_kwargs_for_generation")
-        if NAME in model_kwargs and not (keeps_name and isinstance(model_kwargs[NAME], Cache)):
-            model_kwargs[OLD_NAME] = model_kwargs.pop(NAME)
+        elif caching is Caching.EITHER and generation_config.use_cache:
+            cache = caches.EarlierCache()  # upstream's would drop what is outside a sliding window
+            is_crossed = self.config.is_encoder_decoder
+            model_kwargs[NAME] = EncoderDecoderCache(cache, caches.EarlierCache()) if is_crossed else cache
 
     def _get_initial_cache_position(self, *args: Any) -> Keywords:
         """It took (input_ids, model_kwargs) until 4.52, and then (length, device, model_kwargs)."""
@@ -76,7 +80,11 @@ class EarlierGenerationMixin(GenerationMixin):
         if length is not None and model_kwargs.get("attention_mask") is None:  # upstream drops a mask of all ones
             model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), length)
         _first_positions(self, input_ids.shape[1], input_ids.device, model_kwargs)
-        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        if isinstance(model_kwargs.get(NAME), (tuple, list)):  # from 5.24 upstream does not look under the old name
+            model_kwargs[OLD_NAME] = model_kwargs.pop(NAME)
+        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        model_kwargs[NAME] = model_kwargs.pop(OLD_NAME, model_kwargs.get(NAME))  # where beam search will look for it
+        return outputs
 
     def prepare_inputs_for_generation(
         self,
