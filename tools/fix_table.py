@@ -5,13 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE, SERVICE, SEVERITIES, Fix
+from compatfix.core.record import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SERVICE, SEVERITIES, Fix
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 _SECTIONS = {
     FAULT: "Faults",
     CLASH: "Packages that clash",
     OLD_CODE: "Code written for an earlier release",
+    NEW_CODE: "Code written for a later release",
     SERVICE: "What compatfix adds to every run",
     CHOICE: "Matters of choice, which doctor reports and `apply()` leaves alone",
 }

@@ -22,6 +22,7 @@ SEVERITIES = {
 # Whom a record concerns.
 FAULT = "fault"  # every user of the release
 OLD_CODE = "old-code"  # only code that was written for an earlier release
+NEW_CODE = "new-code"  # only code that was written for a later release
 CLASH = "clash"  # packages that install together and then crash
 SERVICE = "service"  # not a fault, but what compatfix adds to every run; doctor leaves it out
 CHOICE = "choice"  # a changed default or a matter of taste: doctor reports it without failing, and nothing is patched

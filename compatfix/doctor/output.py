@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from compatfix.core.record import CHOICE, CLASH, FAULT, OLD_CODE, SEVERITIES
+from compatfix.core.record import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SEVERITIES
 from compatfix.core.versions import CORE, Stack, Unpinned
 from compatfix.doctor.diagnosis import Diagnosis
 from compatfix.doctor.recommendation import recommend
@@ -99,6 +99,7 @@ def _sections(found: list[Diagnosis]) -> dict[str, list[Diagnosis]]:
         members = [one for one in bugs if one.mended and one.fix.severity == severity]
         sections[f"{severity}: {_LOSSES[severity]}"] = members
     sections["Only for code written for an earlier release"] = [one for one in present if one.fix.kind == OLD_CODE]
+    sections["Only for code written for a later release"] = [one for one in present if one.fix.kind == NEW_CODE]
     sections["Debatable behaviour, which apply() leaves alone"] = [one for one in present if one.fix.kind == CHOICE]
     sections["May be affected"] = [one for one in found if one.affected is None and one.fix.kind != CHOICE]
     return {title: members for title, members in sections.items() if members}

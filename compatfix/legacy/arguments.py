@@ -70,15 +70,21 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any,
             adapt(subclass)
 
     def init_subclass(cls: Any, /, **options: Any) -> None:
-        super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+        if earlier:
+            earlier.__func__(cls, **options)
+        else:
+            super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
         adapt(cls)
         # @dataclass writes __init__ only after this hook, so that one is wrapped when the class is first called.
         # CPython cannot take a __new__ away again, which is why upstream's own classes get hooks instead.
         foreign = not cls.__module__.startswith("transformers.")
         if patcher.on and foreign and hasattr(cls, "__dataclass_fields__") and cls.__new__ is object.__new__:
             cls.__new__ = _AdaptingNew(cls, adapt)
+        elif patcher.on and isinstance(new := vars(cls).get("__new__"), _AdaptingNew):
+            new.adapters.append(adapt)
 
-    if "__init_subclass__" in vars(base):
+    earlier = vars(base).get("__init_subclass__")  # another fix's
+    if earlier and earlier.__func__.__module__ != __name__:
         raise PatchError(f"{base.__name__} has an __init_subclass__ of its own")
     patcher.set(base, "__init_subclass__", classmethod(init_subclass))
     adapt(base)
@@ -88,14 +94,15 @@ class _AdaptingNew:
     """A `__new__` that adapts its class first."""
 
     def __init__(self, owner: Any, adapt: Callable[[Any], None]) -> None:
-        self._owner, self._adapt = owner, adapt
+        self._owner, self.adapters = owner, [adapt]
 
     @property
     def __signature__(self) -> inspect.Signature:
         return functions.signature(self._owner.__init__)  # which `inspect` would otherwise hide behind ours
 
     def __call__(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        self._adapt(self._owner)
+        for adapt in self.adapters:
+            adapt(self._owner)
         return object.__new__(cls)
 
     def __reduce__(self) -> Any:

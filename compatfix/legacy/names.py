@@ -164,14 +164,30 @@ _MODEL_CODE = (
     *_restored(_CACHES, "Cache.get_max_length", "4.49.0", "caches", "get_max_length() from 5.13, where no limit is -1"),
     *_restored(_CACHES, "Cache.get_max_cache_shape", "5.20.0", "caches", "get_max_length()"),
     *_restored(_CACHES, "Cache.get_usable_length", "4.54.0", "caches", "get_seq_length(layer_idx)"),
-    *_restored(_CACHES, "Cache.seen_tokens DynamicCache._seen_tokens", "4.54.0", "caches:seen_tokens", "get_seq_length()"),
+    *_restored(
+        _CACHES, "Cache.seen_tokens DynamicCache._seen_tokens", "4.54.0", "caches:seen_tokens", "get_seq_length()"
+    ),
     *_restored(_CACHES, _of("DynamicCache", "key_cache value_cache"), "4.56.0", "caches", "layers[i].keys and .values"),
     *_restored(_CACHES, "Cache.__getitem__", "5.0.0", "caches:layer", "layers[i]"),
     *_restored(_CACHES, "DynamicCache.from_legacy_cache", "5.0.0", "caches:from_pairs", "DynamicCache(tuples)"),
     *_restored(_CACHES, "EncoderDecoderCache.from_legacy_cache", "5.0.0", "caches:from_quadruples", "the constructor"),
-    *_restored(_CACHES, "DynamicCache.to_legacy_cache EncoderDecoderCache.to_legacy_cache", "5.0.0", "caches", "the Cache itself"),
-    *_restored(_LLAMA, "LLAMA_INPUTS_DOCSTRING LLAMA_START_DOCSTRING _CONFIG_FOR_DOC", "4.52.0", "layers", "auto_docstring"),
-    *_restored("transformers.modeling_rope_utils", "_compute_default_rope_parameters", "5.0.0", "layers:default_rope", "your own copy of it"),
+    *_restored(
+        _CACHES,
+        "DynamicCache.to_legacy_cache EncoderDecoderCache.to_legacy_cache",
+        "5.0.0",
+        "caches",
+        "the Cache itself",
+    ),
+    *_restored(
+        _LLAMA, "LLAMA_INPUTS_DOCSTRING LLAMA_START_DOCSTRING _CONFIG_FOR_DOC", "4.52.0", "layers", "auto_docstring"
+    ),
+    *_restored(
+        "transformers.modeling_rope_utils",
+        "_compute_default_rope_parameters",
+        "5.0.0",
+        "layers:default_rope",
+        "your own copy of it",
+    ),
     *_restored(_UTILS, "LossKwargs", "4.54.0", "layers", "TransformersKwargs"),
     *_restored(_MODELING, "prune_conv1d_layer", "4.56.0", "layers", "your own copy of it"),
     *_restored(_TORCH, "prune_conv1d_layer", "5.0.0", "layers", "your own copy of it"),
@@ -179,30 +195,77 @@ _MODEL_CODE = (
     *_restored(_PARALLEL, "", "5.0.0", "", "from_pretrained(device_map=...)"),
     *_restored(_PARALLEL, "assert_device_map get_device_map", "5.0.0", "layers", "from_pretrained(device_map=...)"),
     *_restored(f"{_ONNX} {_ONNX}.utils", "", "5.0.0", "", "the optimum package"),
-    *_restored(_ONNX, "OnnxConfig OnnxConfigWithPast OnnxSeq2SeqConfigWithPast PatchingSpec", "5.0.0", "onnx", _NO_EXPORT),
+    *_restored(
+        _ONNX, "OnnxConfig OnnxConfigWithPast OnnxSeq2SeqConfigWithPast PatchingSpec", "5.0.0", "onnx", _NO_EXPORT
+    ),
     *_restored(f"{_ONNX}.utils", "compute_effective_axis_dimension", "5.0.0", "onnx", "the optimum package"),
-    *_restored(_TOKENIZER, _tokenizer("additional_special_tokens additional_special_tokens_ids"), "5.0.0", "members", "extra_special_tokens and extra_special_tokens_ids"),
-    *_restored(_TOKENIZER, _tokenizer("all_special_tokens_extended special_tokens_map_extended"), "5.0.0", "members", "all_special_tokens and special_tokens_map"),
-    *_moved(_SLOW, "BatchEncoding PaddingStrategy PreTrainedTokenizerBase TensorType TruncationStrategy", "5.0.0", _TOKENIZER),
+    *_restored(
+        _TOKENIZER,
+        _tokenizer("additional_special_tokens additional_special_tokens_ids"),
+        "5.0.0",
+        "members",
+        "extra_special_tokens and extra_special_tokens_ids",
+    ),
+    *_restored(
+        _TOKENIZER,
+        _tokenizer("all_special_tokens_extended special_tokens_map_extended"),
+        "5.0.0",
+        "members",
+        "all_special_tokens and special_tokens_map",
+    ),
+    *_moved(
+        _SLOW,
+        "BatchEncoding PaddingStrategy PreTrainedTokenizerBase TensorType TruncationStrategy",
+        "5.0.0",
+        _TOKENIZER,
+    ),
     *_moved(_SLOW, "Trie _is_control _is_punctuation _is_whitespace", "5.0.0", "transformers.tokenization_python"),
-    *_moved(_LLAMA, "add_start_docstrings add_start_docstrings_to_model_forward replace_return_docstrings", "4.52.0", _UTILS),
+    *_moved(
+        _LLAMA, "add_start_docstrings add_start_docstrings_to_model_forward replace_return_docstrings", "4.52.0", _UTILS
+    ),
     *_moved(_LLAMA, "CrossEntropyLoss", "4.46.0", "torch.nn"),
     *_moved(_LLAMA, "StaticCache", "4.52.0", _CACHES),
-    *_moved(_LLAMA, "_prepare_4d_causal_attention_mask _prepare_4d_causal_attention_mask_for_sdpa", "4.38.0", "transformers.modeling_attn_mask_utils"),
+    *_moved(
+        _LLAMA,
+        "_prepare_4d_causal_attention_mask _prepare_4d_causal_attention_mask_for_sdpa",
+        "4.38.0",
+        "transformers.modeling_attn_mask_utils",
+    ),
     *_moved(_MODELING, "get_activation", "4.53.0", "transformers.activations"),
     *_moved(_MODELING, "SequenceSummary", "4.53.0", "transformers.models.gpt2.modeling_gpt2:GPT2SequenceSummary"),
     *_moved("transformers.utils.generic", "OutputRecorder", "5.2.0", "transformers.utils.output_capturing"),
-    *_moved("transformers.generation transformers.generation.logits_process", "LogitsWarper", "4.49.0", f"{_TOP}:LogitsProcessor"),
-    *(row for old, new in _OUTPUTS.items() for row in _moved(f"transformers.generation {_GENERATION}", old, "5.0.0", f"{_GENERATION}:{new}")),
+    *_moved(
+        "transformers.generation transformers.generation.logits_process",
+        "LogitsWarper",
+        "4.49.0",
+        f"{_TOP}:LogitsProcessor",
+    ),
+    *(
+        row
+        for old, new in _OUTPUTS.items()
+        for row in _moved(f"transformers.generation {_GENERATION}", old, "5.0.0", f"{_GENERATION}:{new}")
+    ),
     *_moved(_GENERATION, "GreedySearchOutput SampleOutput", "5.0.0", f"{_GENERATION}:GenerateNonBeamOutput"),
     *_moved(_GENERATION, "BeamSearchOutput", "5.0.0", f"{_GENERATION}:GenerateBeamOutput"),
     *_gone(_GENERATION, _of("GenerationMixin", "greedy_search sample beam_search"), "4.41.0", "generate()"),
     *_gone(_GENERATION, "GenerationMixin._validate_model_class", "4.52.0", "no call at all"),
     *_gone(_GENERATION, "GenerationMixin._prepare_encoder_decoder_kwargs_for_generation", "5.18.0", "generate()"),
-    *_gone(_MODELING, _model("_autoset_attn_implementation _check_and_enable_sdpa _check_and_enable_flash_attn_2"), "4.54.0", "set_attn_implementation"),
-    *_gone(_MODELING, _model("prune_heads to_bettertransformer _tie_encoder_decoder_weights"), "5.0.0", "your own copy of it"),
+    *_gone(
+        _MODELING,
+        _model("_autoset_attn_implementation _check_and_enable_sdpa _check_and_enable_flash_attn_2"),
+        "4.54.0",
+        "set_attn_implementation",
+    ),
+    *_gone(
+        _MODELING,
+        _model("prune_heads to_bettertransformer _tie_encoder_decoder_weights"),
+        "5.0.0",
+        "your own copy of it",
+    ),
     *_gone(_MODELING, _model("floating_point_ops estimate_tokens"), "5.0.0", "Trainer.floating_point_ops"),
-    *_gone(_TOKENIZER, _tokenizer("prepare_seq2seq_batch sanitize_special_tokens"), "5.0.0", "tokenizer(...), add_tokens"),
+    *_gone(
+        _TOKENIZER, _tokenizer("prepare_seq2seq_batch sanitize_special_tokens"), "5.0.0", "tokenizer(...), add_tokens"
+    ),
     *_gone(_CACHES, "HybridCache SinkCache OffloadedCache", "5.0.0", "DynamicCache or StaticCache"),
     *_gone(_LLAMA, "LlamaDynamicNTKScalingRotaryEmbedding", "4.48.0", "LlamaRotaryEmbedding, set up by the config"),
     *_gone(_LLAMA, "LLAMA_ATTENTION_CLASSES", "4.48.0", "LlamaAttention"),

@@ -77,7 +77,9 @@ def _add_tokens(stock: Callable[..., int], tokenizer: Tokenizer, /, *args: Any, 
         return 0
 
 
-def _pad(stock: Callable[..., Any], tokenizer: Tokenizer, /, *args: Any, padding_side: str | None = None, **kwargs: Any) -> Any:
+def _pad(
+    stock: Callable[..., Any], tokenizer: Tokenizer, /, *args: Any, padding_side: str | None = None, **kwargs: Any
+) -> Any:
     """An override from before 4.45 reads the side from the tokenizer."""
     messages.acted(FIX_ID)
     if padding_side in (None, tokenizer.padding_side):
@@ -101,7 +103,9 @@ def _decode(stock: Callable[..., str], tokenizer: Tokenizer, /, *args: Any, **kw
     given = dict(zip(("token_ids", "skip_special_tokens", "clean_up_tokenization_spaces"), args), **kwargs)
     ids = [given["token_ids"]] if isinstance(given["token_ids"], int) else given["token_ids"]
     named = set(tokenizer.special_tokens_map.values())
-    ordinary = named | {one for one in tokenizer.all_special_tokens if tokenizer.convert_tokens_to_ids(one) < tokenizer.vocab_size}
+    ordinary = named | {
+        one for one in tokenizer.all_special_tokens if tokenizer.convert_tokens_to_ids(one) < tokenizer.vocab_size
+    }
     added, runs = tokenizer.get_added_vocab().keys() - ordinary, list[Any]([[]])
     for token in tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=given.get("skip_special_tokens", False)):
         if token in added:
@@ -115,7 +119,9 @@ def _decode(stock: Callable[..., str], tokenizer: Tokenizer, /, *args: Any, **kw
     return str(tokenizer.clean_up_tokenization(text)) if clean else text
 
 
-def _batch_decode(stock: Callable[..., list[str]], tokenizer: Tokenizer, /, sequences: Any, *args: Any, **kwargs: Any) -> list[str]:
+def _batch_decode(
+    stock: Callable[..., list[str]], tokenizer: Tokenizer, /, sequences: Any, *args: Any, **kwargs: Any
+) -> list[str]:
     """`decode` got one sequence at a time."""
     if _EARLIER not in vars(tokenizer):
         return stock(tokenizer, sequences, *args, **kwargs)
@@ -150,14 +156,23 @@ def install(patcher: Patcher, base: Any) -> None:
     patcher.set(base, "__init_subclass__", classmethod(init_subclass))
     patcher.wrap(base, "_add_tokens", _add_tokens)
     if _is_5():
-        for name, wrapper in {"tokenize": _tokenize, "_decode": _decode, "batch_decode": _batch_decode, "apply_chat_template": _apply_chat_template}.items():
+        for name, wrapper in {
+            "tokenize": _tokenize,
+            "_decode": _decode,
+            "batch_decode": _batch_decode,
+            "apply_chat_template": _apply_chat_template,
+        }.items():
             patcher.wrap(base, name, wrapper)  # type: ignore[arg-type]
     adapt(base)
 
 
 def save_settings(tokenizer: Tokenizer, path: Path) -> None:
     """transformers 5 leaves these out, since tokenizer.json holds them. Such a tokenizer has no other place."""
-    lost = {name: getattr(tokenizer, name) for name in _UNSAVED if name in tokenizer.init_kwargs and hasattr(tokenizer, name)}
+    lost = {
+        name: getattr(tokenizer, name)
+        for name in _UNSAVED
+        if name in tokenizer.init_kwargs and hasattr(tokenizer, name)
+    }
     if lost and _EARLIER in vars(tokenizer) and path.is_file():
         settings = json.loads(path.read_text(encoding="utf-8")) | lost
         path.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -175,4 +190,6 @@ def install_flags(patcher: Patcher, backend: Any) -> None:
     """In transformers 4 only tokenizers with such a token had `add_bos_token`, so code tests for it with `hasattr`."""
     for token in ("bos_token", "eos_token"):
         flag = vars(backend)[f"add_{token}"]
-        patcher.set(backend, f"add_{token}", property(flag.fget, patcher.switched(flag.fset, partial(_set_flag, token))))
+        patcher.set(
+            backend, f"add_{token}", property(flag.fget, patcher.switched(flag.fset, partial(_set_flag, token)))
+        )

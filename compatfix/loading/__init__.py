@@ -41,6 +41,7 @@ class Load(Call):
 
 BEFORE: Stages[Load] = Stages(
     "old-loading-arguments",  # translates keywords, so every later stage sees this release's
+    "new-arguments",
     "newer-files",  # makes upstream find translated files
     "own-model-parameters",  # keeps what __init__ computes
     "own-model-buffers",

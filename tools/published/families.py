@@ -128,7 +128,14 @@ FAMILIES = (
             **{"activation_type": "silu", "layer_norm_type": "rms", "weight_tying": False},
         },
     ),
-    Family("minicpm", DECODER, "wxthu/nas_tuner fa57d0c .", "4.45.2", "modeling_minicpm.MiniCPMForCausalLM", {**_GROUPED, "use_cache": False}),
+    Family(
+        "minicpm",
+        DECODER,
+        "wxthu/nas_tuner fa57d0c .",
+        "4.45.2",
+        "modeling_minicpm.MiniCPMForCausalLM",
+        {**_GROUPED, "use_cache": False},
+    ),
     Family(
         "minimind",
         DECODER,

@@ -124,7 +124,9 @@ def _generated(subject: Subject, rows: slice = slice(None), embed: bool = False,
     if embed:
         inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
     torch.manual_seed(0)
-    return model.generate(**inputs, **{"min_new_tokens": 8, "max_new_tokens": 8, "use_cache": True, **options})[:, -8:].tolist()
+    return model.generate(**inputs, **{"min_new_tokens": 8, "max_new_tokens": 8, "use_cache": True, **options})[
+        :, -8:
+    ].tolist()
 
 
 class _Trainer(transformers.Trainer):
@@ -143,6 +145,7 @@ def _trained(subject: Subject, **options: Any) -> list[float]:
         arguments = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", report_to=[], **options)
         examples = [dict(zip(batch, values)) for values in zip(*batch.values())]
         trainer = _Trainer(model, arguments, transformers.default_data_collator, examples)
+        trainer.model_accepts_loss_kwargs = False  # each loss is one micro-batch's mean
         trainer.train()
     return [*(entry["loss"] for entry in trainer.state.log_history if "loss" in entry), *_scores(subject, model)]
 

@@ -91,6 +91,7 @@ _C = Circumstance
 CIRCUMSTANCES = {
     "always": _C("the packages are used together", lambda run, _: True),
     "old-code": _C("the script was written for an earlier release"),
+    "new-code": _C("the script was written for a later release"),
     "accumulation": _C("gradient_accumulation_steps is above 1", lambda run, _: above_one(run.accumulation)),
     "several-ranks": _C("there are several ranks", lambda run, _: above_one(run.ranks)),
     "several-devices": _C("device_map splits the model"),

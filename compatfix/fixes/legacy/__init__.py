@@ -19,6 +19,7 @@ MODULES = (
     "old_peft_names",
     "old_trl_names",
     "old_trl_arguments",
+    "new_arguments",
     "trl_batch_samples",
     "trl_removed_imports",
     "trl_optional_packages",

@@ -26,7 +26,7 @@ FIX = Fix(
     severity="crash",
     summary="Model code for transformers 4 misses pad_token_id, max_length and other attributes of its config, and "
     "finds a dict as rope_scaling where it expects None.",
-    symptom="\"KeyError: 'type'\", \"Unknown RoPE scaling type default\", or \"'ChatGLMConfig' object has no attribute "
+    symptom='"KeyError: \'type\'", "Unknown RoPE scaling type default", or "\'ChatGLMConfig\' object has no attribute '
     "'max_length'\".",
     errors=[
         "KeyError: type",

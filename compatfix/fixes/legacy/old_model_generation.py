@@ -5,20 +5,34 @@ from __future__ import annotations
 from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, issue
-from compatfix.core.versions import Span
+from compatfix.core.versions import Span, loaded_in
+from compatfix.runtime import functions
 from compatfix.runtime.patching import Patcher
 
 _ID = "old-model-generation"
+_POSITIONS = "cache_position"
+
+
+def _without_positions(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """For a `forward` from before 4.38. Upstream's models work the positions out from the cache."""
+    inputs = dict(stock(model, *args, **kwargs))
+    if not functions.takes(model.forward, _POSITIONS):
+        inputs.pop(_POSITIONS, None)
+    return inputs
 
 
 def _patch(patcher: Patcher, modeling: Any) -> None:
     from compatfix.legacy.models import evidence, first_use
 
-    def adapt(cls: type) -> None:
-        if evidence.generates_as_before(cls):
-            from compatfix.legacy.models import generating
+    def adapt(cls: Any) -> None:
+        if loaded_in("transformers", Span("4.46.0")):
+            if evidence.generates_as_before(cls):
+                from compatfix.legacy.models import generating
 
-            generating.adapt(patcher, cls)
+                generating.adapt(patcher, cls)
+        elif "past_key_values" in evidence.parameters(cls, "forward") and evidence.extends_architecture(cls):
+            if cls.can_generate():  # which a wrapper would make true
+                patcher.wrap(cls, evidence.PREPARE, _without_positions)
 
     first_use.on_first_use(patcher, modeling.PreTrainedModel, _ID, adapt)
 
@@ -36,7 +50,7 @@ FIX = Fix(
     ],
     remedy="The class gets GenerationMixin, and its methods get the cache, mask and positions that they were written for.",
     upstream=issue(36071),
-    affects=({"transformers": Span("4.49.0")},),
+    affects=({"transformers": Span("4.38.0")},),
     bites_if=[["old-code"]],
     hooks=(Hook("transformers.modeling_utils", _patch),),
     kind=OLD_CODE,

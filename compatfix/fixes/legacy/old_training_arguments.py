@@ -6,13 +6,21 @@ import os
 from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, source
-from compatfix.core.versions import Span
+from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy import arguments, attributes, renames
+from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher
 
 
 def _rows() -> Any:
     return renames.in_this_release(renames.ARGUMENTS)
+
+
+def _post_init(stock: Any, arguments: Any, /) -> None:
+    if arguments.report_to is None:  # it asked for the default, which was "all" and is "none"
+        arguments.report_to = "none"
+        messages.say_once('report_to=None is taken as "none", the default from transformers 5.0. It was "all" before.')
+    stock(arguments)
 
 
 def _patch(patcher: Patcher, module: Any) -> None:
@@ -21,6 +29,8 @@ def _patch(patcher: Patcher, module: Any) -> None:
     if requires := getattr(module, "requires_backends", None):
         # At each use of `args.device` it looks for `args.__name__`, a miss that our `__getattr__` would make slow.
         patcher.set(module, "requires_backends", lambda arguments, backends: requires(type(arguments), backends))
+    if loaded_in("transformers", Span("5.0.0")):
+        patcher.wrap(module.TrainingArguments, "__post_init__", _post_init)
     if "warmup_ratio" in rows:
         renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
         patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)

@@ -49,11 +49,11 @@ def extends_architecture(cls: type) -> bool:
 
 
 def generates_as_before(cls: type) -> bool:
-    """Whether the class's own `forward` or `prepare_inputs_for_generation` calls the cache `past_key_values`."""
-    if not is_foreign(cls) or not hasattr(cls, PREPARE):
-        return False
+    """Whether the class counts on inheriting `generate`, or its own methods call the cache `past_key_values`."""
+    if not is_foreign(cls) or not _asks_for_generation(cls):
+        return bool(owner(cls, PREPARE))
     named = parameters(cls, "forward") | parameters(cls, PREPARE)
-    return ("past_key_values" in named and "cache" not in named) or not _asks_for_generation(cls)
+    return "past_key_values" in named and "cache" not in named
 
 
 def prepares_as_before(cls: type) -> bool:

@@ -10,7 +10,9 @@ from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 
-def on_first_use(patcher: Patcher, base: type, fix_id: str, adapt: Callable[[Any], None], parents: bool = False) -> None:
+def on_first_use(
+    patcher: Patcher, base: type, fix_id: str, adapt: Callable[[Any], None], parents: bool = False
+) -> None:
     """`adapt` is called once for each subclass of `base` that is used, and if wanted for each of its `parents`."""
     seen = weakref.WeakSet[type]()
 

@@ -60,7 +60,9 @@ def _reorder(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return None if cache is None else stock(*args, **kwargs)
 
 
-def _update(stock: Callable[..., Keywords], model: Any, outputs: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any) -> Keywords:
+def _update(
+    stock: Callable[..., Keywords], model: Any, outputs: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any
+) -> Keywords:
     """A class's own `_update_model_kwargs_for_generation` keeps the cache under its old name."""
     if NAME not in model_kwargs:  # the class's own loop calls it, or there is no cache
         return stock(model, outputs, model_kwargs, *args, **kwargs)

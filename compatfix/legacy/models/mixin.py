@@ -50,12 +50,16 @@ class EarlierGenerationMixin(GenerationMixin):
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: Keywords) -> Tensor:
         """An older class takes `position_ids` as the caller's, and would not cut them to the new tokens."""
         cls = type(self)
-        is_last = cls._prepare_position_ids_for_generation is EarlierGenerationMixin._prepare_position_ids_for_generation
+        is_last = (
+            cls._prepare_position_ids_for_generation is EarlierGenerationMixin._prepare_position_ids_for_generation
+        )
         if is_last and evidence.prepares_as_before(cls):
             return None
         return super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
 
-    def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any) -> None:
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any
+    ) -> None:
         cls, given = type(self), model_kwargs.get(NAME)
         caching, is_default = evidence.caching(cls), given is None and not generation_config.cache_implementation
         if isinstance(given, (tuple, list)):
@@ -73,7 +77,9 @@ class EarlierGenerationMixin(GenerationMixin):
         length, device = (args[0].shape[1], args[0].device) if len(args) == 2 else args[:2]
         return _first_positions(self, length, device, args[-1])
 
-    def _prefill(self, input_ids: Tensor, generation_config: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any) -> Any:
+    def _prefill(
+        self, input_ids: Tensor, generation_config: Any, model_kwargs: Keywords, *args: Any, **kwargs: Any
+    ) -> Any:
         if model_kwargs.get("position_ids", 0) is None:
             del model_kwargs["position_ids"]
         length = getattr(generation_config, "_mask_length", None)
@@ -113,7 +119,9 @@ class EarlierGenerationMixin(GenerationMixin):
         if "position_ids" in taken and kwargs.get("position_ids") is None and not self.config.is_encoder_decoder:
             kwargs["position_ids"] = _positions(attention_mask)
         can_pass = isinstance(cache, Cache) or HAS_POSITIONS
-        inputs: Keywords = super().prepare_inputs_for_generation(input_ids, **{NAME: cache if can_pass else None}, **kwargs)
+        inputs: Keywords = super().prepare_inputs_for_generation(
+            input_ids, **{NAME: cache if can_pass else None}, **kwargs
+        )
         inputs.pop(NAME, None)
         inputs |= {} if cache is None else {name: cache}
         return inputs | ({"cache_position": cache_position} if "cache_position" in taken else {})
@@ -125,7 +133,9 @@ class EarlierGenerationMixin(GenerationMixin):
         cache, count = _returned(outputs), kwargs.get("num_new_tokens", 1)
         cache = model_kwargs.get(name) if cache is None else cache  # a Cache is filled in place
         model_kwargs["cache_position"] = torch.arange(1)  # it is set below; up to 5.3 upstream needs one
-        state: Keywords = super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens=count)
+        state: Keywords = super()._update_model_kwargs_for_generation(
+            outputs, model_kwargs, is_encoder_decoder, num_new_tokens=count
+        )
         for key in (NAME, OLD_NAME, "cache_position"):
             state.pop(key, None)
         if cache is not None:

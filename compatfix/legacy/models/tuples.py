@@ -12,13 +12,14 @@ _NAME = "past_key_values"
 
 
 def _forward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    layers = kwargs.get(_NAME)
+    keyword = "cache" if "cache" in kwargs else _NAME
+    layers = kwargs.get(keyword)
     if not isinstance(layers, (tuple, list)) or not layers or not _are_tensors(layers[0]):
         return stock(*args, **kwargs)
     from compatfix.legacy.restored import caches
 
     cache = caches.from_tuples(layers)
-    outputs = stock(*args, **{**kwargs, _NAME: cache})
+    outputs = stock(*args, **{**kwargs, keyword: cache})
     if isinstance(outputs, tuple):
         return tuple(caches.to_legacy_cache(cache) if one is cache else one for one in outputs)
     for name in [name for name, value in outputs.items() if value is cache]:

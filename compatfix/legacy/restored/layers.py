@@ -58,7 +58,9 @@ def default_rope(config: Any, device: Any = None, seq_len: int | None = None) ->
 
 def _tie_or_clone_weights(self: Module, output_embeddings: Any, input_embeddings: Any) -> None:
     weight = input_embeddings.weight
-    output_embeddings.weight = torch.nn.Parameter(weight.clone()) if getattr(self.config, "torchscript", False) else weight
+    output_embeddings.weight = (
+        torch.nn.Parameter(weight.clone()) if getattr(self.config, "torchscript", False) else weight
+    )
     if (bias := getattr(output_embeddings, "bias", None)) is not None:
         bias.data = torch.nn.functional.pad(bias.data, (0, len(weight) - len(bias)))
     if hasattr(output_embeddings, "out_features") and hasattr(input_embeddings, "num_embeddings"):

@@ -67,7 +67,9 @@ def get_head_mask(self: Module, head_mask: Tensor, num_hidden_layers: int, is_at
     return head_mask[..., None] if is_attention_chunked else head_mask
 
 
-def _make_causal_mask(input_ids_shape: Sequence[int], dtype: Any, device: Any, past_key_values_length: int = 0) -> Tensor:
+def _make_causal_mask(
+    input_ids_shape: Sequence[int], dtype: Any, device: Any, past_key_values_length: int = 0
+) -> Tensor:
     return _additive(~bloom_causal(input_ids_shape, device, past_key_values_length), dtype)
 
 
