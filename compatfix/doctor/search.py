@@ -70,7 +70,7 @@ def by_error(text: str) -> tuple[list[Vanished], list[Fix]]:
     for module, owner, name in _MEMBER.findall(text):
         if module:
             rows += _rows_named(f"{module}.{name}")
-        elif re.search("Tokenizer|Trainer|Arguments|Config|Accelerator|DistributedType", owner):
+        elif re.search("Tokenizer|Trainer|Arguments|Config|Accelerator|DistributedType|Cache|Model|For[A-Z]", owner):
             rows += _rows_named(f"{owner}.{name}") or _narrowed(_rows_named(name), f"{owner}(")
     rows += [row for module in _MODULE.findall(text) for row in lookup.everything() if row.name == module]
     rows += [row for method in _POSITIONAL.findall(text) for row in _rows_named(f"Trainer.{method}")]

@@ -45,7 +45,10 @@ def _torch_dtype(dtype: Any) -> Any:
 
 def _reversed(table: tuple[renames.Removed, ...], **added: str) -> Iterator[Added]:
     """The rows whose successors came in these releases."""
-    backwards = {"train_sampling_strategy": _grouping, "include_for_metrics": _inputs_included}
+    backwards: dict[str, Callable[[Any], Any]] = {
+        "train_sampling_strategy": _grouping,
+        "include_for_metrics": _inputs_included,
+    }
     for row in (row for row in table if row.new in added):
         yield Added(row.new, added[row.new], row.old, backwards.get(row.new, row.convert), row.package)
 
@@ -103,7 +106,7 @@ def translated(rows: Mapping[str, Added], keywords: Mapping[str, Any], caller: s
 
 
 def renaming(cls: type, init: Any) -> Wrapper:
-    """A wrapper for one class's `__init__`. The new names stay on the object, where the code that gave them reads them."""
+    """A wrapper for one class's `__init__`. The new names stay on the object, for the caller to read."""
 
     def wrapper(stock: Any, instance: Any, /, *args: Any, **kwargs: Any) -> None:
         own = {

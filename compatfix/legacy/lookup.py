@@ -6,6 +6,7 @@ that is unpinned counts as its newest release, and one that is not in the stack 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -103,10 +104,18 @@ def keyword(callee: str, name: str, stack: Stack, value: object = NOT_LITERAL) -
     return None
 
 
+def _bases(owner: str) -> tuple[str, ...]:
+    """The classes under which the tables list the members of a model, a cache or a tokenizer."""
+    if re.search("Model$|For[A-Z]|GenerationMixin", owner):
+        return "PreTrainedModel", "GenerationMixin"
+    return ("Cache",) if owner.endswith("Cache") else ("PreTrainedTokenizerBase",) if "Tokenizer" in owner else ()
+
+
 def attribute(owner: str, name: str, stack: Stack) -> Vanished | None:
     """For an attribute of an upstream class, by its bare name: `TrainingArguments`, `PreTrainedTokenizerBase`."""
+    members = tuple(f":{one}.{name}" for one in (owner, *_bases(owner)))
     for row in names.NAMES:
-        if row.old.endswith(f":{owner}.{name}") and _is_lost(found := _of_name(row), stack):
+        if row.old.endswith(members) and _is_lost(found := _of_name(row), stack):
             return found
     has_attribute = owner.endswith(("Arguments", "Config")) or (owner.endswith("Trainer") and name == "tokenizer")
     was_keyword = keyword("Trainer" if owner.endswith("Trainer") else owner, name, stack) if has_attribute else None

@@ -16,7 +16,6 @@ from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher, Shadow
 
 FIX_ID = "old-tokenizer-classes"
-Tokenizer = Any
 _WAITING = "_waiting_tokens"  # while it is made: the special tokens that could not be added yet
 _EARLIER = "_written_for_4"
 _UNSAVED = ("add_bos_token", "add_eos_token")
@@ -39,7 +38,7 @@ def _lacks_padding_side(cls: type) -> bool:
     return home is not None and not functions.takes(vars(home)["_pad"], "padding_side")
 
 
-def _init(stock: Callable[..., None], tokenizer: Tokenizer, /, *args: Any, **kwargs: Any) -> None:
+def _init(stock: Callable[..., None], tokenizer: Any, /, *args: Any, **kwargs: Any) -> None:
     if _WAITING in vars(tokenizer):  # a subclass's `__init__` is running
         return stock(tokenizer, *args, **kwargs)
     # The special tokens could be assigned before the base class was initialized.
@@ -57,16 +56,16 @@ def _init(stock: Callable[..., None], tokenizer: Tokenizer, /, *args: Any, **kwa
     return None
 
 
-def _treat_as_before(tokenizer: Tokenizer, keywords: dict[str, Any]) -> None:
+def _treat_as_before(tokenizer: Any, keywords: dict[str, Any]) -> None:
     vars(tokenizer)[_EARLIER] = True
     tokenizer.init_kwargs.pop("backend", None)  # so that a saved copy is recognized too
-    home = next(one for one in type(tokenizer).__mro__ if "model_input_names" in vars(one))
+    home: Any = next(one for one in type(tokenizer).__mro__ if "model_input_names" in vars(one))
     is_default = tokenizer.model_input_names == home.model_input_names and "model_input_names" not in keywords
     if is_default and home.__name__ == "PreTrainedTokenizerBase":
         tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
 
 
-def _add_tokens(stock: Callable[..., int], tokenizer: Tokenizer, /, *args: Any, **kwargs: Any) -> int:
+def _add_tokens(stock: Callable[..., int], tokenizer: Any, /, *args: Any, **kwargs: Any) -> int:
     """From 4.34 the base class reads the vocabulary, which older classes load after they have called it."""
     try:
         return stock(tokenizer, *args, **kwargs)
@@ -78,7 +77,7 @@ def _add_tokens(stock: Callable[..., int], tokenizer: Tokenizer, /, *args: Any, 
 
 
 def _pad(
-    stock: Callable[..., Any], tokenizer: Tokenizer, /, *args: Any, padding_side: str | None = None, **kwargs: Any
+    stock: Callable[..., Any], tokenizer: Any, /, *args: Any, padding_side: str | None = None, **kwargs: Any
 ) -> Any:
     """An override from before 4.45 reads the side from the tokenizer."""
     messages.acted(FIX_ID)
@@ -88,7 +87,7 @@ def _pad(
         return stock(tokenizer, *args, **kwargs)
 
 
-def _tokenize(stock: Callable[..., list[str]], tokenizer: Tokenizer, /, text: str, **kwargs: Any) -> list[str]:
+def _tokenize(stock: Callable[..., list[str]], tokenizer: Any, /, text: str, **kwargs: Any) -> list[str]:
     """The base class applied `do_lower_case`."""
     if _EARLIER in vars(tokenizer) and getattr(tokenizer, "do_lower_case", False):
         kept = tokenizer.all_special_tokens
@@ -96,7 +95,7 @@ def _tokenize(stock: Callable[..., list[str]], tokenizer: Tokenizer, /, text: st
     return stock(tokenizer, text, **kwargs)
 
 
-def _decode(stock: Callable[..., str], tokenizer: Tokenizer, /, *args: Any, **kwargs: Any) -> str:
+def _decode(stock: Callable[..., str], tokenizer: Any, /, *args: Any, **kwargs: Any) -> str:
     """`convert_tokens_to_string` never got an added token, and a space was put on each side of one."""
     if _EARLIER not in vars(tokenizer):
         return stock(tokenizer, *args, **kwargs)
@@ -120,7 +119,7 @@ def _decode(stock: Callable[..., str], tokenizer: Tokenizer, /, *args: Any, **kw
 
 
 def _batch_decode(
-    stock: Callable[..., list[str]], tokenizer: Tokenizer, /, sequences: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., list[str]], tokenizer: Any, /, sequences: Any, *args: Any, **kwargs: Any
 ) -> list[str]:
     """`decode` got one sequence at a time."""
     if _EARLIER not in vars(tokenizer):
@@ -129,7 +128,7 @@ def _batch_decode(
     return [tokenizer.decode(one, **kwargs) for one in sequences]
 
 
-def _apply_chat_template(stock: Callable[..., Any], tokenizer: Tokenizer, /, *args: Any, **kwargs: Any) -> Any:
+def _apply_chat_template(stock: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It returned the ids alone, which the `chat` method of the tokenizer's model expects."""
     return stock(tokenizer, *args, **({"return_dict": False} if _EARLIER in vars(tokenizer) else {}) | kwargs)
 
@@ -143,7 +142,7 @@ def install(patcher: Patcher, base: Any) -> None:
             done.add(cls)
             if "__init__" in vars(cls):
                 patcher.wrap(cls, "__init__", _init)
-            if evidence.owner(cls, "_pad") is cls and _lacks_padding_side(cls):
+            if "_pad" in vars(cls) and _lacks_padding_side(cls):
                 patcher.wrap(cls, "_pad", _pad)
         for subclass in cls.__subclasses__():
             adapt(subclass)
@@ -166,7 +165,7 @@ def install(patcher: Patcher, base: Any) -> None:
     adapt(base)
 
 
-def save_settings(tokenizer: Tokenizer, path: Path) -> None:
+def save_settings(tokenizer: Any, path: Path) -> None:
     """transformers 5 leaves these out, since tokenizer.json holds them. Such a tokenizer has no other place."""
     lost = {
         name: getattr(tokenizer, name)
@@ -178,7 +177,7 @@ def save_settings(tokenizer: Tokenizer, path: Path) -> None:
         path.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _set_flag(token: str, stock: Callable[[Tokenizer, bool], None], tokenizer: Tokenizer, value: bool) -> None:
+def _set_flag(token: str, stock: Callable[[Any, bool], None], tokenizer: Any, value: bool) -> None:
     """Upstream replaces the whole post-processor, and so drops [CLS] and [SEP], even if there is no such token."""
     if getattr(tokenizer, token) is None:
         vars(tokenizer)[f"_add_{token}"] = False

@@ -42,7 +42,7 @@ def _shared(model: Module, patterns: list[str]) -> dict[str, str]:
 
 
 def _tied_by_hooks(model: Module) -> list[str]:
-    """Run the `_tie_weights` of its modules, as transformers 4 did. Returns patterns for the weights that they replace."""
+    """Run the `_tie_weights` of its modules, as transformers 4 did. Returns patterns for what they replace."""
     before = dict(model.named_parameters(remove_duplicate=False))
     for module in model.modules():
         if evidence.owner(type(module), "_tie_weights"):

@@ -36,6 +36,7 @@ class Save(Call):
 BEFORE: Stages[Save] = Stages(
     "old-generation-settings",  # moves them off the config, which upstream would refuse
     "newer-files",  # turns rope_parameters into the attributes of transformers 4
+    "old-adapter-state-dict",  # so that every later stage sees all of the model's tensors
     "compiled-names",  # takes torch.compile's wrappers out, so every later stage sees the model's own names
     "saved-untied-head",
     "adapter-keys",

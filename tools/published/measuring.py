@@ -1,6 +1,6 @@
 """One side of a comparison, run with that side's Python: measuring.py write|read SOURCES MODELS RESULTS NAME...
 
-`write` makes each tiny model and saves it under MODELS; `read` applies compatfix. Both then load it and run every check.
+`write` makes each tiny model and saves it under MODELS; `read` applies compatfix. Both load it and run every check.
 """
 
 from __future__ import annotations

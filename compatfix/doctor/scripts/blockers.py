@@ -12,8 +12,9 @@ from typing import NamedTuple
 from compatfix.core import catalogue
 from compatfix.core.releases import NEWEST_TESTED
 from compatfix.core.versions import Span, Stack, parse
+from compatfix.doctor.scripts import installed
 from compatfix.doctor.scripts.code import Code, Piece
-from compatfix.doctor.scripts.names import UPSTREAM, Class, Names, dotted, parameters
+from compatfix.doctor.scripts.names import TOKENIZER, UPSTREAM, Class, Names, dotted, parameters
 from compatfix.legacy import lookup, renames
 from compatfix.legacy.lookup import Vanished
 from compatfix.legacy.names import history
@@ -25,6 +26,8 @@ _ASKS_THE_RELEASE = re.compile(r"(?i)(?<!con)(?<!in)version|signature|find_spec|
 # How many arguments Trainer passes by position, `self` among them. An override may call those what it likes.
 _BY_POSITION = {"training_step": 4, "log": 3, "get_batch_samples": 4, "_get_train_sampler": 2, "create_optimizer": 2}
 _GENERATION = {"num_beams", "max_length", "min_length", "length_penalty", "early_stopping", "no_repeat_ngram_size"}
+_LAYER = re.compile(r"transformers\.models\..*\.(\w+(Attention|Layer|Block|Encoder|Decoder)|apply_rotary_pos_emb)")
+_CACHE = re.compile(r"(?i)(past|cache|key_values?)\w*$")
 _Found = Iterator[tuple["Vanished | None", int]]
 
 
@@ -48,12 +51,22 @@ class Blocker(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """`assumed` has the imported packages whose version the stack does not tell."""
+    """Of the imported packages, `assumed` has those whose version the stack does not tell, and `absent` those whose
+    source is not here. `layers` are the inner parts of upstream's models that the code imports.
+    """
 
+    code: Code
     blockers: list[Blocker]
     guarded: list[Blocker]
     imported: set[str]
     assumed: list[str]
+    absent: list[str]
+    layers: list[str]
+
+    @property
+    def stops(self) -> bool:
+        """Whether the code needs a change even with `apply()`."""
+        return not all(one.mended for one in self.blockers)
 
 
 def find(code: Code, stack: Stack) -> Findings:
@@ -69,16 +82,20 @@ def find(code: Code, stack: Stack) -> Findings:
     assumed = [name for name in UPSTREAM if not (isinstance(version := stack.get(name), str) and parse(version))]
     absent = (name for name in assumed if not stack.get(name) or isinstance(stack[name], str))
     stack = {**stack, **{name: NEWEST_TESTED[name] for name in absent}}
+    defined = frozenset(name for names in by_file.values() for name in names.functions)
     excluded = catalogue.excluded_by_environment().keys()
     found = []
     for path, names in by_file.items():
         for piece in code.by_file[path]:
-            uses = dict.fromkeys(_Reader(names, piece, stack).uses())
+            uses = dict.fromkeys(_Reader(names, piece, stack, defined).uses())
             for row, line, guarded in sorted(uses, key=lambda use: use[1]):
                 mended = row.restored and not excluded & catalogue.with_requirements([row.fix_id])
                 found.append(Blocker(row, path, piece.cell, line, mended, guarded))
     blockers, passed = ([one for one in found if one.guarded == wanted] for wanted in (False, True))
-    return Findings(blockers, passed, imported, [name for name in assumed if name in imported])
+    paths = {path for names in by_file.values() for paths in names.imports.values() for path in paths}
+    layers = sorted({path.rpartition(".")[2] for path in paths if _LAYER.fullmatch(path)})
+    elsewhere = sorted(name for name in imported if not installed.can_tell(name, stack))
+    return Findings(code, blockers, passed, imported, [name for name in assumed if name in imported], elsewhere, layers)
 
 
 def _guarded_parts(node: ast.AST, names: Names) -> list[ast.AST]:
@@ -113,8 +130,9 @@ def _asks_the_release(node: ast.AST, names: Names) -> bool:
 class _Reader:
     """Walks one piece of code."""
 
-    def __init__(self, names: Names, piece: Piece, stack: Stack) -> None:
+    def __init__(self, names: Names, piece: Piece, stack: Stack, defined: frozenset[str]) -> None:
         self.names, self.piece, self.stack = names, piece, stack
+        self.defined = defined  # the functions and methods of all files, one of which may be a mixin's
 
     def uses(self) -> Iterator[tuple[Vanished, int, bool]]:
         """Each with its line, and whether it is guarded."""
@@ -147,9 +165,15 @@ class _Reader:
         numbers = range(node.lineno, (node.end_lineno or node.lineno) + 1)
         for alias in node.names:
             if (path := f"{prefix}{alias.name}".removesuffix(".*")).partition(".")[0] in UPSTREAM:
-                row = lookup.imported(path, self.stack)
+                row = lookup.imported(path, self.stack) or self._not_installed(path)
                 word = re.compile(rf"[^#]*\b{re.escape(alias.name)}\b")  # Python 3.9 gives an alias no line
                 yield row, next((one for one in numbers if row and word.match(self.piece.lines[one - 1])), node.lineno)
+
+    def _not_installed(self, path: str) -> Vanished | None:
+        """The tables hold only what much code uses, so there is no `since` for the rest."""
+        package = path.partition(".")[0]
+        row = Vanished(path, package, "", False, "a release that has it, or your own copy", f"old-{package}-names")
+        return row if installed.lacks(path, self.stack) else None
 
     def _use(self, node: ast.Attribute | ast.Name, within: Class | None) -> Vanished | None:
         """What an import names itself is reported there, and not again at each use."""
@@ -158,17 +182,22 @@ class _Reader:
             inherited = not is_name and lookup.imported(path.rpartition(".")[0], self.stack)
             return None if inherited else lookup.imported(path, self.stack)
         if isinstance(node, ast.Attribute) and (owner := self._object(node.value, within)):
-            return None if node.attr in owner.own else lookup.attribute(owner.upstream, node.attr, self.stack)
+            row = None if node.attr in owner.own else lookup.attribute(owner.upstream, node.attr, self.stack)
+            is_called_up = isinstance(node.value, ast.Call) and dotted(node.value.func) == "super"
+            return None if row and not row.restored and node.attr in self.defined and not is_called_up else row
         return None
 
     def _object(self, node: ast.expr, within: Class | None) -> Class | None:
         if dotted(node) == "self":
             return within
+        if isinstance(node, ast.Call) and dotted(node.func) == "super":
+            return within and Class(within.upstream, within.inherited)
         if isinstance(node, ast.Attribute) and node.attr == "accelerator":
             trainer = within if dotted(node.value) == "self" else self.names.instance_of(node.value)
             if trainer and trainer.upstream.endswith("Trainer"):
                 return Class("Accelerator")
-        return self.names.instance_of(node)
+        is_cache = _CACHE.search(dotted(node)) and "transformers" in self.names.packages
+        return self.names.instance_of(node) or (Class("DynamicCache") if is_cache else None)
 
     def _call(self, call: ast.Call, within: Class | None) -> _Found:
         callee, own = self._callee(call.func, within)
@@ -208,13 +237,25 @@ class _Reader:
                 if member.name.startswith("on_") and "tokenizer" in asked and "processing_class" not in asked:
                     name = f"{member.name}(tokenizer=)"
                     yield self._of_record("old-callback-arguments", name, "processing_class"), member.lineno
+            elif isinstance(member, ast.FunctionDef):
+                yield self._old_method(member.name, parameters(member), made), member.lineno
             elif isinstance(member, ast.Assign) and isinstance(member.value, ast.List) and member.value.elts:
                 name, instead = "PreTrainedModel._tied_weights_keys", "a dict from each tied weight to its source"
                 if dotted(member.targets[0]) == "_tied_weights_keys":
                     yield self._of_record("old-model-classes", name, instead), member.lineno
 
-    def _of_record(self, fix_id: str, name: str, instead: str) -> Vanished | None:
+    def _old_method(self, name: str, takes: list[str], made: Class) -> Vanished | None:
+        """A method of a model, a config or a tokenizer, with the parameters of transformers 4."""
+        if name == "prepare_inputs_for_generation" and "past_key_values" in takes:
+            return self._of_record("old-model-generation", f"{name}(past_key_values=)", "cache", "5.24.0")
+        if name == "__init__" and made.upstream.endswith("Config") and "rope_scaling" in takes:
+            return self._of_record("old-config-attributes", "PretrainedConfig(rope_scaling=)", "rope_parameters")
+        if name == "_pad" and "Tokenizer" in made.upstream and not {"padding_side", "**"} & {*takes}:
+            return self._of_record("old-tokenizer-classes", f"{TOKENIZER}._pad", "add padding_side=None", "4.45.0")
+        return None
+
+    def _of_record(self, fix_id: str, name: str, instead: str, since: str = "") -> Vanished | None:
         """For a change that is a record of its own rather than a row of a table."""
         ((package, span),) = catalogue.BY_ID[fix_id].affects[0].items()
-        row = Vanished(name, package, span.first or "0", True, instead, fix_id)
+        row = Vanished(name, package, since or span.first or "0", True, instead, fix_id)
         return row if Span(row.since).covers(self.stack[package]) is not False else None

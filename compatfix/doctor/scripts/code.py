@@ -6,10 +6,12 @@ import ast
 import os
 import re
 import textwrap
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from compatfix.doctor.scripts import local
 from compatfix.doctor.sources import documents, files
 from compatfix.doctor.sources.files import BadInput, File
 
@@ -40,19 +42,47 @@ class Code(NamedTuple):
 
 
 def read(path: str) -> Code:
-    """In a folder, a file that cannot be read does not stop the others."""
-    code = Code({}, [])
-    if not os.path.isdir(path):
-        code.by_file[files.name_of(path)] = list(_pieces(path, code.unread))
+    """A folder, or a file with the local modules that it imports."""
+    if os.path.isdir(path):
+        unread: list[str] = []
+        code = read_all([*_sources(path), *local.mapped(path, unread)], unread)
     else:
-        for one in _sources(path):
-            try:
-                code.by_file[one] = list(_pieces(one, code.unread))
-            except BadInput as error:
-                code.unread.append(str(error))
+        code = Code({}, [])
+        code.by_file[files.name_of(path)] = list(_pieces(path, code.unread))
+        _follow(code, [path])
     if not any(code.by_file.values()):
         raise BadInput(next(iter(code.unread), f"{files.name_of(path)}: it holds no Python code"))
     return code
+
+
+def read_all(paths: list[str], unread: list[str]) -> Code:
+    """A file that cannot be read does not stop the others."""
+    code = Code({}, unread)
+    _follow(code, paths)
+    return code
+
+
+def _follow(code: Code, paths: list[str]) -> None:
+    """Read these files, and those that they bring with them."""
+    waiting, seen, size = deque(paths), set[str](), 0
+    while waiting:
+        path = waiting.popleft()
+        if (real := os.path.realpath(path)) in seen:
+            continue
+        seen.add(real)
+        name = files.name_of(path)
+        try:
+            if name not in code.by_file:
+                code.by_file[name] = list(_pieces(path, code.unread))
+        except BadInput as error:
+            code.unread.append(str(error))
+            continue
+        size += sum(len(line) for piece in code.by_file[name] for line in piece.lines)
+        if size > 2 * MAX_FOLDER:
+            code.unread.append(f"{len(waiting)} more files, which are beyond the limit of {size // 2**20} MiB of code")
+            return
+        for tree in (piece.tree for piece in code.by_file[name]):
+            waiting.extend((*local.imported(path, tree), *local.loaded(path, tree, code.unread)))
 
 
 def _sources(folder: str) -> list[str]:

@@ -19,6 +19,7 @@ class Class(NamedTuple):
     upstream: str
     own: frozenset[str] = frozenset()
     own_parameters: frozenset[str] = frozenset()
+    inherited: frozenset[str] = frozenset()  # the part of `own` that `super()` finds
 
 
 def dotted(node: ast.AST | None) -> str:
@@ -56,7 +57,8 @@ class Names:
         self.stars: list[str] = []
         self.values: dict[str, list[ast.expr]] = {}
         self.annotations: dict[str, list[ast.expr]] = {}
-        self.bound = {*self.classes, *(node.name for node in nodes if isinstance(node, _FUNCTIONS))}
+        self.functions = {node.name for node in nodes if isinstance(node, _FUNCTIONS)}
+        self.bound = {*self.classes, *self.functions}
         self._instances: dict[str, Class | None] = {}
         for node in nodes:
             self._note(node)
@@ -139,7 +141,7 @@ class Names:
         stored = {dotted(target).removeprefix("self.") for target, _ in _assignments(ast.walk(node))}
         taken = parameters(methods["__init__"]) if "__init__" in methods else []
         own = {name for name in stored if f"self.{name}" in self.values} | fields | methods.keys()
-        return Class(base.upstream, base.own | own, base.own_parameters | fields | frozenset(taken))
+        return Class(base.upstream, base.own | own, base.own_parameters | fields | frozenset(taken), base.own)
 
     def instance_of(self, node: ast.AST | None) -> Class | None:
         """The class of a variable's object, if all that the file assigns to it agrees."""

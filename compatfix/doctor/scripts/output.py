@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from compatfix.doctor.scripts.blockers import Blocker, Findings
-from compatfix.doctor.scripts.code import Code
 from compatfix.doctor.terminal import printable, show
 
 
@@ -13,7 +12,7 @@ def _place(one: Blocker) -> str:
     return f"{one.file}{f', cell {one.cell}' if one.cell else ''}:{one.line}"
 
 
-def as_json(code: Code, findings: Findings) -> dict[str, Any]:
+def as_json(findings: Findings) -> dict[str, Any]:
     """The keys that code adds."""
     entries = [
         {
@@ -24,15 +23,15 @@ def as_json(code: Code, findings: Findings) -> dict[str, Any]:
             "instead": one.row.instead,
             "cell": one.cell,
             "qualified": one.row.name,
-            "since": f"{one.row.package} {one.row.since}",
+            "since": f"{one.row.package} {one.row.since}" if one.row.since else None,
             "fix": one.row.fix_id,
         }
         for one in findings.blockers
     ]
-    return {"blockers": entries, "unread": list(map(printable, code.unread))}
+    return {"blockers": entries, "unread": list(map(printable, findings.code.unread)), "unseen": _unseen(findings)}
 
 
-def as_text(code: Code, findings: Findings, remarks: list[str]) -> None:
+def as_text(findings: Findings, remarks: list[str]) -> None:
     """What `apply()` does not restore comes first."""
     blockers = findings.blockers
     sections = {
@@ -42,29 +41,42 @@ def as_text(code: Code, findings: Findings, remarks: list[str]) -> None:
     for remark in remarks:
         show(f"Note: {remark}.", colour="yellow")
     print()
-    show(_summary(code, blockers), colour="bold")
+    show(_summary(findings), colour="bold")
     for title, (members, colour) in sections.items():
         if members:
             print()
             show(title, colour="bold")
         for one in members:
             row = one.row
-            show(f"{_place(one)}: {row.name}, since {row.package} {row.since}. Today: {row.instead}.", 2, colour, 4)
+            when = f"since {row.package} {row.since}" if row.since else f"not in this release of {row.package}"
+            show(f"{_place(one)}: {row.name}, {when}. Today: {row.instead}.", 2, colour, 4)
+    print()
+    show(f"Doctor runs none of the code. It cannot see {'; '.join(_unseen(findings))}.")
 
 
-def _summary(code: Code, blockers: list[Blocker]) -> str:
-    files = f"{len(code.by_file)} file{'s' * (len(code.by_file) > 1)}"
-    if not blockers:
-        return f"Nothing in the {files} that doctor read is known to be gone from this stack."
+def _summary(findings: Findings) -> str:
+    blockers, count = findings.blockers, len(findings.code.by_file)
+    files = f"{count} file{'s' * (count != 1)}"
     if left := sum(not one.mended for one in blockers):
         return f"{len(blockers)} found in {files}. Change {left}; apply() restores {len(blockers) - left}."
-    return f"{len(blockers)} found in {files}, and apply() restores all: use `compatfix run`."
+    if blockers:
+        return f"No known blocker in {files} under `compatfix run`, which restores the {len(blockers)} below."
+    return f"No known blocker in {files}."
 
 
-def remarks(code: Code, findings: Findings) -> list[str]:
+def _unseen(findings: Findings) -> list[str]:
+    unseen = ["what a call returns, or a change in what it computes", "members of objects whose class it cannot tell"]
+    if findings.layers:
+        unseen.append(f"whether upstream's {', '.join(findings.layers)} can still be called as this code does")
+    if findings.absent:
+        unseen.append(f"rarely used names of {', '.join(findings.absent)}, as that release is not installed here")
+    return [*unseen, "removed classes of single architectures that are imported from the top of a package"]
+
+
+def remarks(findings: Findings) -> list[str]:
     """What the answer leaves out or assumes."""
-    found = [f"not checked: {reason}" for reason in code.unread]
-    if not findings.imported:
+    found = [f"not checked: {reason}" for reason in findings.code.unread]
+    if findings.code.by_file and not findings.imported:
         found.append("the code imports none of transformers, accelerate, PEFT and TRL")
     if findings.assumed:
         found.append(f"no one version of {', '.join(findings.assumed)} is given, so the newest that fits is assumed")

@@ -17,6 +17,7 @@ MODULES = (
     "old_transformers_names",
     "old_accelerate_names",
     "old_peft_names",
+    "old_adapter_state_dict",
     "old_trl_names",
     "old_trl_arguments",
     "new_arguments",

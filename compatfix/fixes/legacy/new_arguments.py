@@ -15,7 +15,7 @@ from compatfix.runtime.patching import Patcher
 _ID = "new-arguments"
 
 
-def _translated(cls: type, keywords: dict[str, Any], method: str) -> dict[str, Any]:
+def _translated(cls: Any, keywords: dict[str, Any], method: str) -> dict[str, Any]:
     """A `dtype` that the class or its config has itself is left alone."""
     if "dtype" not in keywords:
         return keywords
@@ -62,8 +62,8 @@ FIX = Fix(
     id=_ID,
     severity="crash",
     summary="An earlier release refuses today's dtype, eval_strategy, processing_class and a fraction as warmup_steps.",
-    symptom='"LlamaForCausalLM.__init__() got an unexpected keyword argument \'dtype\'", or "warmup_steps must be of type '
-    'int and must be 0 or a positive integer".',
+    symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'dtype'\", or "
+    '"warmup_steps must be of type int and must be 0 or a positive integer".',
     errors=[
         "warmup_steps must be",
         *(f"got an unexpected keyword argument {name}" for name in ("dtype", "eval_strategy", "processing_class")),

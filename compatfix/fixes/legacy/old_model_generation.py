@@ -30,9 +30,8 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
                 from compatfix.legacy.models import generating
 
                 generating.adapt(patcher, cls)
-        elif "past_key_values" in evidence.parameters(cls, "forward") and evidence.extends_architecture(cls):
-            if cls.can_generate():  # which a wrapper would make true
-                patcher.wrap(cls, evidence.PREPARE, _without_positions)
+        elif evidence.extends_architecture(cls) and evidence.owner(cls, "forward") and cls.can_generate():
+            patcher.wrap(cls, evidence.PREPARE, _without_positions)
 
     first_use.on_first_use(patcher, modeling.PreTrainedModel, _ID, adapt)
 
@@ -41,14 +40,14 @@ FIX = Fix(
     id=_ID,
     severity="crash",
     summary="A model with its own forward or prepare_inputs_for_generation cannot generate, or generates other tokens.",
-    symptom="\"object has no attribute 'generate'\", \"forward() got an unexpected keyword argument 'cache_position'\", "
-    "or no message, because the model never gets its cache.",
+    symptom='"object has no attribute \'generate\'", or "forward() got an unexpected keyword argument '
+    "'cache_position'\". Or no message is printed, and the model never gets its cache.",
     errors=[
         "object has no attribute generate",
         "has no attribute _extract_past_from_model_output",
         "forward() got an unexpected keyword argument cache",
     ],
-    remedy="The class gets GenerationMixin, and its methods get the cache, mask and positions that they were written for.",
+    remedy="The class gets GenerationMixin, and its methods get the cache, mask and positions of their time.",
     upstream=issue(36071),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["old-code"]],

@@ -22,8 +22,8 @@ FIX = Fix(
     id=_ID,
     severity="crash",
     summary="Upstream's models refuse past_key_values as a tuple of tensors for each layer.",
-    symptom="\"'tuple' object has no attribute 'get_seq_length'\", or \"The `past_key_values` should be either a `Cache` "
-    'object or `None`".',
+    symptom="\"'tuple' object has no attribute 'get_seq_length'\", or "
+    '"The `past_key_values` should be either a `Cache` object or `None`".',
     errors=["tuple object has no attribute get_seq_length", "should be either a Cache object or None"],
     remedy="The tuples are put into a Cache for the call, and the model returns tuples.",
     upstream=source("transformers", "4.50.0", "models/llama/modeling_llama.py"),

@@ -15,7 +15,6 @@ from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 FIX_ID = "old-config-attributes"
-Config = Any
 
 _TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "decoder_start_token_id")
 DEFAULTS: dict[str, object] = {
@@ -31,21 +30,17 @@ GENERATION_DEFAULTS: dict[str, object] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
     **{"min_length": 0, "no_repeat_ngram_size": 0, "length_penalty": 1.0, "repetition_penalty": 1.0, "max_length": 20},
 }
+_BASE = ("rope_theta", "partial_rotary_factor")  # the part of `rope_parameters` that is not scaling
 _SUPPLIED = "_supplied_defaults"  # on a config that is treated as in transformers 4
 _DROPPED = "_dropped_settings"  # on a config that may yet turn out to be
 
 
-def is_treated_as_before(config: Config) -> bool:
+def is_treated_as_before(config: Any) -> bool:
     """Whether the config, or a model that was given it, has shown that it was written for transformers 4."""
     return _SUPPLIED in vars(config)
 
 
-def given(config: Config) -> dict[str, Any]:
-    """The config's attributes, without the defaults that compatfix supplied."""
-    return _without_supplied(dict(vars(config)))
-
-
-def keep(config: Config, name: str) -> None:
+def keep(config: Any, name: str) -> None:
     """Have an attribute saved with the config, even if it is a default that compatfix supplied."""
     if _SUPPLIED in vars(config):
         vars(config)[_SUPPLIED] = {one: value for one, value in vars(config)[_SUPPLIED].items() if one != name}
@@ -59,7 +54,7 @@ def _without_supplied(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _supply(config: Config, defaults: Mapping[str, object]) -> None:
+def _supply(config: Any, defaults: Mapping[str, object]) -> None:
     values = vars(config)
     values.update({name: one for name, one in values.pop(_DROPPED, {}).items() if not hasattr(config, name)})
     missing = {name: value for name, value in defaults.items() if not _has(config, name)}
@@ -67,7 +62,7 @@ def _supply(config: Config, defaults: Mapping[str, object]) -> None:
     values.update(copy.deepcopy(missing))
 
 
-def _has(config: Config, name: str) -> bool:
+def _has(config: Any, name: str) -> bool:
     return name in vars(config) or name in config.attribute_map or hasattr(type(config), name)
 
 
@@ -76,7 +71,7 @@ def _takes_rope_scaling(cls: type) -> bool:
     return "rope_scaling" in named and "rope_parameters" not in named
 
 
-def _made(stock: Callable[..., None], config: Config, /, *args: Any, **kwargs: Any) -> None:
+def _made(stock: Callable[..., None], config: Any, /, *args: Any, **kwargs: Any) -> None:
     """Wraps the base class's initialization, which drops the settings for generation."""
     stock(config, *args, **kwargs)
     if evidence.is_foreign(type(config)):
@@ -84,7 +79,7 @@ def _made(stock: Callable[..., None], config: Config, /, *args: Any, **kwargs: A
             _note_keywords(config, kwargs)
 
 
-def _note_keywords(config: Config, keywords: dict[str, Any]) -> None:
+def _note_keywords(config: Any, keywords: dict[str, Any]) -> None:
     from transformers import GenerationConfig
 
     dropped = GenerationConfig._get_default_generation_params().keys() & keywords.keys() - vars(config).keys()
@@ -106,14 +101,14 @@ def _model_made(stock: Callable[..., None], model: Any, /, *args: Any, **kwargs:
     stock(model, *args, **kwargs)
 
 
-def _adopt(config: Config, model_class: type) -> None:
+def _adopt(config: Any, model_class: type) -> None:
     defaults = dict(DEFAULTS)
     if evidence.is_too_old_for_5(model_class):
         defaults["tie_word_embeddings"] = True
         defaults |= GENERATION_DEFAULTS if evidence.is_foreign(type(config)) else {}
     parameters = vars(config).get("rope_parameters")
     if isinstance(parameters, dict):
-        defaults |= {name: parameters[name] for name in ("rope_theta", "partial_rotary_factor") if name in parameters}
+        defaults |= {name: parameters[name] for name in _BASE if name in parameters}
     _supply(config, defaults)
     messages.acted(FIX_ID)
     for part in list(vars(config).values()):
@@ -121,7 +116,7 @@ def _adopt(config: Config, model_class: type) -> None:
             _adopt(part, model_class)
 
 
-def _scaling(stock: Callable[[Config], Any], config: Config) -> Any:
+def _scaling(stock: Callable[[Any], Any], config: Any) -> Any:
     """`rope_scaling` is now another name for `rope_parameters`, which is a dict even without any scaling."""
     values = config.__dict__
     if values.get("rope_scaling") is not None:
@@ -129,23 +124,30 @@ def _scaling(stock: Callable[[Config], Any], config: Config) -> Any:
     parameters = stock(config)
     if (_SUPPLIED in values or "rope_scaling" in values) and isinstance(parameters, dict):
         kind = parameters.get("rope_type", parameters.get("type", "default"))
-        if kind == "default" and parameters.keys() <= {"rope_type", "rope_theta", "partial_rotary_factor"}:
+        if kind == "default" and parameters.keys() <= {"rope_type", *_BASE}:
             return None
     return parameters
 
 
-def _set_scaling(stock: Callable[[Config, Any], None], config: Config, value: Any) -> None:
+def _set_scaling(stock: Callable[[Any, Any], None], config: Any, value: Any) -> None:
     """Upstream adds keys to the dict that it is given, and such a class often checks that there are no others."""
     if _takes_rope_scaling(type(config)):
         vars(config)["rope_scaling"], value = value, copy.deepcopy(value)
     stock(config, value)
 
 
-def _serialized(stock: Callable[..., None], config: Config, values: dict[str, Any]) -> None:
-    stock(config, _without_supplied(values))
+def _serialized(stock: Callable[..., None], config: Any, values: dict[str, Any]) -> None:
+    """A class that keeps its own `rope_scaling` is saved with that spelling alone, which every release reads."""
+    _without_supplied(values)
+    scaling, parameters = values.get("rope_scaling"), values.get("rope_parameters")
+    is_derived = scaling and parameters and all(parameters.get(key) == value for key, value in scaling.items())
+    if is_derived and _takes_rope_scaling(type(config)):
+        values.update({name: parameters[name] for name in _BASE if name in parameters and name not in values})
+        del values["rope_parameters"]
+    stock(config, values)
 
 
-def _refused(stock: Callable[[Config], dict[str, Any]], config: Config) -> dict[str, Any]:
+def _refused(stock: Callable[[Any], dict[str, Any]], config: Any) -> dict[str, Any]:
     """Upstream refuses to save a config with settings for generation, and to generate with one."""
     return {} if is_treated_as_before(config) and evidence.is_foreign(type(config)) else stock(config)
 

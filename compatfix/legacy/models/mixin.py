@@ -36,7 +36,7 @@ def _first_positions(model: Any, length: int, device: Any, state: Keywords) -> K
     return state
 
 
-class EarlierGenerationMixin(GenerationMixin):
+class EarlierGenerationMixin(GenerationMixin):  # type: ignore[misc]
     """Stands between an older class and upstream's mixin. `model_kwargs` is the state that the loop carries along."""
 
     def _validate_model_kwargs(self, model_kwargs: Keywords) -> None:

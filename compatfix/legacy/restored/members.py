@@ -83,8 +83,7 @@ use_fp16 = property(_use_fp16)
 
 
 def _additional(tokenizer: Any) -> Any:
-    own = vars(tokenizer)
-    return own["additional_special_tokens"] if "additional_special_tokens" in own else tokenizer.extra_special_tokens
+    return vars(tokenizer).get("additional_special_tokens", tokenizer.extra_special_tokens)
 
 
 def _set_additional(tokenizer: Any, tokens: Sequence[Any] | None) -> None:
