@@ -70,7 +70,7 @@ FIX = Fix(
     ],
     remedy="Each is passed on under its earlier name, also in subclasses, flags and config files.",
     upstream=source("transformers", "5.0.0", "training_args.py"),
-    affects=({"transformers": Span(fixed="5.23.0")},),
+    affects=({"transformers": Span("4.38.0", "5.23.0")},),
     bites_if=[["new-code"]],
     hooks=(
         _taking_new_names("transformers.training_args", "TrainingArguments"),

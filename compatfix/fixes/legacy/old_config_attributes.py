@@ -33,7 +33,7 @@ FIX = Fix(
         "Unknown RoPE scaling type default",
         *(f"Config object has no attribute {name}" for name in ("max_length", "pad_token_id", "rope_theta")),
     ],
-    remedy="A config gets the attributes of transformers 4 if its class, or its model's, shows that it dates from then.",
+    remedy="A config gets the attributes of transformers 4 if its class, or its model's, shows it to be that old.",
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],

@@ -139,7 +139,7 @@ def _set_scaling(stock: Callable[[Any, Any], None], config: Any, value: Any) -> 
 def _serialized(stock: Callable[..., None], config: Any, values: dict[str, Any]) -> None:
     """A class that keeps its own `rope_scaling` is saved with that spelling alone, which every release reads."""
     _without_supplied(values)
-    scaling, parameters = values.get("rope_scaling"), values.get("rope_parameters")
+    scaling, parameters = values.get("rope_scaling"), values.get("rope_parameters") or {}
     is_derived = scaling and parameters and all(parameters.get(key) == value for key, value in scaling.items())
     if is_derived and _takes_rope_scaling(type(config)):
         values.update({name: parameters[name] for name in _BASE if name in parameters and name not in values})

@@ -8,7 +8,7 @@ from typing import Any
 from compatfix.runtime import functions
 
 PREPARE = "prepare_inputs_for_generation"
-_LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers", "huggingface_hub", "torch", "compatfix")
+_LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers", "huggingface_hub", "torch", "compatfix.legacy")
 _PYTHON = ("builtins", "abc", "typing")
 _ONLY_4 = ("_supports_cache_class", "_supports_flash_attn_2", "_prune_heads", "_tie_weights")
 _ONLY_5 = {"cache", "next_sequence_length", "is_first_iteration"}
@@ -22,9 +22,13 @@ class Caching(enum.Enum):
     OBJECTS = "a Cache, as from 4.54"
 
 
+def _is_outside(module: str) -> bool:
+    return not any(module == one or module.startswith(f"{one}.") for one in _LIBRARIES + _PYTHON)
+
+
 def is_foreign(cls: type) -> bool:
     """Whether a class comes from outside the libraries. Remote code lives in `transformers_modules`."""
-    return cls.__module__.partition(".")[0] not in _LIBRARIES + _PYTHON
+    return _is_outside(cls.__module__)
 
 
 def owner(cls: type, name: str) -> type | None:
@@ -34,7 +38,7 @@ def owner(cls: type, name: str) -> type | None:
 
 def _is_own(cls: type, name: str) -> bool:
     inner = functions.innermost(vars(cls)[name])  # compatfix may have put a wrapper of an inherited method there
-    return inner is None or functions.package_of(inner) not in _LIBRARIES
+    return inner is None or _is_outside(inner.__globals__.get("__name__", ""))
 
 
 def parameters(cls: type, method: str) -> set[str]:
