@@ -16,6 +16,7 @@ from compatfix.doctor import output, sources
 from compatfix.doctor.diagnosis import Diagnosis, diagnose, unsupported
 from compatfix.doctor.output import Proofs
 from compatfix.doctor.recommendation import is_damaged
+from compatfix.doctor.terminal import show
 from compatfix.errors import CompatfixError
 
 _PINS = (".txt", ".in", ".toml", ".lock", ".yml", ".yaml", ".cfg", ".md", ".sh", "dockerfile", "pipfile")
@@ -70,12 +71,14 @@ def main(options: argparse.Namespace) -> int:
     if options.path is None:
         return _of_stack(options)
     from compatfix.doctor.folders import folder, sweep
+    from compatfix.doctor.scripts import model_folder
     from compatfix.formats import portability
 
     path = options.path
     if os.path.isdir(path):
-        if folder.is_run(path) or (portability.holds_a_model(Path(path)) and not folder.has_code(path)):
-            return _of_folder(options)
+        is_saved = portability.holds_a_model(Path(path)) and (not folder.has_code(path) or model_folder.is_model(path))
+        if is_saved or folder.is_run(path):
+            return _of_own_code(options) | _of_folder(options)
         return _of_runs(options, names) if (names := sweep.runs_in(path)) else _of_code(options)
     if os.path.isfile(path) and path.lower().endswith(_PINS):
         raise CompatfixError(f"{path} is not Python code. To audit the versions in it: compatfix doctor -r {path}")
@@ -116,6 +119,26 @@ def _of_stack(options: argparse.Namespace) -> int:
     return int(groundless or remains or refused or any(proof["patched"][0] == "broken" for proof in proofs.values()))
 
 
+def _of_own_code(options: argparse.Namespace) -> int:
+    """Whether the code that ships with a saved model runs on the stack."""
+    from compatfix.doctor.folders import folder
+    from compatfix.doctor.scripts import model_folder
+    from compatfix.doctor.scripts import output as code_output
+
+    stack = _stack(options)[0]
+    findings = model_folder.examine(options.path, stack, folder.is_trainers(options.path))
+    if findings is None:
+        return 0
+    if options.json:
+        options.own_code = code_output.as_json(findings)
+    else:
+        show(f"The model's own code, on {output.named_version('transformers', stack.get('transformers'))}:")
+        code_output.as_text(findings, code_output.remarks(findings, options.all), options.all)
+        show()
+        show("The saved files, apart from that code:")
+    return int(findings.stops or _exceeds(options, ["crash"] if findings.blockers else []))
+
+
 def _of_folder(options: argparse.Namespace) -> int:
     """Whether the saved model loads as itself elsewhere, and whether its run was hurt. The likelier question leads."""
     from compatfix.doctor import portability
@@ -141,6 +164,7 @@ def _of_run(options: argparse.Namespace) -> int:
     last, found = parts[-1], concerns.find(parts)
     if options.json:
         answer = {**run_output.as_json(last, found), **getattr(options, "portability", {})}
+        answer |= getattr(options, "own_code", {})
         output.as_json(last.stack, diagnose(last.stack), {}, run_output.remarks(last), answer)
     else:
         run_output.as_text(last, found, options.all)
@@ -171,21 +195,20 @@ def _of_code(options: argparse.Namespace) -> int:
     from compatfix.doctor.scripts import output as code_output
 
     stack, remarks = _stack(options)
-    source = code.read(options.path)
-    findings, found = blockers.find(source, stack), diagnose(stack)
+    findings, found = blockers.find(code.read(options.path), stack), diagnose(stack)
     clashes = [
         one for one in found if one.fix.kind == CLASH and one.affected and findings.imported & {*one.fix.packages}
     ]
-    remarks += [*code_output.remarks(source, findings), *caveats(stack)]
+    remarks += [*code_output.remarks(findings, options.all or options.json), *caveats(stack)]
     for one in clashes:
         remedy = "apply() fixes it" if one.mended else one.note.rstrip(".")
         remarks.append(f"the installed packages conflict with each other ({one.fix.id}). {one.fix.summary} {remedy}")
     if options.json:
-        output.as_json(stack, found, {}, remarks, code_output.as_json(source, findings))
+        output.as_json(stack, found, {}, remarks, code_output.as_json(findings))
     else:
         output.show_versions(stack)
-        code_output.as_text(source, findings, remarks)
-    stopped = not all(one.mended for one in findings.blockers) or not all(one.mended for one in clashes)
+        code_output.as_text(findings, remarks, options.all)
+    stopped = findings.stops or not all(one.mended for one in clashes)
     return int(stopped or _exceeds(options, ["crash"] if findings.blockers or clashes else []))
 
 

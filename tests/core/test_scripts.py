@@ -192,3 +192,69 @@ def test_bad_input_is_named(command, tmp_path, name, content, message):
 def test_a_path_with_nothing_to_read(command, tmp_path):
     assert "neither Python code nor a run" in command("doctor", tmp_path)[2]
     assert "No such file" in command("doctor", tmp_path / "gone")[2]
+
+
+MODEL = "from transformers import PreTrainedModel\nfrom .layers import Layer\nclass Mine(PreTrainedModel):\n  {}\n"
+RESTORED, GONE = (f"def forward(self): self.{name}()" for name in ("get_extended_attention_mask", "prune_heads"))
+
+
+def model_folder(member, **settings):
+    config = {"model_type": "mine", "auto_map": {"AutoModel": "modeling.Mine"}, **settings}
+    return {"config.json": json.dumps(config), "modeling.py": MODEL.format(member), "layers.py": "class Layer: ..."}
+
+
+def test_a_script_brings_its_local_imports_and_the_model_that_it_trusts(check, command, tmp_path):
+    files = {
+        **{f"model/{name}": text for name, text in model_folder(GONE).items()},
+        "helpers.py": "from transformers import AdamW",
+        "unused.py": "from transformers import AutoModelWithLMHead",
+        "main.py": "import helpers\nA.from_pretrained('model', trust_remote_code=True)\n"
+        "A.from_pretrained('org/name', trust_remote_code=True)",
+    }
+    check(files)
+    status, out, _ = command("doctor", tmp_path / "main.py", "--json", "-r", tmp_path / "pins.txt")
+    assert (status, places(json.loads(out)["blockers"])) == (1, [("AdamW", 1), ("prune_heads", 4)])
+    assert ["main.py:3" in reason for reason in json.loads(out)["unread"]] == [True]
+
+
+@pytest.mark.parametrize(("member", "status"), [("pass", 0), (RESTORED, 0), (GONE, 1)])
+def test_a_models_folder_is_asked_about_its_code_and_its_settings(check, command, tmp_path, member, status):
+    found, blockers = check(model_folder(member))
+    assert (found, len(blockers)) == (status, int(member != "pass"))
+    out = command("doctor", tmp_path, "-r", tmp_path / "pins.txt")[1]
+    assert "loads as the same model" in out and ("No known blocker in 2 files" in out) == (not status)
+    assert command("doctor", tmp_path, "--strict", "-r", tmp_path / "pins.txt")[0] == len(blockers)
+
+
+def test_a_setting_that_is_lost_counts_beside_code_that_runs(check, command, tmp_path):
+    rope = {"model_type": "llama", "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
+    assert check(model_folder("pass", **rope), "transformers==4.46.3") == (1, [])
+    assert "rope_theta" in command("doctor", tmp_path, "-r", tmp_path / "pins.txt")[1]
+
+
+def test_weights_make_a_folder_with_code_a_model(check, command, tmp_path):
+    files = {"config.json": '{"model_type": "mine"}', "modeling.py": MODEL.format(GONE)}
+    for more, is_model in (({}, False), ({"pytorch_model.bin": ""}, True)):
+        assert check({**files, **more})[0] == 1
+        assert ("loading" in json.loads(command("doctor", tmp_path, "--json")[1])) == is_model
+
+
+def test_of_a_run_only_the_models_code_is_read(check):
+    files = {"trainer_state.json": "{}", "train.py": "from transformers import AutoModelWithLMHead"}
+    assert places(check({**model_folder(RESTORED), **files})[1]) == [("get_extended_attention_mask", 4)]
+
+
+def test_code_in_another_repository_is_not_called_fine(command, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "a", "auto_map": {"AutoModel": "org/name--modeling.A"}}')
+    out = " ".join(command("doctor", tmp_path)[1].split())
+    assert "could not read the code" in out and "in the repository org/name" in out and "No known blocker" not in out
+
+
+def test_the_answer_fits_a_screen_and_all_lists_everything(check, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "110")
+    gone = ["AutoModelWithLMHead", "Conversation", "load_tool", "BeamSearchScorer", "SinkCache", "GlueDataset"]
+    code = f"from transformers import {', '.join(gone)}\n{SCRIPT}"
+    check({**{f"{number}.py": code for number in range(20)}, **{f"old{number}.py": "print 1" for number in range(9)}})
+    brief, whole = (command("doctor", tmp_path, *more, "-r", tmp_path / "pins.txt")[1] for more in ((), ["--all"]))
+    assert len(brief.splitlines()) <= 25 and "change in 120 places" in brief
+    assert all(word in whole for word in (*gone, "encode_plus", "19.py", "old8.py"))

@@ -51,7 +51,7 @@ def read(path: str) -> Code:
         code.by_file[files.name_of(path)] = list(_pieces(path, code.unread))
         _follow(code, [path])
     if not any(code.by_file.values()):
-        raise BadInput(next(iter(code.unread), f"{files.name_of(path)}: it holds no Python code"))
+        raise BadInput(next(iter(code.unread), f"{files.name_of(path)} holds no Python code"))
     return code
 
 
@@ -79,7 +79,7 @@ def _follow(code: Code, paths: list[str]) -> None:
             continue
         size += sum(len(line) for piece in code.by_file[name] for line in piece.lines)
         if size > 2 * MAX_FOLDER:
-            code.unread.append(f"{len(waiting)} more files, which are beyond the limit of {size // 2**20} MiB of code")
+            code.unread.append(f"{len(waiting)} more files, as it reads at most {2 * MAX_FOLDER // 2**20} MiB of code")
             return
         for tree in (piece.tree for piece in code.by_file[name]):
             waiting.extend((*local.imported(path, tree), *local.loaded(path, tree, code.unread)))
@@ -98,10 +98,10 @@ def _sources(folder: str) -> list[str]:
                 size += min(os.path.getsize(path), MAX_CODE // (1 if name.endswith(".py") else 20))
         if size > MAX_FOLDER or entries > MAX_ENTRIES:
             limit = f"{MAX_FOLDER // 2**20} MiB of code" if size > MAX_FOLDER else f"{MAX_ENTRIES} files"
-            raise BadInput(f"{folder}: it holds more than the limit of {limit}; give a folder within it")
+            raise BadInput(f"{folder} holds more than the limit of {limit}. Give one of its subfolders")
     if not found:
         raise BadInput(
-            f"{folder}: it holds neither Python code nor a run (trainer_state.json, training_args.bin, a model's "
+            f"{folder} holds neither Python code nor a run (trainer_state.json, training_args.bin, a model's "
             "config.json or a checkpoint)"
         )
     return found

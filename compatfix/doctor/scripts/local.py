@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from compatfix.doctor.scripts.names import UPSTREAM, dotted
@@ -59,25 +60,29 @@ def loaded(path: str, tree: ast.Module, unread: list[str]) -> Iterator[str]:
             if folder := next(filter(os.path.isdir, places), None):
                 yield from mapped(folder, unread)
             else:
-                unread.append(f"{path}:{call.lineno}: the model code that it loads; give doctor that model's folder")
+                unread.append(
+                    f"{path}:{call.lineno}: this call loads remote code. Run doctor on that model's folder too"
+                )
+
+
+def auto_maps(folder: str) -> Iterator[tuple[str, str]]:
+    """Each file of a model's settings, with each module that its `auto_map` names. A damaged file names none."""
+    for path in filter(os.path.isfile, (os.path.join(folder, name) for name in _WITH_AUTO_MAP)):
+        with suppress(BadInput):
+            classes = _strings(documents.from_json(files.read(path)))
+            yield from ((path, module) for module in dict.fromkeys(one.rpartition(".")[0] for one in classes))
 
 
 def mapped(folder: str, unread: list[str]) -> Iterator[str]:
-    """The modules that the `auto_map` of a model's files names."""
-    for path in filter(os.path.isfile, (os.path.join(folder, name) for name in _WITH_AUTO_MAP)):
-        try:
-            settings = documents.from_json(files.read(path))
-        except BadInput as error:
-            unread.append(str(error))
-            continue
-        for module in dict.fromkeys(one.rpartition(".")[0] for one in _strings(settings)):
-            repository, _, name = module.rpartition("--")
-            source = os.path.normpath(os.path.join(folder, f"{os.path.basename(name)}.py"))
-            if not repository and os.path.isfile(source):
-                yield source
-            else:
-                where = f"in the repository {repository}" if repository else "missing"
-                unread.append(f"{path}: auto_map names {name}.py, which is {where}")
+    """The files of those modules."""
+    for path, module in auto_maps(folder):
+        repository, _, name = module.rpartition("--")
+        source = os.path.normpath(os.path.join(folder, f"{os.path.basename(name)}.py"))
+        if not repository and os.path.isfile(source):
+            yield source
+        else:
+            where = f"in the repository {repository}" if repository else "missing"
+            unread.append(f"{path}: auto_map names {name}.py, which is {where}")
 
 
 def _strings(settings: object) -> Iterator[str]:

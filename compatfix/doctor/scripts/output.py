@@ -6,6 +6,9 @@ from typing import Any
 
 from compatfix.doctor.scripts.blockers import Blocker, Findings
 from compatfix.doctor.terminal import printable, show
+from compatfix.legacy.lookup import Vanished
+
+_SHOWN, _NOTES = 5, 2  # of the blockers and of the unread files, so that the answer fits on a screen
 
 
 def _place(one: Blocker) -> str:
@@ -31,56 +34,83 @@ def as_json(findings: Findings) -> dict[str, Any]:
     return {"blockers": entries, "unread": list(map(printable, findings.code.unread)), "unseen": _unseen(findings)}
 
 
-def as_text(findings: Findings, remarks: list[str]) -> None:
-    """What `apply()` does not restore comes first."""
-    blockers = findings.blockers
-    sections = {
-        "Must be changed: apply() does NOT restore these": ([one for one in blockers if not one.mended], "red"),
-        "Gone here, and restored by apply()": ([one for one in blockers if one.mended], ""),
-    }
-    for remark in remarks:
-        show(f"Note: {remark}.", colour="yellow")
-    print()
+def as_text(findings: Findings, remarks: list[str], everything: bool) -> None:
+    """The answer comes first, and then what `apply()` does not restore."""
     show(_summary(findings), colour="bold")
-    for title, (members, colour) in sections.items():
-        if members:
-            print()
-            show(title, colour="bold")
-        for one in members:
-            row = one.row
-            when = f"since {row.package} {row.since}" if row.since else f"not in this release of {row.package}"
-            show(f"{_place(one)}: {row.name}, {when}. Today: {row.instead}.", 2, colour, 4)
-    print()
-    show(f"Doctor runs none of the code. It cannot see {'; '.join(_unseen(findings))}.")
+    left, restored = (_grouped([one for one in findings.blockers if one.mended == wanted]) for wanted in (False, True))
+    if left:
+        show("apply() does NOT restore these, so change the code:")
+        _list(left, "red", everything)
+    if restored and not everything and len(left) + len(restored) > _SHOWN:
+        names = list(dict.fromkeys(uses[0].name for uses in restored))
+        show(f"apply() restores {_some(names)}. --all lists each use.", hanging=2)
+    elif restored:
+        show("apply() restores these:")
+        _list(restored, "", everything)
+    for remark in remarks:
+        show(f"Note: {remark}.", colour="yellow", hanging=2)
+    if findings.code.by_file:
+        show(f"Doctor does not run the code. It cannot see {'; '.join(_unseen(findings))}.", hanging=2)
+
+
+def _grouped(blockers: list[Blocker]) -> list[list[Blocker]]:
+    """The uses of each name."""
+    uses: dict[Vanished, list[Blocker]] = {}
+    for one in blockers:
+        uses.setdefault(one.row, []).append(one)
+    return list(uses.values())
+
+
+def _list(groups: list[list[Blocker]], colour: str, everything: bool) -> None:
+    for uses in groups if everything else groups[:_SHOWN]:
+        row, places = uses[0].row, [_place(one) for one in uses]
+        when = f"changed in {row.package} {row.since}" if row.since else f"is not in the installed {row.package}"
+        where = _some(places, len(places) if everything else 1)
+        show(f"{where}: {row.name} {when}. Instead: {row.instead}.", 2, colour, 2)
+    if len(groups) > _SHOWN and not everything:
+        show(f"--all lists {len(groups) - _SHOWN} more.", 2)
+
+
+def _some(words: list[str], most: int = _SHOWN) -> str:
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _summary(findings: Findings) -> str:
-    blockers, count = findings.blockers, len(findings.code.by_file)
-    files = f"{count} file{'s' * (count != 1)}"
-    if left := sum(not one.mended for one in blockers):
-        return f"{len(blockers)} found in {files}. Change {left}; apply() restores {len(blockers) - left}."
-    if blockers:
-        return f"No known blocker in {files} under `compatfix run`, which restores the {len(blockers)} below."
+    files = _counted(len(findings.code.by_file), "file")
+    if not findings.code.by_file:
+        return "Doctor could not read the code."
+    if left := sum(not one.mended for one in findings.blockers):
+        return f"The code needs a change in {_counted(left, 'place')}, even with apply(). Doctor read {files}."
+    if findings.blockers:
+        return f"No known blocker in {files}, if you use `compatfix run` or call apply() before the imports."
     return f"No known blocker in {files}."
 
 
 def _unseen(findings: Findings) -> list[str]:
-    unseen = ["what a call returns, or a change in what it computes", "members of objects whose class it cannot tell"]
+    unseen = ["changes in what a call returns or computes", "attributes of objects whose class it cannot infer"]
     if findings.layers:
-        unseen.append(f"whether upstream's {', '.join(findings.layers)} can still be called as this code does")
+        unseen.append(f"whether {_some(findings.layers, 2)} can still be called as this code does")
     if findings.absent:
         unseen.append(f"rarely used names of {', '.join(findings.absent)}, as that release is not installed here")
-    return [*unseen, "removed classes of single architectures that are imported from the top of a package"]
+    return [*unseen, "removed classes of single architectures"]
 
 
-def remarks(findings: Findings) -> list[str]:
+def remarks(findings: Findings, everything: bool) -> list[str]:
     """What the answer leaves out or assumes."""
-    found = [f"not checked: {reason}" for reason in findings.code.unread]
+    unread = list(dict.fromkeys(findings.code.unread))
+    found = [f"doctor skipped {reason}" for reason in (unread if everything else unread[:_NOTES])]
+    if len(found) < len(unread):
+        found.append(f"doctor skipped {len(unread) - len(found)} more, which --all lists")
     if findings.code.by_file and not findings.imported:
         found.append("the code imports none of transformers, accelerate, PEFT and TRL")
     if findings.assumed:
-        found.append(f"no one version of {', '.join(findings.assumed)} is given, so the newest that fits is assumed")
+        found.append(f"doctor assumes the newest {', '.join(findings.assumed)} that fits, as no exact version is given")
     if findings.guarded:
-        places = ", ".join(f"{one.name} ({_place(one)})" for one in findings.guarded)
-        found.append(f"gone too, but behind a `try` or a test of the release: {places}")
+        places = [f"{one.name} ({_place(one)})" for one in findings.guarded]
+        shown = _some(places, len(places) if everything else 1)
+        found.append(f"a `try` or a version check guards these removed names: {shown}")
     return found
