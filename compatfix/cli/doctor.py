@@ -87,9 +87,17 @@ def main(options: argparse.Namespace) -> int:
     return _of_code(options)
 
 
+def _given(options: argparse.Namespace) -> Stack:
+    """The versions that -r names. They are kept, since standard input can be read only once."""
+    if not hasattr(options, "given"):
+        options.given = sources.read_stack(options.requirement or ())
+    stack: Stack = options.given
+    return stack
+
+
 def _stack(options: argparse.Namespace) -> tuple[Stack, list[str]]:
     if options.requirement:
-        return sources.read_stack(options.requirement), []
+        return _given(options), []
     from compatfix.doctor.sources import environment
 
     return environment.read_stack()
@@ -144,7 +152,7 @@ def _of_folder(options: argparse.Namespace) -> int:
     from compatfix.doctor import portability
     from compatfix.doctor.folders import folder
 
-    given, path = sources.read_stack(options.requirement or ()), Path(options.path)
+    given, path = _given(options), Path(options.path)
     was_trained = folder.is_trainers(options.path)
     if not portability.is_asked(path, was_trained, given):
         return _of_run(options)
@@ -160,7 +168,7 @@ def _of_run(options: argparse.Namespace) -> int:
     from compatfix.doctor.folders import concerns, folder, run
     from compatfix.doctor.folders import output as run_output
 
-    parts = run.parts(folder.read(options.path), sources.read_stack(options.requirement or ()))
+    parts = run.parts(folder.read(options.path), _given(options))
     last, found = parts[-1], concerns.find(parts)
     if options.json:
         answer = {**run_output.as_json(last, found), **getattr(options, "portability", {})}
@@ -176,7 +184,7 @@ def _of_run(options: argparse.Namespace) -> int:
 def _of_runs(options: argparse.Namespace, names: list[str]) -> int:
     from compatfix.doctor.folders import sweep
 
-    given = sources.read_stack(options.requirement or ())
+    given = _given(options)
     lines = [sweep.judged(options.path, name, given) for name in names]
     if options.json:
         print(json.dumps(sweep.as_json(lines), indent=2))

@@ -1,5 +1,6 @@
 """doctor SCRIPT."""
 
+import io
 import json
 
 import pytest
@@ -230,6 +231,13 @@ def test_a_setting_that_is_lost_counts_beside_code_that_runs(check, command, tmp
     rope = {"model_type": "llama", "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
     assert check(model_folder("pass", **rope), "transformers==4.46.3") == (1, [])
     assert "rope_theta" in command("doctor", tmp_path, "-r", tmp_path / "pins.txt")[1]
+
+
+def test_versions_from_standard_input_serve_both_questions(check, command, tmp_path, monkeypatch):
+    check(model_folder(GONE))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"transformers==4.57.6")))
+    status, out, _ = command("doctor", tmp_path, "--json", "-r", "-")
+    assert (status, json.loads(out)["blockers"], json.loads(out)["loading"]["on"]) == (0, [], "transformers 4.57.6")
 
 
 def test_weights_make_a_folder_with_code_a_model(check, command, tmp_path):
