@@ -63,6 +63,11 @@ def _pairs(transformers: str, accelerates: str, *only: str, base: tuple[str, ...
     ]
 
 
+def _around(fix_id: str, releases: str) -> list[Pins]:
+    """Both sides of a boundary in transformers. The sweep of every release does not show that a fix is inert."""
+    return [Pins(of_its_time(one), only=(fix_id,)) for one in releases.split()]
+
+
 def _with(package: str, versions: str, transformers: str, *only: str) -> list[Pins]:
     """Releases of peft or TRL, with what their probes import."""
     base = (TORCH,) if package == "peft" else (TORCH, "datasets>=3.1", "rich", "peft==0.17.1")
@@ -140,6 +145,13 @@ _BOUNDARIES = [
     *_with("peft", "0.22.0", "5.27.1", "adapter-omissions", "merge-tied-head"),
     *_with("peft", "0.10.0", "4.40.2", "adapter-keys", "newer-adapter-config"),
     *_with("peft", "0.21.3 0.22.0", "5.27.1", "adapter-keys", "newer-adapter-config"),
+    *_around("old-config-attributes", "4.57.6 5.0.0"),
+    *_around("old-model-generation", "4.37.2 4.38.0 4.45.2 4.46.0"),
+    *_around("old-model-helpers", "4.47.1 4.48.0"),
+    *_around("old-tuple-caches", "4.47.1 4.48.0"),
+    *_around("old-tokenizer-classes", "4.33.3 4.34.0"),
+    *_around("new-arguments", "4.38.0 5.22.0 5.23.0"),
+    *_clash("old-adapter-state-dict", "peft", "0.2.0/4.33.3 0.3.0/4.33.3 0.22.0/5.27.1"),
     *_clash("old-peft-names", "peft", "0.9.0/4.40.2 0.10.0/4.40.2"),
     *_clash("peft-missing-names", "peft", "0.13.2/4.42.4 0.14.0/4.42.4"),
     *_clash("peft-missing-names", "peft", "0.14.0/4.43.0/0.31.0 0.15.0/4.43.0/0.31.0 0.15.0/4.43.0/0.32.0"),

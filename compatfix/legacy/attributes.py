@@ -79,8 +79,8 @@ class _Attributes:
             asks = name in values and row.new in fields and values[name] not in (None, row.default)
             if asks and values.get(row.new) == _default(fields[row.new]) and self._is_own(type(arguments), name):
                 messages.say_once(
-                    f"{type(arguments).__name__} has a {name} of its own, which is left alone. {row.release} does not "
-                    f"read it: if it is meant for Trainer, set {row.new}."
+                    f"{type(arguments).__name__} defines its own {name}, which Trainer ignores from {row.release}. "
+                    f"If it is meant for Trainer, set {row.new}."
                 )
 
     def install(self, patcher: Patcher, holder: Any) -> None:
@@ -110,8 +110,8 @@ class _Attributes:
 
 
 def _old_value(arguments: Any, row: Removed) -> Any:
-    successor = f"it is {row.new} now" if row.new else "it is gone"
-    messages.say_once(f"{type(arguments).__name__}.{row.old} is read, and from {row.release} {successor}.")
+    successor = f" Use {row.new}." if row.new else ""
+    messages.say_once(f"The code reads {type(arguments).__name__}.{row.old}, which {row.release} removed.{successor}")
     if row.old == "logging_dir":
         return os.path.join(arguments.output_dir, "runs")
     if row.old in _BACKWARDS:

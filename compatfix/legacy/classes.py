@@ -44,5 +44,7 @@ def earlier_defaults(cls: Any, old: Iterable[str], given: Container[str]) -> dic
         found.pop("gradient_checkpointing", None)
     if found:
         listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
-        messages.say_once(f"{cls.__name__} is used as with an earlier TRL, so it gets the defaults of then: {listed}.")
+        messages.say_once(
+            f"{cls.__name__} got a keyword of an older TRL, so it uses that release's defaults: {listed}."
+        )
     return found

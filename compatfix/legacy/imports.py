@@ -36,15 +36,16 @@ def _resolve(target: str) -> Any:
 
 def _refusal(row: Name) -> str:
     return (
-        f"{row.old.replace(':', '.')} is gone, and compatfix cannot restore its meaning. Use {row.instead}; or "
-        f'install "{row.package}<{row.since}", the last to have it.'
+        f"{row.old.replace(':', '.')} was removed, and compatfix cannot restore it. Use {row.instead}, or "
+        f'install "{row.package}<{row.since}".'
     )
 
 
 def _say(row: Name) -> None:
-    how = "compatfix supplies it" if row.fate == "restored" else "it is found in its new place"
+    how = "restores" if row.fate == "restored" else "redirects"
     messages.acted(f"old-{row.package}-names")
-    messages.say_once(f"{row.package} {row.since} removed {row.old.replace(':', '.')}; {how}. Today: {row.instead}.")
+    name = row.old.replace(":", ".")
+    messages.say_once(f"{row.package} {row.since} removed {name}, and compatfix {how} it. New code uses {row.instead}.")
 
 
 def _answer(module: str, name: str, error: AttributeError) -> Any:

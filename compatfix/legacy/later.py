@@ -97,11 +97,11 @@ def translated(rows: Mapping[str, Added], keywords: Mapping[str, Any], caller: s
         if name in keywords and concerns(row, keywords[name]) and (value := result.pop(name)) is not None:
             value, given = row.back(value), keywords.get(row.old)
             if given and given is not value and given != value:
-                raise OldArgumentError(f"{caller}: {name} and {row.old} are given different values. Give only one.")
+                raise OldArgumentError(f"{caller}: {name} and {row.old} have different values. Pass only one.")
             result[row.old] = value
             messages.acted(FIX_ID)
             what = f"a fraction as {name}" if row is FRACTION else name
-            messages.say_once(f"{caller}: {what} needs {row.package} {row.since}, and is passed on as {row.old}.")
+            messages.say_once(f"{caller}: {what} needs {row.package} {row.since}, so compatfix passes {row.old}.")
     return result
 
 

@@ -36,12 +36,12 @@ def _quantization(old: dict[str, Any], given: Any, caller: str) -> Any:
     import transformers
 
     messages.say_once(
-        f"{caller}: {', '.join(old)} is quantization_config from transformers 5.0.0, and is passed as that."
+        f"{caller}: transformers 5.0.0 moved {', '.join(old)} to quantization_config, so compatfix passes that."
     )
     if given is None:
         return transformers.BitsAndBytesConfig(**old)
     if any(old.get(name) and not getattr(given, name, False) for name in ("load_in_8bit", "load_in_4bit")):
-        raise OldArgumentError(f"{caller}: {', '.join(old)} and quantization_config differ. Give only the latter.")
+        raise OldArgumentError(f"{caller}: {', '.join(old)} and quantization_config differ. Pass only the latter.")
     return given
 
 
@@ -52,4 +52,7 @@ def _earlier_dtype(keywords: dict[str, Any], caller: str) -> None:
 
         keywords.pop("torch_dtype", None)
         keywords["dtype"] = torch.float16 if keywords.get("quantization_config") else torch.get_default_dtype()
-        messages.say_once(f"{caller} is called as before transformers 5.0, so it loads in {keywords['dtype']} as then.")
+        messages.say_once(
+            f"{caller} got a keyword of transformers 4, so it loads in {keywords['dtype']} as that release did. "
+            "Pass dtype to choose another."
+        )

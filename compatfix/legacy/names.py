@@ -125,7 +125,7 @@ _TRANSFORMERS = (
     *_gone(_TOP, "BeamSearchScorer", "4.57.0", "generate(num_beams=...)"),
     *_gone(_TOP, "HybridCache SinkCache SlidingWindowCache", "5.0.0", "DynamicCache or StaticCache"),
     *_gone(_TOP, "SummarizationPipeline TranslationPipeline Text2TextGenerationPipeline", "5.0.0", "model.generate"),
-    *_gone(_TOP, "AdamWeightDecay KerasMetricCallback create_optimizer", "5.0.0", "PyTorch: TensorFlow is dropped"),
+    *_gone(_TOP, "AdamWeightDecay KerasMetricCallback create_optimizer", "5.0.0", "PyTorch in place of TensorFlow"),
     *_gone(_TOP, "DataCollatorForWholeWordMask", "5.20.0", "DataCollatorForLanguageModeling(whole_word_mask=True)"),
     *_gone(_TOP, "GlueDataset InputExample InputFeatures SquadDataset", "5.20.0", "the datasets library"),
     *_gone(_MODELING, "shard_checkpoint", "4.47.0", "huggingface_hub.split_torch_state_dict_into_shards"),
@@ -144,7 +144,7 @@ def _models(names: str) -> str:
 
 _CACHES, _GENERATION, _ONNX = "transformers.cache_utils", "transformers.generation.utils", "transformers.onnx"
 _PARALLEL, _SLOW = "transformers.utils.model_parallel_utils", "transformers.tokenization_utils"
-_MASKING, _NO_EXPORT = "the functions of transformers.masking_utils", "optimum's classes; these can only be subclassed"
+_MASKING, _NO_EXPORT = "the functions of transformers.masking_utils", "the classes of the optimum package"
 _model, _tokenizer = partial(_of, "PreTrainedModel"), partial(_of, "PreTrainedTokenizerBase")
 _EXTENDED = "get_extended_attention_mask invert_attention_mask create_extended_attention_mask_for_decoder"
 _OUTPUTS = {
@@ -346,7 +346,7 @@ _TRL_NAMES = (
     *_moved(f"trl.trainer {_TRL_UTILS}", "peft_module_casting_to_bf16", "0.27.0", "trl.experimental.utils"),
     *_moved(_TRL_UTILS, "DPODataCollatorWithPadding", "0.27.0", "trl.experimental.utils"),
     *_moved("trl", "set_seed", "0.14.0", "transformers"),
-    *_restored("trl.core", "", "0.25.0", "", "what each of its names says"),
+    *_restored("trl.core", "", "0.25.0", "", "the replacement of each name in it"),
     *_restored("trl.core", "LengthSampler", "0.25.0", "helpers", "numpy.random.choice"),
     *_moved("trl.core", "set_seed", "0.14.0", "transformers"),
     *_moved("trl trl.import_utils", "is_peft_available", "0.11.0", "transformers.utils"),

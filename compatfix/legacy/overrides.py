@@ -113,8 +113,8 @@ def _call_old(
         return function(*args, **kwargs)  # the error that the release gives
     spelling = ", ".join(f"{row.parameter}=None" for row in lacking)
     messages.say_once(
-        f"{name} has the signature of transformers before {lacking[0].since}, and is called as it was then. "
-        f"The new signature adds `{spelling}`."
+        f"{name} has a signature from before transformers {lacking[0].since}, so compatfix calls it with the old "
+        f"arguments. Add `{spelling}` to update it."
     )
     with context:
         return function(*old_args, **old_kwargs)

@@ -40,11 +40,11 @@ class Removed(NamedTuple):
 
 def _ratio(ratio: float) -> float:
     if not 0 <= ratio <= 1:
-        raise OldArgumentError(f"warmup_ratio must lie in [0, 1], and is {ratio}")
+        raise OldArgumentError(f"warmup_ratio must be between 0 and 1, but is {ratio}")
     return min(ratio, math.nextafter(1, 0))  # 1.0 would mean one step
 
 
-_AMP = {"harmless": ("cpu_amp", "cuda_amp"), "advice": "apex is no longer supported; fp16=True uses torch's own"}
+_AMP = {"harmless": ("cpu_amp", "cuda_amp"), "advice": "use fp16=True without apex"}
 _HUB = 'give hub_model_id="organization/name"'
 
 ARGUMENTS = (
@@ -54,7 +54,7 @@ ARGUMENTS = (
     Removed("dispatch_batches", "4.51.0", bool, new="accelerator_config", key="dispatch_batches"),
     Removed("split_batches", "4.51.0", bool, new="accelerator_config", key="split_batches"),
     Removed("tp_size", "4.52.0", int, 0, harmless=(1,), advice='load the model with tp_plan="auto"'),
-    Removed("use_ipex", "4.57.0", bool, False, advice="torch has taken over IPEX's kernels, so leave it out"),
+    Removed("use_ipex", "4.57.0", bool, False, advice="leave it out, since torch now includes IPEX's kernels"),
     Removed("no_cuda", "5.0.0", bool, False, "use_cpu"),
     Removed("per_gpu_train_batch_size", "5.0.0", int, new="per_device_train_batch_size"),
     Removed("per_gpu_eval_batch_size", "5.0.0", int, new="per_device_eval_batch_size"),
@@ -90,7 +90,13 @@ ARGUMENTS = (
     Removed("group_by_length", "5.2.0", bool, False, "train_sampling_strategy", lambda _: "group_by_length"),
     Removed("warmup_ratio", "5.15.0", float, 0.0, "warmup_steps", _ratio),
     # Kept on the arguments, where the shim of TensorBoard's callback reads it.
-    Removed("logging_dir", "5.15.0", str, harmless=ANY, advice="the variable TENSORBOARD_LOGGING_DIR replaces it"),
+    Removed(
+        "logging_dir",
+        "5.15.0",
+        str,
+        harmless=ANY,
+        advice="the environment variable TENSORBOARD_LOGGING_DIR replaces it",
+    ),
 )
 TRAINER = (Removed("tokenizer", "5.0.0", object, new="processing_class"),)
 TRAIN = (Removed("model_path", "5.0.0", str, new="resume_from_checkpoint"),)
@@ -133,13 +139,13 @@ def translate(row: Removed, value: Any, given: Mapping[str, Any], caller: str) -
         if value is not None and value != row.default and row.harmless is not ANY and value not in row.harmless:
             raise OldArgumentError(
                 f"{caller}: {row.release} removed {row.old}, and ignoring {row.old}={value!r} could "
-                f"change training or lose output: {row.advice}."
+                f"change training or lose output. {row.advice[:1].upper()}{row.advice[1:]}."
             )
-        effect = row.advice if row.harmless is ANY and row.advice else "it has no effect, so leave it out"
+        effect = row.advice if row.harmless is ANY and row.advice else "compatfix ignores it, so you can remove it"
         messages.say_once(f"{caller}: {row.release} removed {row.old}; {effect}.")
         return {}
     spelling = f'{row.new}={{"{row.key}": ...}}' if row.key else row.new
-    messages.say_once(f"{caller}: {row.old} is {spelling} from {row.release}, and is passed on as that.")
+    messages.say_once(f"{caller}: {row.release} replaced {row.old} with {spelling}, so compatfix passes that.")
     current = given.get(row.new)
     # no_cuda=False with use_cpu=True is no contradiction: the old flag was only ever read when it was set.
     if value is None or (row.type is not object and value == row.default):
@@ -157,7 +163,7 @@ def translate(row: Removed, value: Any, given: Mapping[str, Any], caller: str) -
 
 def _agree(row: Removed, spelling: str, new: Any, current: Any, caller: str) -> None:
     if current is not None and current is not new and (row.type is object or current != new):
-        raise OldArgumentError(f"{caller}: {row.old} and {spelling} are given different values. Give only {row.new}.")
+        raise OldArgumentError(f"{caller}: {row.old} and {spelling} have different values. Pass only {row.new}.")
 
 
 def _as_dict(options: Any) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Call:
         if not homes[0].__module__.startswith("trl."):
             raise OldArgumentError(
                 f"{homes[0].__name__} overrides _prepare_dataset, whose arguments have changed. Install "
-                '"trl<0.13", or give the options in the config and the tokenizer as processing_class.'
+                '"trl<0.13", or set the options in the config and pass the tokenizer as processing_class.'
             )
         self.shadow(self.trainer, "_prepare_dataset", lambda dataset, *args, **kwargs: prepare(dataset))
 
@@ -113,8 +113,8 @@ def _sft(call: Call) -> None:
     call.prepare_with(lambda dataset: dataset)
     call.shadow(config, "packing", False)
     messages.say_once(
-        "SFTTrainer is called as before trl 0.15, so its data is prepared as then: formatting_func gets a batch, and "
-        f"packing joins texts and cuts them into rows of {length} tokens."
+        "SFTTrainer got arguments from before trl 0.15, so compatfix prepares the dataset as TRL did then: "
+        f"formatting_func gets a batch, and packing concatenates texts into sequences of {length} tokens."
     )
 
     def finish() -> None:
@@ -155,8 +155,8 @@ def _dpo(call: Call) -> None:
     encode = partial(trl_rows.encode_pair, given["processing_class"], trl_rows.Limits(*limits), call.plain, suffix)
     call.prepare_with(lambda dataset: dataset.map(encode))
     messages.say_once(
-        "DPOTrainer is called as before trl 0.13, so its data is prepared as then: a prompt starts with BOS, and a "
-        f"row of over {limits[0]} tokens has its prompt cut to {limits[1]}, and then its answers."
+        "DPOTrainer got arguments from before trl 0.13, so compatfix prepares the dataset as TRL did then: prompts "
+        f"start with BOS, and an example over {limits[0]} tokens is truncated, first its prompt to {limits[1]} tokens."
     )
 
 
@@ -169,7 +169,7 @@ def _smooth_sigmoid(trainer: Any) -> None:
         raise OldArgumentError(f'DPOTrainer(): label_smoothing={smoothing} with loss_type={kinds} needs "trl<0.29"')
     trainer.loss_types = ["robust" if kind == "sigmoid" else kind for kind in kinds]
     trainer.label_smoothing = -smoothing / (1 - 2 * smoothing)
-    messages.say_once("DPOTrainer is called as before trl 0.29, so label_smoothing acts on the sigmoid loss as then.")
+    messages.say_once("DPOTrainer got arguments from before trl 0.29, so label_smoothing applies to the sigmoid loss.")
 
 
 def _old_reference(call: Call) -> None:
@@ -185,7 +185,7 @@ def _old_reference(call: Call) -> None:
             given["ref_model"] = copy.deepcopy(model).requires_grad_(False).eval()
     elif loaded_in("trl", Span("0.29.0")) and "ref" not in model.peft_config:
         if call.option("precompute_ref_log_probs"):
-            raise OldArgumentError("DPOTrainer(): with precompute_ref_log_probs, give an adapter as peft_config")
+            raise OldArgumentError("DPOTrainer(): with precompute_ref_log_probs, pass the adapter as peft_config")
         call.afterwards(lambda: model.delete_adapter("ref") if "ref" in model.peft_config else None)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from compatfix.legacy.renames import ANY, Removed
 
 _row = partial(Removed, package="trl")
-_CUT = "shorten the prompts in the data set, or rely on max_length"
+_CUT = "shorten the prompts in the dataset, or rely on max_length"
 _LIGER = _row("use_liger_loss", "0.28.0", bool, False, "use_liger_kernel")
 _PADDING = partial(_row, "padding_value", type=int, harmless=ANY)
 _LABEL_PADDING = partial(_row, "label_pad_token_id", type=int, default=-100, harmless=ANY)
 _OLD_PPO = (
-    'PPOTrainer was rewritten, and has no step(). The last release with the old one is "trl==0.11.4"; the way on is '
+    'PPOTrainer was rewritten, and has no step(). Install "trl==0.11.4", the last release with the old one, or use '
     "GRPOTrainer or RLOOTrainer"
 )
 
@@ -59,14 +59,16 @@ CONFIGS: dict[str, tuple[Removed, ...]] = {
         _row("truncation_mode", "0.27.0", str, "keep_end", advice=_CUT),
         _LIGER,
     ),
-    "GRPOConfig": (_row("max_prompt_length", "0.28.0", int, advice="shorten the prompts in the data set"), _LIGER),
+    "GRPOConfig": (_row("max_prompt_length", "0.28.0", int, advice="shorten the prompts in the dataset"), _LIGER),
     "PPOConfig": tuple(
         _row(name, "0.12.0", object, advice=_OLD_PPO)
         for name in ("model_name", "log_with", "steps", "ppo_epochs", "init_kl_coef", "adap_kl_ctrl", "target_kl")
     ),
     "ModelConfig": (
         _row("torch_dtype", "0.27.0", str, new="dtype"),
-        _row("trust_remote_code", "1.7.0", bool, False, harmless=ANY, advice="it is kept for your script to read"),
+        _row(
+            "trust_remote_code", "1.7.0", bool, False, harmless=ANY, advice="compatfix keeps it for your script to read"
+        ),
     ),
 }
 CONFIGS["CPOConfig"] = CONFIGS["ORPOConfig"]

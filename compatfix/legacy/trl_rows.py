@@ -58,13 +58,13 @@ class Texts:
         if turns is None and {"prompt", "completion"} <= set(row):
             turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
         if turns is None:
-            raise ValueError(f"the data set has no column {self.column!r}: give dataset_text_field or formatting_func")
+            raise ValueError(f"The dataset has no column {self.column!r}. Set dataset_text_field or formatting_func.")
         return self.tokenizer.apply_chat_template(turns, tokenize=False)
 
     def _texts(self, batch: Row) -> list[str]:
         try:
             texts = self.formatting(batch) if self.formatting else None
-        except (TypeError, AttributeError):  # written for one row, as from 0.15; a real fault comes up again below
+        except (TypeError, AttributeError):  # written for one example, as from 0.15; a real bug comes up again below
             texts = None
         if isinstance(texts, list):
             return texts
@@ -91,7 +91,7 @@ class Texts:
 def _generate(rows: ConstantLengthDataset) -> Any:
     yield from rows
     if not rows.current_size:
-        raise ValueError(f"the data set has too few tokens for one packed row of {rows.seq_length}")
+        raise ValueError(f"The dataset is too small to fill one packed sequence of {rows.seq_length} tokens.")
 
 
 class Limits(NamedTuple):
@@ -104,7 +104,7 @@ class Limits(NamedTuple):
     def cut(self, prompt: list[int], answers: list[list[int]]) -> tuple[list[int], list[list[int]]]:
         """The prompt and the answers, within the limits."""
         if self.mode not in ("keep_start", "keep_end"):
-            raise ValueError(f'truncation_mode is "keep_start" or "keep_end", not {self.mode!r}')
+            raise ValueError(f'truncation_mode must be "keep_start" or "keep_end", not {self.mode!r}')
         longest = max(map(len, answers))
         if len(prompt) + longest > self.row:
             prompt = prompt[: self.prompt] if self.mode == "keep_start" else prompt[-self.prompt :]
@@ -128,7 +128,7 @@ class Limits(NamedTuple):
 def encode_pair(tokenizer: Any, limits: Limits, always_add: bool, suffix: str, row: Row) -> Row:
     """One row for DPO. Up to 0.8, BOS and EOS were added even to a text that had them: that is `always_add`."""
     if not all(isinstance(row.get(name), str) for name in ("prompt", *_ANSWERS)):
-        raise ValueError("this call of DPOTrainer needs the columns prompt, chosen and rejected, as text")
+        raise ValueError("With these arguments, DPOTrainer needs the text columns prompt, chosen and rejected.")
     texts = [row["prompt"], *(row["prompt"] + row[name] for name in _ANSWERS)]
     alone, *joined = tokenizer(texts, add_special_tokens=False)["input_ids"]
     # Where the prompt's last token merges with the answer's first, it counts as the answer's.

@@ -63,7 +63,7 @@ def _translate(
             given.update(renames.translate(rows[key], value, given, f"{name}()"))
     if options:
         home = name.replace("Trainer", "Config")
-        messages.say_once(f"{name}(): {', '.join(options)} moved to {home} in trl 0.13, and are passed on there.")
+        messages.say_once(f"{name}(): trl 0.13 moved {', '.join(options)} to {home}, so compatfix sets that.")
     return options
 
 

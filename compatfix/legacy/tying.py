@@ -61,7 +61,7 @@ def _as_mapping(model: Any, reason: str) -> None:
     shared = _shared(model, [*(model._tied_weights_keys or ()), *_tied_by_hooks(model)])
     vars(model).update({_SHARED: shared, "_tied_weights_keys": {**shared, **tied}})
     messages.acted(_FIX_ID)
-    messages.say_once(f"{type(model).__name__} {reason}, and its weights are tied as in transformers 4.")
+    messages.say_once(f"{type(model).__name__} {reason}, so compatfix ties its weights as transformers 4 did.")
 
 
 def _convert_list(model: Any) -> None:
@@ -113,8 +113,8 @@ def _old_tie_weights(
     stock: Callable[..., Any], model: Module, /, missing_keys: set[str] | None = None, recompute_mapping: bool = True
 ) -> Any:
     result = stock(model)
-    messages.say_once(f"{type(model).__name__}.tie_weights takes no arguments, and is called as in transformers 4.")
-    if missing_keys:  # what it has tied to a loaded weight must not be drawn afresh
+    messages.say_once(f"{type(model).__name__}.tie_weights takes no arguments, so compatfix calls it without any.")
+    if missing_keys:  # what it has tied to a loaded weight must not be initialized again
         missing_keys -= _shared(model, [f"^{re.escape(name)}$" for name in missing_keys]).keys()
     return result
 

@@ -172,7 +172,7 @@ class _Reader:
     def _not_installed(self, path: str) -> Vanished | None:
         """The tables hold only what much code uses, so there is no `since` for the rest."""
         package = path.partition(".")[0]
-        row = Vanished(path, package, "", False, "a release that has it, or your own copy", f"old-{package}-names")
+        row = Vanished(path, package, "", False, "install a release that has it, or copy it", f"old-{package}-names")
         return row if installed.lacks(path, self.stack) else None
 
     def _use(self, node: ast.Attribute | ast.Name, within: Class | None) -> Vanished | None:
@@ -247,11 +247,15 @@ class _Reader:
     def _old_method(self, name: str, takes: list[str], made: Class) -> Vanished | None:
         """A method of a model, a config or a tokenizer, with the parameters of transformers 4."""
         if name == "prepare_inputs_for_generation" and "past_key_values" in takes:
-            return self._of_record("old-model-generation", f"{name}(past_key_values=)", "cache", "5.24.0")
+            return self._of_record(
+                "old-model-generation", f"{name}(past_key_values=)", "call the parameter cache", "5.24.0"
+            )
         if name == "__init__" and made.upstream.endswith("Config") and "rope_scaling" in takes:
             return self._of_record("old-config-attributes", "PretrainedConfig(rope_scaling=)", "rope_parameters")
         if name == "_pad" and "Tokenizer" in made.upstream and not {"padding_side", "**"} & {*takes}:
-            return self._of_record("old-tokenizer-classes", f"{TOKENIZER}._pad", "add padding_side=None", "4.45.0")
+            return self._of_record(
+                "old-tokenizer-classes", f"{TOKENIZER}._pad", "add the parameter padding_side=None", "4.45.0"
+            )
         return None
 
     def _of_record(self, fix_id: str, name: str, instead: str, since: str = "") -> Vanished | None:

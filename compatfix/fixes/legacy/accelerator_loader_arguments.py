@@ -19,7 +19,7 @@ def _patch(patcher: Patcher, module: Any) -> None:
         splits = kwargs.get("split_batches") is True and kwargs.get("dataloader_config") is None
         if splits:
             messages.say_once(
-                "Accelerator(): accelerate 1.0 ignores split_batches; it is passed on in dataloader_config."
+                "accelerate 1.0 ignores Accelerator(split_batches=True), so compatfix passes it in dataloader_config."
             )
         if splits or any(name in kwargs for name in _MOVED):
             moved = {name: kwargs.pop(name) for name in (*_MOVED, "split_batches") if name in kwargs}
@@ -34,10 +34,10 @@ def _patch(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id="accelerator-loader-arguments",
     severity="crash",
-    summary="Making a Trainer crashes in Accelerator().",
+    summary="Creating a Trainer crashes in Accelerator().",
     symptom="\"Accelerator.__init__() got an unexpected keyword argument 'dispatch_batches'\".",
     errors=["got an unexpected keyword argument dispatch_batches"],
-    remedy="The options are passed on in a DataLoaderConfiguration.",
+    remedy="compatfix passes the data loader options in a DataLoaderConfiguration.",
     upstream=issue(34699),
     affects=({"transformers": Span(fixed="4.40.0"), "accelerate": Span("1.0.0")},),
     bites_if=[["always"]],

@@ -61,14 +61,14 @@ def _patch_parser(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="crash",
-    summary="An earlier release refuses today's dtype, eval_strategy, processing_class and a fraction as warmup_steps.",
+    summary="Older releases reject dtype, eval_strategy, processing_class and a fraction as warmup_steps.",
     symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'dtype'\", or "
     '"warmup_steps must be of type int and must be 0 or a positive integer".',
     errors=[
         "warmup_steps must be",
         *(f"got an unexpected keyword argument {name}" for name in ("dtype", "eval_strategy", "processing_class")),
     ],
-    remedy="Each is passed on under its earlier name, also in subclasses, flags and config files.",
+    remedy="compatfix passes each argument under its older name, also in subclasses, flags and config files.",
     upstream=source("transformers", "5.0.0", "training_args.py"),
     affects=({"transformers": Span("4.38.0", "5.23.0")},),
     bites_if=[["new-code"]],

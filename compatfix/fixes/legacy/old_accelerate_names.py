@@ -8,11 +8,11 @@ from compatfix.fixes.legacy.name_hooks import hooks
 FIX = Fix(
     id="old-accelerate-names",
     severity="crash",
-    summary="DistributedType.TPU, Accelerator(dispatch_batches=) and other names of accelerate are gone.",
+    summary="accelerate removed DistributedType.TPU, Accelerator(dispatch_batches=) and other names.",
     symptom="\"AttributeError: TPU\", or \"'Accelerator' object has no attribute 'use_fp16'\".",
     errors=["AttributeError: TPU", "object has no attribute use_fp16"],
-    remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
-    "raise an error that says what to do.",
+    remedy="compatfix redirects names that moved, and reimplements those that can behave as before. The others raise "
+    "an error that says what to do.",
     upstream="https://github.com/huggingface/accelerate/pull/3098",
     affects=({"accelerate": Span("0.28.0")},),
     bites_if=[["old-code"]],

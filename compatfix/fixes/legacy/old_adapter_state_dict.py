@@ -33,8 +33,8 @@ def _with_own_method(model: Module) -> AbstractContextManager[None]:
         return nullcontext()
     messages.acted(_ID)
     messages.say_once(
-        "model.state_dict is replaced by one that gives only the adapter, so PEFT would save or load none of it. "
-        "The model's own method is used for that. Remove the replacement."
+        "The script replaces model.state_dict with a function that returns only the adapter, so PEFT would save and "
+        "load no weights. compatfix uses the original method for both. Remove the replacement."
     )
     return Shadow(model, "state_dict", MethodType(type(model).state_dict, model))  # type: ignore[attr-defined]
 
@@ -63,7 +63,7 @@ FIX = Fix(
     severity="lost-work",
     summary="A script that replaces model.state_dict as alpaca-lora does saves an empty adapter, or loads none.",
     symptom='adapter_model.safetensors holds no tensor, or "Found missing adapter keys" when the best model is loaded.',
-    remedy="PEFT saves and loads through the model's own state_dict.",
+    remedy="PEFT saves and loads the adapter through the model's original state_dict method.",
     upstream="https://github.com/huggingface/peft/blob/v0.3.0/src/peft/utils/save_and_load.py",
     affects=({"peft": Span("0.3.0")},),
     bites_if=[["old-code"]],

@@ -42,7 +42,7 @@ def _call_event(stock: Any, handler: Any, /, event: str, *args: Any, **kwargs: A
     if old and _OLD not in kwargs and all(map(functions.takes_any_keyword, methods)):
         kwargs[_OLD] = handler.processing_class
         for name in old:
-            messages.say_once(f"{name} asks for `{_OLD}`, which callbacks get as `{_NEW}` from transformers 4.46.")
+            messages.say_once(f"{name} asks for `{_OLD}`, which transformers 4.46 renamed. New code uses `{_NEW}`.")
     return stock(handler, event, *args, **kwargs)
 
 
@@ -72,11 +72,11 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id="old-callback-arguments",
     severity="crash",
-    summary="A TrainerCallback that asks for the tokenizer no longer gets it.",
+    summary="A TrainerCallback no longer receives the tokenizer argument.",
     symptom="\"KeyError: 'tokenizer'\" or \"missing 1 required positional argument: 'tokenizer'\" in a callback, or "
     "a tokenizer that is None there.",
     errors=["KeyError: tokenizer", "missing 1 required positional argument: tokenizer"],
-    remedy="For the events where a callback asks for tokenizer, it is passed beside processing_class.",
+    remedy="A callback that uses tokenizer receives it as well as processing_class.",
     upstream="https://github.com/huggingface/trl/issues/2264",
     affects=({"transformers": Span("4.46.0")},),
     bites_if=[["old-code"]],

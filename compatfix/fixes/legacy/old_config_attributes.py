@@ -24,8 +24,8 @@ def _patch_models(patcher: Patcher, module: ModuleType) -> None:
 FIX = Fix(
     id="old-config-attributes",
     severity="crash",
-    summary="Model code for transformers 4 misses pad_token_id, max_length and other attributes of its config, and "
-    "finds a dict as rope_scaling where it expects None.",
+    summary="Model code for transformers 4 finds no pad_token_id or max_length on its config, and a dict as "
+    "rope_scaling where it expects None.",
     symptom='"KeyError: \'type\'", "Unknown RoPE scaling type default", or "\'ChatGLMConfig\' object has no attribute '
     "'max_length'\".",
     errors=[
@@ -33,7 +33,7 @@ FIX = Fix(
         "Unknown RoPE scaling type default",
         *(f"Config object has no attribute {name}" for name in ("max_length", "pad_token_id", "rope_theta")),
     ],
-    remedy="A config gets the attributes of transformers 4 if its class, or its model's, shows it to be that old.",
+    remedy="A config gets the attributes of transformers 4 if its class, or its model's class, was written for it.",
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],

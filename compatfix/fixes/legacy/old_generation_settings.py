@@ -42,7 +42,9 @@ def _pass_on(model: Module, settings: dict[str, Any]) -> None:
         vars(own).update({name: token for name in _TOKENS if (token := getattr(model.config, name, None)) is not None})
         own._original_object_hash = hash(own)
     messages.acted(_ID)
-    messages.say_once(f"model.config has {', '.join(settings)}; they are passed on to model.generation_config.")
+    messages.say_once(
+        f"transformers 5 rejects {', '.join(settings)} on model.config, so compatfix uses model.generation_config."
+    )
 
 
 def _move(save: saving.Save) -> None:
@@ -86,7 +88,7 @@ FIX = Fix(
         "Some generation parameters are set in the model config",
         "You have modified the pretrained model configuration",
     ],
-    remedy="They are passed on to the generation config where transformers 4 did so.",
+    remedy="compatfix copies the settings to the generation config wherever transformers 4 did.",
     upstream="https://github.com/huggingface/transformers/pull/41695",
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],

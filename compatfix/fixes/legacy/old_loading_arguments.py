@@ -43,11 +43,11 @@ def _pushing(kind: Hook, class_name: str) -> Hook:
 FIX = Fix(
     id=_ID,
     severity="crash",
-    summary="from_pretrained refuses load_in_8bit, load_in_4bit, use_auth_token and use_flash_attention_2.",
+    summary="from_pretrained rejects load_in_8bit, load_in_4bit, use_auth_token and use_flash_attention_2.",
     symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'load_in_8bit'\".",
     errors=["got an unexpected keyword argument load_in_8bit"],
-    remedy="They are passed on as quantization_config, token and attn_implementation. Such a call also gets the dtype "
-    "that it got then, unless it gives one.",
+    remedy="compatfix passes them as quantization_config, token and attn_implementation. Such a call also gets the "
+    "default dtype of transformers 4, unless it sets one.",
     upstream="https://github.com/huggingface/transformers/pull/41287",
     affects=({"transformers": Span("4.53.0")},),
     bites_if=[["old-code"]],

@@ -60,7 +60,7 @@ FIX = Fix(
         "compute_loss() got an unexpected keyword argument num_items_in_batch",
         "training_step() takes 3 positional arguments",
     ],
-    remedy="The override is called as before, and its loss is taken as one micro-batch's mean, as it was then.",
+    remedy="The override is called with its old arguments, and its loss is treated as the mean over one micro-batch.",
     upstream=issue(36331),
     affects=({"transformers": Span("4.46.0")},),
     bites_if=[["old-code"]],

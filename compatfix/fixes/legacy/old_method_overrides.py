@@ -16,7 +16,7 @@ from compatfix.saving import checkpoints
 def _drop_metrics(save: checkpoints.CheckpointSave) -> None:
     if len(save.args) > 2 or "metrics" in save.kwargs:
         name = type(save.trainer).__name__
-        messages.say_once(f"{name} passes `metrics` to _save_checkpoint(model, trial); leave it out.")
+        messages.say_once(f"{name} passes `metrics` to _save_checkpoint, which no longer takes it. Remove it.")
         save.args = save.args[:2]
         save.kwargs.pop("metrics", None)
 
@@ -28,12 +28,14 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id="old-method-overrides",
     severity="crash",
-    summary="An override of log, _get_train_sampler or another Trainer method with an earlier signature raises.",
+    summary="An override of log, _get_train_sampler or another Trainer method with an old signature raises a "
+    "TypeError.",
     symptom='"log() takes 2 positional arguments but 3 were given" (from 4.47), "_get_train_sampler() takes 1 '
     'positional argument but 2 were given" (from 4.52), and the like for _maybe_log_save_evaluate, _save_checkpoint, '
     "get_batch_samples and create_optimizer.",
     errors=["log() takes 2 positional arguments", "_get_train_sampler() takes 1 positional argument"],
-    remedy="The override is called as before. Upstream's method still gets the new argument through super().",
+    remedy="The override is called with its old arguments. Trainer's own method still gets the new ones through "
+    "super().",
     upstream="https://github.com/huggingface/trl/issues/2445",
     affects=({"transformers": Span("4.47.0")},),
     bites_if=[["old-code"]],

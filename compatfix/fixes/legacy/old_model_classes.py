@@ -41,8 +41,8 @@ FIX = Fix(
         "list object has no attribute keys",
         "got an unexpected keyword argument recompute_mapping",
     ],
-    remedy="Its output embeddings are tied to its input embeddings as transformers 4 tied them, and a "
-    "parameter that it freezes stays frozen.",
+    remedy="The model's output and input embeddings are tied as in transformers 4, and parameters that it freezes stay "
+    "frozen.",
     upstream=issue(43883),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],

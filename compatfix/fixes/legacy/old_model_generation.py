@@ -39,7 +39,7 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="crash",
-    summary="A model with its own forward or prepare_inputs_for_generation cannot generate, or generates other tokens.",
+    summary="A model with its own forward or prepare_inputs_for_generation cannot generate, or generates wrong tokens.",
     symptom='"object has no attribute \'generate\'", or "forward() got an unexpected keyword argument '
     "'cache_position'\". Or no message is printed, and the model never gets its cache.",
     errors=[
@@ -47,7 +47,8 @@ FIX = Fix(
         "has no attribute _extract_past_from_model_output",
         "forward() got an unexpected keyword argument cache",
     ],
-    remedy="The class gets GenerationMixin, and its methods get the cache, mask and positions of their time.",
+    remedy="The class gets GenerationMixin, and its methods get the cache, attention mask and positions in the form "
+    "that they were written for.",
     upstream=issue(36071),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["old-code"]],

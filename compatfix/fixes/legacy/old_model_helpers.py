@@ -28,7 +28,7 @@ def _patch_models(patcher: Patcher, modeling: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="crash",
-    summary="LlamaRotaryEmbedding, ROPE_INIT_FUNCTIONS and create_causal_mask refuse the arguments that they took.",
+    summary="LlamaRotaryEmbedding, ROPE_INIT_FUNCTIONS and create_causal_mask reject their old arguments.",
     symptom="\"KeyError: 'default'\", \"create_causal_mask() got an unexpected keyword argument 'input_embeds'\", or "
     "\"'int' object has no attribute 'max_position_embeddings'\".",
     errors=[
@@ -36,7 +36,7 @@ FIX = Fix(
         "causal_mask() got an unexpected keyword argument",
         "int object has no attribute max_position_embeddings",
     ],
-    remedy="The earlier arguments are translated. A class with _supports_flash_attn_2 gets _supports_flash_attn.",
+    remedy="compatfix translates the old arguments. A class with _supports_flash_attn_2 gets _supports_flash_attn.",
     upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
     affects=({"transformers": Span("4.48.0")},),
     bites_if=[["old-code"]],

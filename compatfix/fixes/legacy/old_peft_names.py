@@ -7,11 +7,11 @@ from compatfix.fixes.legacy.name_hooks import hooks
 FIX = Fix(
     id="old-peft-names",
     severity="crash",
-    summary="prepare_model_for_int8_training and other names of PEFT are gone.",
+    summary="PEFT removed prepare_model_for_int8_training and other names.",
     symptom="\"cannot import name 'prepare_model_for_int8_training' from 'peft'\".",
     errors=["cannot import name prepare_model_for_int8_training"],
-    remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
-    "raise an error that says what to do.",
+    remedy="compatfix redirects names that moved, and reimplements those that can behave as before. The others raise "
+    "an error that says what to do.",
     upstream="https://github.com/huggingface/peft/issues/1583",
     affects=({"peft": Span("0.10.0")},),
     bites_if=[["old-code"]],

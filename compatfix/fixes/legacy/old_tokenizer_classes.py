@@ -39,11 +39,11 @@ def _save_settings(save: saving.Save) -> None:
 FIX = Fix(
     id=_ID,
     severity="crash",
-    summary="A tokenizer that ships as code cannot be made or cannot pad, and from 5.0 gives other outputs.",
+    summary="A remote-code tokenizer crashes when it is created or pads a batch, and from 5.0 gives different outputs.",
     symptom="\"_pad() got an unexpected keyword argument 'padding_side'\", or \"'BaichuanTokenizer' object has no "
     "attribute 'sp_model'\".",
     errors=["_pad() got an unexpected keyword argument padding_side", "has no attribute sp_model"],
-    remedy="It is initialized, pads, decodes and is saved as in the release that it was written for.",
+    remedy="The tokenizer loads, pads, decodes and saves as in the release that it was written for.",
     upstream=source("transformers", "4.45.0", "tokenization_utils_base.py"),
     affects=({"transformers": Span("4.34.0")},),
     bites_if=[["old-code"]],

@@ -18,7 +18,7 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
         if name == "tokenizer" and "processing_class" in vars(trainer) and not hasattr(type(trainer), name):
             with contextlib.suppress(AttributeError):
                 return attributes.as_stock(trainer_class, trainer, name)
-            messages.say_once(f"{type(trainer).__name__}.tokenizer is processing_class from transformers 5.0.")
+            messages.say_once(f"transformers 5.0 renamed {type(trainer).__name__}.tokenizer. Use processing_class.")
             return trainer.processing_class
         return attributes.as_stock(trainer_class, trainer, name)
 
@@ -34,11 +34,11 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
 FIX = Fix(
     id="old-trainer-arguments",
     severity="crash",
-    summary="Trainer(tokenizer=...) and trainer.tokenizer are gone.",
+    summary="transformers removed Trainer(tokenizer=...) and trainer.tokenizer.",
     symptom="\"Trainer.__init__() got an unexpected keyword argument 'tokenizer'\", or \"'Trainer' object has no "
     "attribute 'tokenizer'\".",
     errors=[".__init__() got an unexpected keyword argument tokenizer", "object has no attribute tokenizer"],
-    remedy="Both stand for processing_class, in Seq2SeqTrainer and other subclasses too.",
+    remedy="Both become aliases of processing_class, also in Seq2SeqTrainer and other subclasses.",
     upstream="https://github.com/huggingface/trl/issues/6168",
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],

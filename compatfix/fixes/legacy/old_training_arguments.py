@@ -19,7 +19,10 @@ def _rows() -> Any:
 def _post_init(stock: Any, arguments: Any, /) -> None:
     if arguments.report_to is None:  # it asked for the default, which was "all" and is "none"
         arguments.report_to = "none"
-        messages.say_once('report_to=None is taken as "none", the default from transformers 5.0. It was "all" before.')
+        messages.say_once(
+            'compatfix treats report_to=None as "none", the default from transformers 5.0, so no tracker gets the '
+            'logs. Set report_to="all" for the old default.'
+        )
     stock(arguments)
 
 
@@ -66,12 +69,12 @@ def _patch_tensorboard(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id="old-training-arguments",
     severity="crash",
-    summary="TrainingArguments refuses evaluation_strategy, warmup_ratio, no_cuda and other earlier arguments.",
+    summary="TrainingArguments rejects evaluation_strategy, warmup_ratio, no_cuda and other removed arguments.",
     symptom='"TrainingArguments.__init__() got an unexpected keyword argument \'evaluation_strategy\'", or "Some '
     'specified arguments are not used by the HfArgumentParser".',
     errors=["got an unexpected keyword argument evaluation_strategy", "are not used by the HfArgumentParser"],
-    remedy="An argument with a successor is passed on as that, also in subclasses, flags and config files. One "
-    "without is ignored if that is harmless, and otherwise refused with what to do.",
+    remedy="A renamed argument is passed under its new name, also in subclasses, flags and config files. A removed one "
+    "is ignored if that is harmless, and otherwise raises an error that says what to do.",
     upstream=source("transformers", "5.0.0", "training_args.py"),
     affects=({"transformers": Span("4.51.0")},),
     bites_if=[["old-code"]],

@@ -19,11 +19,11 @@ def _patch_padding(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id="old-transformers-names",
     severity="crash",
-    summary="AdamW, send_example_telemetry, encode_plus and other names of transformers are gone.",
+    summary="transformers removed AdamW, encode_plus, from_legacy_cache and other names.",
     symptom="\"cannot import name 'AdamW' from 'transformers'\", or \"No module named 'transformers.deepspeed'\".",
     errors=["cannot import name AdamW from transformers", "No module named transformers.deepspeed"],
-    remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
-    "raise an error that says what to do.",
+    remedy="compatfix redirects names that moved, and reimplements those that can behave as before. The others raise "
+    "an error that says what to do.",
     upstream="https://github.com/huggingface/transformers/pull/36177",
     affects=({"transformers": Span("4.39.0")},),
     bites_if=[["old-code"]],

@@ -36,11 +36,11 @@ def _patch_model_config(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id="old-trl-arguments",
     severity="crash",
-    summary="TRL's trainers refuse tokenizer, max_seq_length, beta and other keywords, and plain TrainingArguments.",
+    summary="TRL's trainers reject plain TrainingArguments, and keywords such as tokenizer, max_seq_length and beta.",
     symptom="\"SFTTrainer.__init__() got an unexpected keyword argument 'dataset_text_field'\", or "
     "\"'TrainingArguments' object has no attribute 'model_init_kwargs'\".",
     errors=["got an unexpected keyword argument dataset_text_field", "object has no attribute model_init_kwargs"],
-    remedy="The options are passed on in the trainer's config, and the data of such a call is prepared as it was then.",
+    remedy="compatfix moves the options into the trainer's config, and prepares the dataset as the older TRL did.",
     upstream="https://github.com/huggingface/trl/pull/2306",
     affects=({"trl": Span("0.13.0")},),
     bites_if=[["old-code"]],

@@ -7,12 +7,12 @@ from compatfix.fixes.legacy.name_hooks import hooks
 FIX = Fix(
     id="old-trl-names",
     severity="crash",
-    summary="DataCollatorForCompletionOnlyLM, setup_chat_format, ORPOTrainer and other names of TRL are gone.",
+    summary="TRL removed DataCollatorForCompletionOnlyLM, setup_chat_format, ORPOTrainer and other names.",
     symptom="\"cannot import name 'DataCollatorForCompletionOnlyLM' from 'trl'\", or "
     "\"No module named 'trl.commands'\".",
     errors=["cannot import name DataCollatorForCompletionOnlyLM", "No module named trl.commands"],
-    remedy="A name that moved is found in its new place, and one that can keep its meaning is supplied. The others "
-    "raise an error that says what to do.",
+    remedy="compatfix redirects names that moved, and reimplements those that can behave as before. The others raise "
+    "an error that says what to do.",
     upstream="https://github.com/huggingface/trl/issues/3827",
     affects=({"trl": Span("0.9.2")},),
     bites_if=[["old-code"]],

@@ -21,11 +21,11 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
 FIX = Fix(
     id=_ID,
     severity="crash",
-    summary="Upstream's models refuse past_key_values as a tuple of tensors for each layer.",
+    summary="The models of transformers reject past_key_values as a tuple of tensors for each layer.",
     symptom="\"'tuple' object has no attribute 'get_seq_length'\", or "
     '"The `past_key_values` should be either a `Cache` object or `None`".',
     errors=["tuple object has no attribute get_seq_length", "should be either a Cache object or None"],
-    remedy="The tuples are put into a Cache for the call, and the model returns tuples.",
+    remedy="compatfix converts the tuples to a Cache for the call, and the model returns tuples.",
     upstream=source("transformers", "4.48.0", "models/llama/modeling_llama.py"),
     affects=({"transformers": Span("4.48.0")},),
     bites_if=[["old-code"]],

@@ -9,7 +9,7 @@ FIX = Fix(
     summary="PEFT cannot be imported, and with it installed neither can Trainer.",
     symptom="\"ImportError: cannot import name 'HybridCache' from 'transformers'\".",
     errors=["cannot import name HybridCache from transformers"],
-    remedy="None: the class is gone, and PEFT relies on what it did.",
+    remedy="There is no patch, because PEFT relies on the behaviour of the removed class.",
     advice='Install "peft>=0.18" or "transformers<5".',
     upstream="https://github.com/huggingface/peft/issues/3333",
     affects=({"peft": Span("0.16.0", "0.18.0"), "transformers": Span("5.0.0")},),

@@ -15,8 +15,8 @@ FIX = Fix(
         "cannot import name PeftMixedModel",
         "No module named transformers.modeling_layers",
     ],
-    remedy="None: what is missing was not written yet, so there is no meaning to restore.",
-    advice="Move one package to the release that doctor names.",
+    remedy="There is no patch, because PEFT needs features that the older package does not have.",
+    advice="Upgrade or downgrade one package to the release that doctor names.",
     upstream="https://github.com/huggingface/peft/issues/2292",
     affects=(
         {"peft": Span("0.14.0"), "transformers": Span(fixed="4.43.0")},

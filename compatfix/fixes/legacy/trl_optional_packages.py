@@ -24,7 +24,7 @@ def _patch(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id="trl-optional-packages",
     severity="crash",
-    summary="TRL takes every optional package for installed, so most of its trainers cannot be imported.",
+    summary="TRL treats every optional package as installed, so most of its trainers cannot be imported.",
     symptom="\"Failed to import trl.trainer.dpo_trainer\" with \"No module named 'mergekit'\", or 'llm_blender', "
     "'weave' or 'vllm'.",
     errors=[
@@ -33,7 +33,7 @@ FIX = Fix(
         "No module named llm_blender",
         "No module named weave",
     ],
-    remedy="TRL gets the plain yes or no that it expects.",
+    remedy="TRL's check for a package returns the bool that TRL expects.",
     upstream=source("transformers", "5.3.0", "utils/import_utils.py"),
     affects=({"trl": Span("0.11.0", "0.29.0"), "transformers": Span("5.3.0")},),
     bites_if=[["always"]],

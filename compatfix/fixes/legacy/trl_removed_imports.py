@@ -11,7 +11,7 @@ FIX = Fix(
     symptom="\"cannot import name 'top_k_top_p_filtering' from 'transformers'\", or the same for "
     "'MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES'.",
     errors=["cannot import name top_k_top_p_filtering", "cannot import name MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES"],
-    remedy="The names are supplied, if apply() is called before TRL is imported.",
+    remedy="compatfix restores the names, if apply() is called before TRL is imported.",
     upstream="https://github.com/huggingface/trl/issues/1409",
     affects=(
         {"trl": Span(fixed="0.8.0"), "transformers": Span("4.39.0")},

@@ -23,10 +23,10 @@ def _patch(patcher: Patcher, module: Any) -> None:
 FIX = Fix(
     id="trl-warnings-issued",
     severity="crash",
-    summary="TRL's DPO, GRPO and other trainers crash when they are made.",
+    summary="TRL's DPO, GRPO and other trainers crash when they are created.",
     symptom="\"'LlamaForCausalLM' object has no attribute 'warnings_issued'\".",
     errors=["object has no attribute warnings_issued"],
-    remedy="A model has the attribute again.",
+    remedy="Every model has the warnings_issued attribute again.",
     upstream=source("trl", "0.27.1", "trainer/dpo_trainer.py"),
     affects=({"trl": Span("0.13.0", "0.27.2"), "transformers": Span("5.1.0")},),
     bites_if=[["preference-trainer"]],

@@ -26,7 +26,7 @@ FIX = Fix(
     summary="Trainer crashes when it unwraps the model.",
     symptom="\"Accelerator.unwrap_model() got an unexpected keyword argument 'keep_torch_compile'\".",
     errors=["got an unexpected keyword argument keep_torch_compile"],
-    remedy="unwrap_model takes the argument and honours it.",
+    remedy="unwrap_model accepts keep_torch_compile and honours it.",
     upstream="https://github.com/huggingface/accelerate/pull/3282",
     affects=({"transformers": Span("4.52.0"), "accelerate": Span(fixed="1.3.0")},),
     bites_if=[["always"]],

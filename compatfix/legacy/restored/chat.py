@@ -22,7 +22,7 @@ def setup_chat_format(
 ) -> tuple[Module, Any]:
     """Give the tokenizer ChatML's tokens and template, and the model the embeddings and ids that go with them."""
     if format != "chatml":
-        raise ValueError(f'the only format is "chatml", not {format!r}')
+        raise ValueError(f'setup_chat_format supports only the format "chatml", not {format!r}')
     tokenizer.add_special_tokens({"additional_special_tokens": [_START, _END]})
     tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token = _START, _END, _END
     tokenizer.chat_template = _CHATML

@@ -29,7 +29,7 @@ class DataCollatorForCompletionOnlyLM(transformers.DataCollatorForLanguageModeli
     ) -> None:
         if padding_free:
             raise OldArgumentError(
-                'padding_free=True needs "trl<0.20.0" here; today it is SFTConfig(padding_free=True)'
+                'padding_free=True needs "trl<0.20.0" in this collator. Use SFTConfig(padding_free=True).'
             )
         super().__init__(*args, mlm=mlm, **kwargs)
         self.response_template, self.instruction_template = response_template, instruction_template

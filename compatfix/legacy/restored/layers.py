@@ -92,4 +92,4 @@ def assert_device_map(device_map: Mapping[int, Sequence[int]], num_blocks: int) 
     """Raise unless every layer is on exactly one device."""
     placed = sorted(layer for layers in device_map.values() for layer in layers)
     if placed != list(range(num_blocks)):
-        raise ValueError(f"device_map must list each of the {num_blocks} layers once, and lists {placed}")
+        raise ValueError(f"device_map must list each of the {num_blocks} layers once, but lists {placed}")

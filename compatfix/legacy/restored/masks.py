@@ -20,7 +20,7 @@ def _future(queries: int, past: int, device: Any) -> Tensor:
 
 def _with_heads(mask: Tensor) -> Tensor:
     if mask.dim() not in (2, 3):
-        raise ValueError(f"an attention mask must have 2 or 3 dimensions, and has the shape {tuple(mask.shape)}")
+        raise ValueError(f"an attention mask must have 2 or 3 dimensions, but has the shape {tuple(mask.shape)}")
     return mask[:, None] if mask.dim() == 3 else mask[:, None, None]
 
 
@@ -55,7 +55,7 @@ def _convert_head_mask_to_5d(self: Module, head_mask: Tensor, num_hidden_layers:
     if head_mask.dim() == 2:
         head_mask = head_mask[:, None, :, None, None]
     if head_mask.dim() != 5:
-        raise ValueError(f"a head mask must have 1, 2 or 5 dimensions, and has the shape {tuple(head_mask.shape)}")
+        raise ValueError(f"a head mask must have 1, 2 or 5 dimensions, but has the shape {tuple(head_mask.shape)}")
     return head_mask.to(self.dtype)
 
 

@@ -17,12 +17,12 @@ _BY_POSITION = ("add_special_tokens", "padding", "truncation", "max_length", "st
 
 def _say(method: str, instead: str) -> None:
     messages.acted("old-transformers-names")
-    messages.say_once(f"transformers 5.0.0 removed tokenizer.{method}; compatfix supplies it. Today: {instead}.")
+    messages.say_once(f"transformers 5.0.0 removed tokenizer.{method}, and compatfix restores it. Use {instead}.")
 
 
 def _options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     if len(args) > len(_BY_POSITION):
-        raise OldArgumentError(f"give a tokenizer's options after {_BY_POSITION[-1]} by keyword")
+        raise OldArgumentError(f"Pass the tokenizer's options after {_BY_POSITION[-1]} by keyword.")
     options = {**dict(zip(_BY_POSITION, args)), **kwargs}
     if options.pop("pad_to_max_length", False) and not options.get("padding"):
         limited = options.get("max_length") is not None
@@ -36,7 +36,7 @@ def with_old_padding(stock: Callable[..., Any], self: Any, /, *args: Any, **kwar
     """Wraps upstream's two methods on the releases that still have them, but refuse `pad_to_max_length`."""
     if "pad_to_max_length" not in kwargs:
         return stock(self, *args, **kwargs)
-    messages.say_once('a tokenizer\'s pad_to_max_length=True is padding="max_length" now, and is passed on as that.')
+    messages.say_once('Tokenizers no longer take pad_to_max_length, so compatfix passes padding="max_length".')
     texts = 2 if stock.__name__ == "encode_plus" else 1
     return stock(self, *args[:texts], **_options(args[texts:], kwargs))
 
@@ -46,7 +46,7 @@ def encode_plus(self: Any, text: Any, text_pair: Any = None, *args: Any, **kwarg
     options = _options(args, kwargs)
     if not isinstance(text, str) and not options.get("is_split_into_words"):
         raise OldArgumentError(
-            "encode_plus took a list as tokens, and a tokenizer now takes it as a batch: give a text"
+            "encode_plus read a list as tokens, but tokenizers now read it as a batch. Pass a string."
         )
     _say("encode_plus", "tokenizer(text)")
     return self(text, text_pair, **options)

@@ -23,7 +23,7 @@ class AdamW(torch.optim.Optimizer):
         no_deprecation_warning: bool = False,
     ) -> None:
         if lr < 0 or eps < 0 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"AdamW needs lr >= 0, eps >= 0 and betas in [0, 1), and has {lr}, {eps} and {betas}")
+            raise ValueError(f"AdamW needs lr >= 0, eps >= 0 and betas in [0, 1), but got {lr}, {eps} and {betas}")
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "correct_bias": correct_bias}
         super().__init__(params, options)
 

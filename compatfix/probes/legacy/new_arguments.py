@@ -1,4 +1,4 @@
-"""Use the spellings of the newest release, and see that each takes effect."""
+"""Use the spellings of the newest release, and see that each argument takes effect."""
 
 from __future__ import annotations
 
@@ -28,4 +28,4 @@ def probe() -> Finding:
             lambda: training.arguments(activation_checkpointing=True).gradient_checkpointing
         ),
     }
-    return any_of(bugs, "each takes effect")
+    return any_of(bugs, "each argument takes effect")

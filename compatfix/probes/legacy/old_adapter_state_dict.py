@@ -27,4 +27,4 @@ def probe() -> Finding:
             model.load_adapter(folder, "default")
         else:
             peft.set_peft_model_state_dict(model, torch.load(f"{folder}/adapter_model.bin"))
-    return Finding(not weight.all(), "the adapter is back" if weight.all() else "the adapter is lost")
+    return Finding(not weight.all(), "the adapter is loaded" if weight.all() else "the adapter is lost")

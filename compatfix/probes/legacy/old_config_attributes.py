@@ -11,4 +11,4 @@ def probe() -> Finding:
     wanted = {"rope_scaling": None, "pad_token_id": None, "max_length": 20, "is_decoder": False}
     found = {name: getattr(config, name, "missing") for name in wanted}
     wrong = {name: None if value == wanted[name] else str(value) for name, value in found.items()}
-    return any_of(wrong, "each has its value of transformers 4")
+    return any_of(wrong, "each attribute has the value that it had in transformers 4")

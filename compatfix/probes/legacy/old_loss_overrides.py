@@ -35,4 +35,4 @@ def _fault(cls: type) -> str | None:
 
 def probe() -> Finding:
     faults = {"compute_loss": _fault(_OldLoss), "training_step": _fault(_OldStep)}
-    return any_of(faults, "both run, with gradient and logged loss x1.000")
+    return any_of(faults, "both overrides run, with gradient and logged loss x1.000")

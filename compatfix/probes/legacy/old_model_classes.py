@@ -39,5 +39,5 @@ def probe() -> Finding:
     kept: list[bool] = []
     error = crash(lambda: kept.append(_keeps_its_head()), "tied_weights_keys", "'list' object has no attribute")
     if error or not kept[0]:
-        return Finding(True, error or "the loaded head is not the saved table")
-    return Finding(False, "it is saved and loaded, and stays tied")
+        return Finding(True, error or "the loaded output embeddings differ from the saved input embeddings")
+    return Finding(False, "the embeddings stay tied after saving and loading")

@@ -17,7 +17,7 @@ def _bug(make: Any, base: float) -> str | None:
     if error := crash(lambda: made.append(make()), "default", "unexpected keyword argument", "has no attribute"):
         return error
     wanted = base ** -torch.linspace(0, 1, len(made[0]) + 1)[:-1]
-    return None if torch.allclose(made[0], wanted) else "other frequencies"
+    return None if torch.allclose(made[0], wanted) else "the frequencies are wrong"
 
 
 def probe() -> Finding:

@@ -22,4 +22,4 @@ def _optimizer() -> str | None:
 
 def probe() -> Finding:
     cases = {"top_k_top_p_filtering": _filtering, "AdamW": _optimizer}
-    return any_of({name: crash(case, name) or case() for name, case in cases.items()}, "both work as they did")
+    return any_of({name: crash(case, name) or case() for name, case in cases.items()}, "both names work as they did")

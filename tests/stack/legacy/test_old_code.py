@@ -141,7 +141,7 @@ def test_every_kind_of_subclass_takes_old_arguments(said):
     for cls in (TrainingArguments, transformers.Seq2SeqTrainingArguments, ConfigBefore, ConfigAfter, Plain):
         made = training.arguments(cls=cls, evaluation_strategy="epoch", warmup_ratio=0.25, warmup_steps=0)
         assert (made.eval_strategy, made.get_warmup_steps(40), made.warmup_ratio) == ("epoch", 10, 0.25)
-        assert len(said(f": {cls.__name__}(): evaluation_strategy is eval_strategy")) == 1
+        assert len(said(f": {cls.__name__}(): transformers 4.51.0 replaced evaluation_strategy")) == 1
         assert dataclasses.replace(made, seed=1).warmup_steps == 0.25
     compatfix.revert()
     assert training.arguments(cls=ConfigAfter, gamma=2).gamma == 2
@@ -175,7 +175,7 @@ def test_old_arguments_take_effect(old, read, wanted):
     [
         ({"evaluation_strategy": "epoch", "eval_strategy": "no"}, "evaluation_strategy and eval_strategy"),
         ({"warmup_ratio": 0.1, "warmup_steps": 5}, "warmup_ratio and warmup_steps"),
-        ({"save_safetensors": False}, "only safetensors"),
+        ({"save_safetensors": False}, "Only safetensors"),
         ({"past_index": 2}, "past_index=2"),
     ],
 )
@@ -207,7 +207,7 @@ def test_a_subclass_keeps_its_own_field_attribute_and_parameter(said):
         assert (made.warmup_ratio, made.warmup_steps) == (0.5, 0)
         made.warmup_ratio = 0.25
         assert (made.warmup_ratio, made.warmup_steps) == (0.25, 0)
-        assert len(said(f"{cls.__name__} has a warmup_ratio of its own")) == 1
+        assert len(said(f"{cls.__name__} defines its own warmup_ratio")) == 1
 
 
 def test_introspection_gives_what_it_gives_unpatched():
@@ -383,4 +383,4 @@ def test_a_subclass_that_provides_an_old_name_itself_keeps_it(said):
     mixed = training.arguments(cls=Mixed, seed=25)
     assert (mixed.logging_dir, Mixed.logging_dir, mixed.warmup_ratio) == ("mine", "mine", 0.25)
     assert training.arguments(cls=Answers).logging_dir == "mine"
-    assert not said("is read")
+    assert not said("The code reads")
