@@ -27,7 +27,8 @@ def _translated(cls: Any, keywords: dict[str, Any], method: str) -> dict[str, An
 
 
 def _translate(load: loading.Load) -> None:
-    if not hasattr(load.kwargs.get("config"), "dtype"):
+    """A model passes its config the keywords that it has left, and takes back those that the config does not use."""
+    if not load.kwargs.get("return_unused_kwargs") and not hasattr(load.kwargs.get("config"), "dtype"):
         load.kwargs = _translated(load.cls, load.kwargs, "from_pretrained")
 
 
