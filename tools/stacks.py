@@ -207,6 +207,9 @@ _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6
 _ON_4_46 = (
     "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models portable"
 )
+_ON_4_40 = "probes accumulation epochs waste data old_code old_names old_models new_code"
+_ON_4_57 = "engines models labels saving portable own_models old_models new_code"
+_WITH_LIBRARIES = "saved_adapters resume_adapters sequences adapter_keys length_grouping old_models_in_libraries"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
 
@@ -215,11 +218,11 @@ ENVIRONMENTS = [
     _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv"),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
-    _env("hf4402", "4.40.2", _files("probes accumulation epochs waste data old_code old_names"), "accelerate==0.30.1"),
+    _env("hf4402", "4.40.2", _files(_ON_4_40), "accelerate==0.30.1"),
     _env("hf4490", "4.49.0", _files("batches data_after_resume")),  # its callbacks get no data loader
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
-    _env("hf4576", "4.57.6", _files("engines models labels saving portable own_models"), "liger-kernel==0.6.4"),
-    _env("hf530", "5.3.0", _files("probes models resume tokenizers")),
+    _env("hf4576", "4.57.6", _files(_ON_4_57), "liger-kernel==0.6.4"),
+    _env("hf530", "5.3.0", _files("probes models resume tokenizers old_models")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),
     _env("trl0114", "4.46.3", _WITH_TRL, f"trl==0.11.4 rich {_TRL_OF_2024}"),
@@ -232,7 +235,7 @@ ENVIRONMENTS = [
     _env(
         "trlnewest",
         _NEWEST,
-        f"{_OLD_TRL} {_files('saved_adapters resume_adapters sequences adapter_keys length_grouping')} "
+        f"{_OLD_TRL} {_files(_WITH_LIBRARIES)} "
         f"{_WITH_PEFT} {_WITH_TRL}",
         f"{_TRL_NEWEST} wandb mlflow-skinny comet_ml",
     ),

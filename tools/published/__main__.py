@@ -25,6 +25,7 @@ from .families import BY_NAME, Family
 
 _ROOT = Path(__file__).parents[2]
 HOME = _ROOT / ".sweep" / "published"
+# torch comes from the index, since timm needs torchvision, which crashes with any other build of torch.
 _NEEDS = (TORCH, "wrapt", "einops", "sentencepiece==0.2.0", "tiktoken", "protobuf", "timm", "setuptools<80")
 _TOLERANCE = 1e-3  # of the norm
 Results = dict[str, dict[str, Any]]
@@ -33,10 +34,9 @@ Results = dict[str, dict[str, Any]]
 def _python(release: str) -> Path:
     home = HOME / "environments" / release
     if not (home / "ready").exists():
-        links = ["--find-links", os.environ["PIP_FIND_LINKS"]] if os.environ.get("PIP_FIND_LINKS") else []
         pins = [f"{package}=={version}" for package, version in of_its_time(release).items()]
         subprocess.run(["uv", "-q", "venv", "--clear", "--python", sys.executable, home], check=True)
-        subprocess.run(["uv", "-q", "pip", "install", "--python", home, *links, *_NEEDS, *pins], check=True)
+        subprocess.run(["uv", "-q", "pip", "install", "--python", home, *_NEEDS, *pins], check=True)
         (home / "ready").touch()
     return home / "bin" / "python"
 

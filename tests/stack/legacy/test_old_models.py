@@ -54,7 +54,9 @@ def test_an_old_decoder_generates_with_its_cache(cls):
     hook.remove()
     assert lengths == [4, 1, 1, 1, 1, 1] * 3 and found[0] == without_cache(model)
     prepare = model.prepare_inputs_for_generation
-    model.prepare_inputs_for_generation = lambda input_ids, attention_mask, **_: prepare(input_ids, None, attention_mask)
+    model.prepare_inputs_for_generation = lambda input_ids, attention_mask, **_: prepare(
+        input_ids, None, attention_mask
+    )
     assert found == searches(model) and found[0] != found[2]
 
 
