@@ -20,7 +20,7 @@ def _post_init(stock: Any, arguments: Any, /) -> None:
     if arguments.report_to is None:  # it asked for the default, which was "all" and is "none"
         arguments.report_to = "none"
         messages.say_once(
-            'compatfix treats report_to=None as "none", the default from transformers 5.0, so no tracker gets the '
+            'report_to=None is treated as "none", the default from transformers 5.0, so no tracker gets the '
             'logs. Set report_to="all" for the old default.'
         )
     stock(arguments)
