@@ -235,8 +235,7 @@ ENVIRONMENTS = [
     _env(
         "trlnewest",
         _NEWEST,
-        f"{_OLD_TRL} {_files(_WITH_LIBRARIES)} "
-        f"{_WITH_PEFT} {_WITH_TRL}",
+        f"{_OLD_TRL} {_files(_WITH_LIBRARIES)} {_WITH_PEFT} {_WITH_TRL}",
         f"{_TRL_NEWEST} wandb mlflow-skinny comet_ml",
     ),
     _env(

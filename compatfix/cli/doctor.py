@@ -33,8 +33,8 @@ def register(commands: Any) -> None:
         "2 for bad usage or input.",
     )
     parser.add_argument(
-        "path",
-        nargs="?",
+        "paths",
+        nargs="*",
         metavar="PATH",
         help="output folders or checkpoints (did a bug affect the run?), saved models (do they load the same on "
         "other releases?), or a script, notebook or source folder (will it run here?)",
@@ -65,21 +65,24 @@ def register(commands: Any) -> None:
 
 def main(options: argparse.Namespace) -> int:
     """Answer the question that the arguments ask."""
-    if options.verify and (options.requirement or options.path is not None):
+    if options.verify and (options.requirement or options.paths):
         other = "-r" if options.requirement else "a PATH"
         raise CompatfixError(f"--verify runs the installed releases, so it cannot be combined with {other}")
-    if options.path is None:
+    if not options.paths:
         return _of_stack(options)
     from compatfix.doctor.folders import folder, sweep
     from compatfix.doctor.scripts import model_folder
     from compatfix.formats import portability
 
-    path = options.path
+    if options.paths[1:]:
+        return _of_several(options, _named(options.paths))
+    path = options.path = options.paths[0]
     if os.path.isdir(path):
         is_saved = portability.holds_a_model(Path(path)) and (not folder.has_code(path) or model_folder.is_model(path))
         if is_saved or folder.is_run(path):
             return _of_own_code(options) | _of_folder(options)
-        return _of_runs(options, names) if (names := sweep.runs_in(path)) else _of_code(options)
+        runs = {name: os.path.join(path, name) for name in sweep.runs_in(path)}
+        return _of_several(options, runs) if runs else _of_code(options)
     if os.path.isfile(path) and path.lower().endswith(_PINS):
         raise CompatfixError(f"{path} is not Python code. To audit the versions in it: compatfix doctor -r {path}")
     if os.path.isfile(path) and path.lower().endswith(_OF_A_RUN):
@@ -181,21 +184,37 @@ def _of_run(options: argparse.Namespace) -> int:
     )
 
 
-def _of_runs(options: argparse.Namespace, names: list[str]) -> int:
+def _named(paths: list[str]) -> dict[str, str]:
+    """The folders that several arguments name. The parent of a sweep stands for its runs."""
+    from compatfix.doctor.folders import folder, sweep
+
+    if missing := [one for one in paths if not os.path.exists(one)]:
+        raise CompatfixError(f"no such folder: {missing[0]}")
+    if not any(map(os.path.isdir, paths)):
+        raise CompatfixError(
+            "several paths must be run folders or saved models. For several scripts, give their folder"
+        )
+    found = []
+    for path in paths:
+        inner = sweep.runs_in(path) if os.path.isdir(path) and not folder.is_run(path) else []
+        found += [os.path.join(path, name) for name in inner] or [path]
+    return {one: one for one in found}
+
+
+def _of_several(options: argparse.Namespace, folders: dict[str, str]) -> int:
     from compatfix.doctor.folders import sweep
 
-    given = _given(options)
-    lines = [sweep.judged(options.path, name, given) for name in names]
+    given, stack = _given(options), _stack(options)[0]
+    lines = [sweep.judged(path, name, given, stack) for name, path in folders.items()]
     if options.json:
         print(json.dumps(sweep.as_json(lines), indent=2))
     else:
         sweep.as_text(lines)
     severities = (one.fix.severity for line in lines for one in line.found)
-    return (
-        2
-        if all(line.error for line in lines)
-        else int(any(line.hits for line in lines) or _exceeds(options, severities))
-    )
+    if any(line.fails for line in lines) or _exceeds(options, severities):
+        return 1
+    # A folder that was named and could not be read must not pass as healthy.
+    return 2 * (any if options.paths[1:] else all)(line.error for line in lines)
 
 
 def _of_code(options: argparse.Namespace) -> int:

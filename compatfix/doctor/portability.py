@@ -105,13 +105,21 @@ def answer(path: Path, stack: Stack) -> Answer:
     return Answer(" with ".join(named), problems, any(one.effect == FAILS for one in changes), is_certain, repairable)
 
 
+def verdict(found: Answer) -> str:
+    """What the folder does there."""
+    if not found.problems:
+        return "loads as the same model"
+    if not found.is_certain:
+        return "may not load as the same model"
+    return "does not load" if found.fails else "loads as a different model"
+
+
 def as_text(found: Answer, path: str, everything: bool) -> None:
     """Its first line is the answer."""
     if not found.problems:
         return show(f"Yes: this folder loads as the same model on {found.where}.", colour="green")
-    verdict = "does not load" if found.fails else "loads as a different model"
     unsure = f"Perhaps not: some releases of {found.where} do not load this folder as the same model."
-    show(f"No: this folder {verdict} on {found.where}." if found.is_certain else unsure, colour="red")
+    show(f"No: this folder {verdict(found)} on {found.where}." if found.is_certain else unsure, colour="red")
     for line in found.problems if everything else found.problems[:_SHOWN]:
         show(line, 2, hanging=2)
     if len(found.problems) > _SHOWN and not everything:

@@ -148,7 +148,7 @@ def test_doctor_gives_a_line_for_each_run_of_a_sweep(command, tmp_path):
         ("rate-1", False),
         ("rate-2", False),
     ]
-    assert "rate-2: no hit" in command("doctor", tmp_path)[1]
+    assert "rate-2: no known bug found" in command("doctor", tmp_path)[1]
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,23 @@ def test_a_config_with_a_byte_order_mark_is_repaired_alike(tmp_path):
 def test_repair_imports_neither_torch_nor_transformers(tmp_path):
     code = "import sys; sys.modules.update(torch=None, transformers=None); from compatfix.cli import main; exit(main())"
     assert subprocess.run([sys.executable, "-c", code, "repair", saved(tmp_path)]).returncode == 0
+
+
+def test_doctor_answers_for_several_folders_with_a_line_each(tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path / "same", config={**LLAMA, **rope(10000.0)})
+    saved(tmp_path / "other", config={**LLAMA, **rope()})
+    saved(tmp_path / "sweep" / "run", config={**LLAMA, **rope()}, trainer_state={"global_step": 1})
+    pins = pinned(tmp_path, "4.57.6")
+    status, out, _ = command("doctor", "same", "other", *pins)
+    assert status == 1 and out.splitlines()[:2] == [
+        "same: loads as the same model on transformers 4.57.6",
+        "other: loads as a different model on transformers 4.57.6",
+    ]
+    runs = json.loads(command("doctor", "same", "sweep", "--json", *pins)[1])["runs"]
+    assert [(one["name"], one["loading"]["same_model"]) for one in runs] == [("same", True), ("sweep/run", False)]
+    assert command("doctor", "same", "same/", *pins)[0] == 0
+
+    status, out, _ = command("doctor", "same", "serving.txt", *pins)
+    assert status == 2 and "serving.txt: cannot be read" in out and "same: loads" in out
+    assert command("doctor", "same", "typo")[::2] == (2, "compatfix: no such folder: typo\n")
