@@ -9,12 +9,12 @@ from compatfix.core.record import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SERV
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 _SECTIONS = {
-    FAULT: "Faults",
-    CLASH: "Packages that clash",
+    FAULT: "Bugs",
+    CLASH: "Packages that conflict",
     OLD_CODE: "Code written for an earlier release",
     NEW_CODE: "Code written for a later release",
     SERVICE: "What compatfix adds to every run",
-    CHOICE: "Matters of choice, which doctor reports and `apply()` leaves alone",
+    CHOICE: "Debatable behaviour, which doctor reports and `apply()` leaves alone",
 }
 
 
@@ -31,12 +31,18 @@ def text() -> str:
     lines = ["# The fixes", "", "<!-- Written by `python -m tools.fix_table`. -->", ""]
     lines += ["`compatfix explain FIX_ID` prints a fix in full, with the error text. Each id links to upstream."]
     for kind, title in _SECTIONS.items():
-        lines += ["", f"## {title}", "", "| id | severity | releases | fault | with `apply()` |", "| --- " * 5 + "|"]
+        lines += ["", f"## {title}", "", "| id | severity | releases | bug | with `apply()` |", "| --- " * 5 + "|"]
         lines += [_row(fix) for fix in fixes if fix.kind == kind]
     lines += ["", "## Severities", "", "| severity | what is lost |", "| --- | --- |"]
     lines += [f"| {name} | {meaning} |" for name, meaning in SEVERITIES.items()]
-    lines += ["", "## Shown only on a stand-in", "", "These ran on the real libraries, but not on a GPU or TPU.", ""]
-    lines += ["| id | stand-in |", "| --- | --- |"]
+    lines += [
+        "",
+        "## Tested only on substitute hardware",
+        "",
+        "These ran on the real libraries, but not on a GPU or TPU.",
+        "",
+    ]
+    lines += ["| id | substitute |", "| --- | --- |"]
     lines += [f"| `{fix.id}` | {fix.stand_in} |" for fix in fixes if fix.stand_in]
     return "\n".join(lines) + "\n"
 

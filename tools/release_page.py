@@ -30,7 +30,7 @@ def _picture(releases: list[Measured]) -> str:
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     first, newest = (releases[end]["stack"]["transformers"] for end in (0, -1))
     covers = (
-        f"The faults that a probe showed on each of {len(releases)} transformers releases, {first} to {newest}, "
+        f"The bugs that a probe showed on each of {len(releases)} transformers releases, {first} to {newest}, "
         "without compatfix, on a CPU"
     )
     parts.append(f'<text x="8" y="18" font-size="14" font-weight="bold">{covers}</text>')
@@ -58,10 +58,10 @@ def _picture(releases: list[Measured]) -> str:
     turned = f'transform="translate({_LEFT + _CELL * len(releases) + 1} {_TOP - 4}) rotate(-90)"'
     parts.append(f'<text {turned} font-size="11" font-weight="bold">{newest}</text>')
     parts.append(f'<text x="{_LEFT - 6}" y="{_TOP - 8}" text-anchor="end" font-weight="bold">transformers</text>')
-    footnote = "* depends on accelerate or torch. Faults of TRL, PEFT and XLA are not drawn. Run compatfix doctor."
+    footnote = "* depends on accelerate or torch. Bugs of TRL, PEFT and XLA are not drawn. Run compatfix doctor."
     parts.append(f'<text x="{_LEFT}" y="{height - 10}">{footnote}</text>')
     frame = f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#222"'
-    title = "<title>The faults of each transformers release</title>"
+    title = "<title>The bugs of each transformers release</title>"
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', title, *parts, "</svg>\n"])
 
 
@@ -95,11 +95,11 @@ def write(releases: list[Measured], boundaries: list[Measured]) -> None:
     runs = sum(len(kept["results"]) for kept in releases + boundaries)
     torch, partial = releases[0]["stack"]["torch"], len(releases + boundaries) < len(EVERY_RELEASE + BOUNDARIES)
     page = [
-        "# Faults by release",
+        "# Bugs by release",
         "",
         "<!-- Written by `python -m tools.sweep`. -->",
         "",
-        "![The faults of each transformers release](releases.svg)",
+        "![The bugs of each transformers release](releases.svg)",
         "",
         "A coloured cell is a probe that failed on the unpatched release and passed with `apply()`. The sweep ran",
         f"{len(releases)} of the {len(EVERY_RELEASE)} supported transformers releases, on the CPU with torch {torch}",
@@ -110,7 +110,7 @@ def write(releases: list[Measured], boundaries: list[Measured]) -> None:
         "",
         "## What each release changes",
         "",
-        "| transformers | accelerate | faults | new | gone |",
+        "| transformers | accelerate | bugs | new | gone |",
         "| --- | --- | --- | --- | --- |",
         *_release_rows(releases),
         "",

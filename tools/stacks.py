@@ -216,6 +216,7 @@ _NEWEST = RELEASES["transformers"][-1]
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
     _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv"),
+    _env("examples", _NEWEST, "tests/examples"),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
     _env("hf4402", "4.40.2", _files(_ON_4_40), "accelerate==0.30.1"),

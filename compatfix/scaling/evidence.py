@@ -1,4 +1,9 @@
-"""What loss is this? The plain facts that a plan is made from, out of one observed call of `compute_loss`."""
+"""What loss is this? The plain facts that a plan is made from, out of one observed call of `compute_loss`.
+
+Where the loss's graph cannot be read, as when it is compiled, code that mentions `num_items_in_batch` counts as using
+it. If an override replaces the batch's labels, a library's mean is weighted by examples and the count stays
+upstream's.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,8 @@
 Reading ahead would change when the data loader draws its random numbers. So the micro-batches get provisional
 weights, and the gradient so far is rescaled once the last one has shown the window's total. That happens before
 the last backward pass, which is the one that reduces across ranks.
+
+A router loss follows the main loss's weights here.
 """
 
 from __future__ import annotations

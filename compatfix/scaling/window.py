@@ -1,6 +1,8 @@
 """The micro-batches of one optimizer step, and how many targets each holds.
 
 A number of targets is an int or a tensor that stays on its device. The arithmetic here is the same for both.
+
+Examples are counted only where a batch's tensors agree on their number. Otherwise micro-batches get equal weights.
 """
 
 from __future__ import annotations

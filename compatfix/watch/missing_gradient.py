@@ -3,6 +3,9 @@
 Many rightly get none: an expert or a tower that did not run, a pooler whose output nobody reads. What shows a cut is
 that layers ran and got none, and the next layer that got one was given an input without a gradient. A layer that is
 given the batch itself starts a branch of its own, which what ran before it, such as a teacher, does not feed.
+
+Not reported: one or two such layers in the middle of a model, which look like an unused pooler; and a `no_grad` on
+one of several branches under gradient checkpointing.
 """
 
 from __future__ import annotations

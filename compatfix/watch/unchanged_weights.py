@@ -1,4 +1,9 @@
-"""A step changes the weights that have a gradient."""
+"""A step changes the weights that have a gradient.
+
+Rounding in half precision is reported when more than half of the weights do not move, and only for the optimizers of
+torch, transformers and bitsandbytes: others may carry the rounding error over. A learning rate that stays at zero is
+taken for a warm-up.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Which faults hit a run, and which may have."""
+"""Which faults hit a run, and which may have.
+
+Crashes and lost time are no concern, except a crash that awaits the resume of a run which stopped early.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""`save_state` keeps nothing of a data loader, and the copy that `skip_first_batches` makes counts its epochs apart."""
+"""`save_state` keeps nothing of a data loader, and the copy that `skip_first_batches` makes counts its epochs apart.
+
+After a save in the middle of an epoch, a loop that simply reads its loader is left alone: it may be dropping batches
+from the first epoch on, which gives the right order by itself. A state saved between epochs goes on at the next; if
+the loop then drops the finished epochs without training its prepared model, the loader is put back there.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """`DataCollatorForLanguageModeling(mlm=False)` makes labels from the ids, whatever labels the rows have.
 
 Only their -100 is taken over: many scripts copy padded ids as labels, and count on the collator to mask the padding.
+
+A subclass with its own `torch_call` is left alone.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 too, unless they make a cache, which Trainer turns off from 5.0.
 
 Once a Trainer has a collator that flattens, its decoder makes no cache for such a batch, or is given a mask.
+
+That also reaches any other model that shares its config object.
 """
 
 from __future__ import annotations

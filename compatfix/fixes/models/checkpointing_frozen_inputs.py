@@ -1,5 +1,7 @@
 """Reentrant checkpointing records a layer only if one of its inputs needs a gradient. Behind frozen embeddings none
 does, so no layer is trained. A layer with something to train is then given an input that needs one.
+
+It has not been tested under DeepSpeed or FSDP.
 """
 
 from __future__ import annotations

@@ -1,5 +1,8 @@
 """`torch.compile` wraps a module, which puts `_orig_mod` into the names of its tensors. Saved so, they fit no model
 that is loaded afresh. While a model is saved or restored, its modules stand in for their compiled wrappers.
+
+transformers' `save_pretrained` is tried once on a tiny model, and a release that passes is left alone. For PEFT's,
+and on several ranks, the bug is assumed.
 """
 
 from __future__ import annotations

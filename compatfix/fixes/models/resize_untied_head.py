@@ -1,5 +1,7 @@
 """transformers 5 loads a head that differs from the embeddings untied, whatever the config says, and T5's configs
 always say tied. Resizing then ties by the config again, which throws the head away.
+
+A layer that the user has just made is still tied, and so is a head whose config they have set to tied.
 """
 
 from __future__ import annotations

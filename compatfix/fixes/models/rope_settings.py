@@ -1,5 +1,7 @@
 """transformers 5 keeps the rotary base inside `rope_parameters`. `rope_scaling` is another name for that whole dict,
 so setting it drops the base, and `rope_theta` is an attribute that nothing reads.
+
+A config with a `rope_theta` field of its own keeps it.
 """
 
 from __future__ import annotations

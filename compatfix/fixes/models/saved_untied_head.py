@@ -2,6 +2,8 @@
 
 The saved config is made to say what the weights are, so the folder loads right without compatfix. In T5 the same
 option also scales the decoder's output, so the saved head takes over that factor.
+
+Encoder-decoders outside the families of T5, BART, Marian and Whisper only get a warning.
 """
 
 from __future__ import annotations

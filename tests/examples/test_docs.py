@@ -1,0 +1,42 @@
+"""Every `console` block of the docs is run, and must print what it shows. `...` stands for any text."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BLOCKS = {
+    f"{page.stem}-{number}": block
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, block in enumerate(re.findall(r"^```console\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+}
+PROGRAMS = {"python": [sys.executable], "compatfix": [sys.executable, "-m", "compatfix"]}
+
+
+def pattern(shown):
+    parts = (r"\s+".join(map(re.escape, part.split())) for part in shown.split("..."))
+    return re.compile(r"\s*" + ".*".join(parts) + r"\s*", re.S)
+
+
+def test_each_symptom_has_an_example():
+    symptoms = (ROOT / "docs" / "troubleshooting.md").read_text().count("\n## ")
+    assert sum(name.startswith("troubleshooting") for name in BLOCKS) == symptoms > 0
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_an_example_prints_what_the_docs_show(name, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = {**os.environ, "COLUMNS": "80", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each command would compile torch again
+    environment.update(CUDA_VISIBLE_DEVICES="", HF_HUB_VERBOSITY="error", PYTHONWARNINGS="ignore")
+    for step in re.split(r"^\$ ", BLOCKS[name], flags=re.M)[1:]:
+        command, _, shown = step.partition("\n")
+        program, *words = shlex.split(command)
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        printed = subprocess.run([*PROGRAMS[program], *words], cwd=tmp_path, env=environment, **options).stdout
+        assert pattern(shown).fullmatch(printed) and "Traceback" not in printed, f"$ {command}\n{printed}"
