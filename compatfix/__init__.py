@@ -1,4 +1,4 @@
-"""Finds and mends the training faults of the installed transformers, accelerate and TRL releases."""
+"""Finds and fixes the training bugs of the installed transformers, accelerate and TRL releases."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ __all__ = [
 
 
 def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = None, strict: bool = False) -> Report:
-    """Patch the faults that this stack has: now, or when the module that holds one is imported.
+    """Patch the bugs that this stack has: now, or when the module that holds one is imported.
 
     Calls add up. `only` adds those fixes and the ones they require; without it every fix is added. `exclude` and
     COMPATFIX_EXCLUDE take fixes out, with those that require them, or silence an invariant of the watch. A patch that
@@ -54,7 +54,7 @@ def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = Non
 
 
 def revert() -> None:
-    """Restore stock behaviour, and cancel the fixes that are still pending."""
+    """Restore unpatched behaviour, and cancel the fixes that are still pending."""
     from compatfix.runtime import activation
 
     activation.revert()

@@ -28,7 +28,7 @@ class Verdict:
     """The outcome of `check()`. Each figure is the accumulated step's, relative to the same rows as one batch.
 
     `direction` is the distance between the two gradients once they have the same length. `unmended` lists the
-    known faults of this stack that are not mended in this process, and `warnings` the invariants that the step
+    known bugs of this stack that are not fixed in this process, and `warnings` the invariants that the step
     breaks. Where the steps differ, `gradient_factor` is `scale_factor`, the error of scale, times `remaining_factor`.
     `checks` says of each invariant whether it passed, failed or was not run.
     """
@@ -47,7 +47,7 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
-        """Whether nothing is left to mend. Trainer is compared with itself, so a fault in both steps goes unseen."""
+        """Whether nothing is left to fix. Trainer is compared with itself, so a bug in both steps goes unseen."""
         return self.outcome in (CONSISTENT, INHERENT)
 
     def __bool__(self) -> bool:

@@ -1,4 +1,4 @@
-"""Run every probe on every release, and again patched where it has the fault, and compare with the records.
+"""Run every probe on every release, and again patched where it has the bug, and compare with the records.
 
     python -m tools.sweep [--jobs N] [--fresh] [--again FIX_ID] [--only FIX_ID] [--page] [TEXT ...]
 

@@ -66,7 +66,7 @@ def examine(trainer: Trainer) -> tuple[Verdict, Seen]:
     warnings = tuple(one.detail for one in checks if one.status == FAILED)
     if warnings and (verdict.ok or verdict.outcome == CANNOT_TELL):
         verdict = dataclasses.replace(verdict, outcome=BROKEN_INVARIANT)
-    with process.within(facts):  # what stood aside for this trainer as it is now, and not in an earlier run
+    with process.within(facts):  # what was turned off for this trainer as it is now, and not in an earlier run
         left = [one.id for one in activation.status() if one.affected and one.state not in (APPLIED, PENDING)]
     unmended = tuple(one for one in left if catalogue.BY_ID[one].kind in (FAULT, CLASH))
     return dataclasses.replace(verdict, unmended=unmended, warnings=warnings, checks=tuple(checks)), watched[-1]

@@ -46,7 +46,7 @@ def for_factor(trainer: Trainer, gradient: float, logged: float, parts: int) -> 
 
 
 def for_direction(trainer: Trainer, shifts: bool | None) -> str:
-    """For wrong weights among the micro-batches. `shifts` is the declaration that was seen to mend them, if any."""
+    """For wrong weights among the micro-batches. `shifts` is the declaration that was seen to fix them, if any."""
     if shifts is not None:
         return (
             "Your loss is a mean over labels, and the micro-batches hold different numbers of them. Use `compatfix "

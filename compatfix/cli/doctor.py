@@ -1,4 +1,4 @@
-"""`compatfix doctor`: which faults a stack has, whether they hurt a run, and whether a script runs on it."""
+"""`compatfix doctor`: which bugs a stack has, whether they hurt a run, and whether a script runs on it."""
 
 from __future__ import annotations
 

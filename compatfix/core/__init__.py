@@ -1,1 +1,1 @@
-"""The record of a fault, version ranges, the known releases and the catalogue."""
+"""The record of a bug, version ranges, the known releases and the catalogue."""

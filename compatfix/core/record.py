@@ -1,4 +1,4 @@
-"""The record of one fault and its fix."""
+"""The record of one bug and its fix."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ FAULT = "fault"  # every user of the release
 OLD_CODE = "old-code"  # only code that was written for an earlier release
 NEW_CODE = "new-code"  # only code that was written for a later release
 CLASH = "clash"  # packages that install together and then crash
-SERVICE = "service"  # not a fault, but what compatfix adds to every run; doctor leaves it out
+SERVICE = "service"  # not a bug, but what compatfix adds to every run; doctor leaves it out
 CHOICE = "choice"  # a changed default or a matter of taste: doctor reports it without failing, and nothing is patched
 
 
@@ -36,13 +36,13 @@ class Hook(NamedTuple):
 
 
 class Fix(NamedTuple):
-    """One fault. Doctor, `explain`, the docs and the test matrix all read this record.
+    """One bug. Doctor, `explain`, the docs and the test matrix all read this record.
 
     `affects` lists alternatives, each a span for every package that must match. The fix counts as applied once
     its first hook is installed. Where no patch is sound (there are no hooks, or the stack matches `beyond_repair`),
-    `advice` says what to do instead. `only_if` names the model or option that the fault needs, to follow "only if".
+    `advice` says what to do instead. `only_if` names the model or option that the bug needs, to follow "only if".
     `bites_if` lists the ways in which a run is hurt, each the names from `doctor.circumstances` that must all hold.
-    `errors` are parts of the fault's messages, without quotation marks, by which `explain` knows a pasted error.
+    `errors` are parts of the bug's messages, without quotation marks, by which `explain` knows a pasted error.
     """
 
     id: str
@@ -64,7 +64,7 @@ class Fix(NamedTuple):
     errors: Sequence[str] = ()
 
     def affected(self, stack: Stack) -> bool | None:
-        """Whether the stack has the fault, or None if its versions do not tell."""
+        """Whether the stack has the bug, or None if its versions do not tell."""
         verdicts = [_matches(spans, stack) for spans in self.affects]
         return True if True in verdicts else None if None in verdicts else False
 
@@ -93,6 +93,6 @@ def issue(number: int) -> str:
 
 
 def source(package: str, version: str, path: str) -> str:
-    """The address of a file in an upstream release, for a fault without a known report."""
+    """The address of a file in an upstream release, for a bug without a known report."""
     folder = package if package == "trl" else f"src/{package}"
     return f"https://github.com/huggingface/{package}/blob/v{version}/{folder}/{path}"

@@ -12,7 +12,7 @@ from compatfix.core.versions import Span, Stack, Unpinned, caveats, parse, relea
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """One fix on one stack. `fixed_in` and `nearest` map a package to a release of it that lacks the fault."""
+    """One fix on one stack. `fixed_in` and `nearest` map a package to a release of it that lacks the bug."""
 
     fix: Fix
     affected: bool | None
@@ -49,7 +49,7 @@ def unsupported(stack: Stack) -> list[str]:
 
 
 def affected(fix: Fix, stack: Stack) -> bool | None:
-    """Whether the stack has the fault. A range that starts at the oldest supported release may go further back."""
+    """Whether the stack has the bug. A range that starts at the oldest supported release may go further back."""
     verdict = fix.affected(stack)
     if verdict is False and (raised := {name: OLDEST_SUPPORTED[name] for name in unsupported(stack)}):
         starts = [
@@ -88,7 +88,7 @@ def _doubt(fix: Fix, stack: Stack) -> str:
 
 
 def _without(fix: Fix, stack: Stack, package: str) -> tuple[str, str]:
-    """The next release of one package that ends the fault while the others stay, and the closest; "" for none."""
+    """The next release of one package that ends the bug while the others stay, and the closest; "" for none."""
     spans = [spans[package] for spans in fix.affects if package in spans]
     bounds = sorted({span.fixed for span in spans if span.fixed}, key=release)
     releases = RELEASES.get(package, bounds)

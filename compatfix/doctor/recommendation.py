@@ -15,7 +15,7 @@ _CHEAPEST_FIRST = ("peft", "accelerate", "trl", "transformers", "torch")
 
 
 def recommend(stack: Stack, found: list[Diagnosis]) -> str:
-    """Keep the versions where `apply()` mends all; otherwise the fewest upgrades after which it does."""
+    """Keep the versions where `apply()` fixes all; otherwise the fewest upgrades after which it does."""
     faults = [one for one in found if one.fix.kind != CHOICE]
     if damaged := [name for name, version in stack.items() if is_damaged(version)]:
         return f"Remove the stale dist-info folders of {' and '.join(damaged)}, reinstall, and ask again."

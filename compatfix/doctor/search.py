@@ -36,7 +36,7 @@ def _narrowed(rows: list[Vanished], *owners: str) -> list[Vanished]:
 
 
 def by_name(text: str) -> tuple[list[Vanished], list[Fix]]:
-    """For `AdamW`, `--evaluation_strategy` or `group_by_length=True`: its fate, and the faults that need it."""
+    """For `AdamW`, `--evaluation_strategy` or `group_by_length=True`: its fate, and the bugs that need it."""
     from compatfix.doctor.circumstances import CIRCUMSTANCES
 
     found = _NAME.fullmatch(_bare(text))

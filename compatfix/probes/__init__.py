@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 
 class Finding(NamedTuple):
-    """Whether the fault showed, and what was measured."""
+    """Whether the bug showed, and what was measured."""
 
     broken: bool
     measured: str

@@ -66,8 +66,8 @@ def _prepare(task: Task) -> None:
 
 def _answer(task: Task, on_two_ranks: Callable[..., Any] | None = None) -> str:
     try:
-        # A clash between packages would stop every other probe before it reached its own fault.
-        # One that brings other fixes with it could hide a fault of transformers, so it is only for another package's.
+        # A clash between packages would stop every other probe before it reached its own bug.
+        # One that brings other fixes with it could hide a bug of transformers, so it is only for another package's.
         clashes = [
             fix.id
             for fix in catalogue.FIXES

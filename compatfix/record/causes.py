@@ -24,7 +24,7 @@ _SET_BY_ARGUMENTS = {"lr": "learning_rate", "betas": "adam_beta", "eps": "adam_e
 
 
 class Cause(NamedTuple):
-    """`kind` is setting, changed default, known fault, change of the data, randomness or version."""
+    """`kind` is setting, changed default, known bug, change of the data, randomness or version."""
 
     kind: str
     name: str

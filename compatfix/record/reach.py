@@ -1,4 +1,4 @@
-"""The first stage of a run that a setting or a known fault can change. It can then change every later one."""
+"""The first stage of a run that a setting or a known bug can change. It can then change every later one."""
 
 from __future__ import annotations
 

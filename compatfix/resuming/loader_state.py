@@ -1,7 +1,7 @@
 """What a pass of a prepared data loader drew at random, so that a resume can draw it again.
 
 A checkpoint has the random state of its own moment. By then the order was drawn, at the start of the pass, and so was
-one more batch, since accelerate reads ahead. Both states are noted here. An unbroken run draws as it always did.
+one more batch, since accelerate reads ahead. Both states are noted here. An uninterrupted run draws as it always did.
 """
 
 from __future__ import annotations

@@ -131,7 +131,7 @@ def _has_new_batch_size(progress: Progress, setup: Setup) -> bool:
 
 
 def _batch_size(progress: Progress, setup: Setup) -> int | None:
-    """The new one, if a step then keeps its number of examples. Otherwise the old one repeats the unbroken run."""
+    """The new one, if a step then keeps its number of examples. Otherwise the old one repeats the uninterrupted run."""
     if not progress.step or not setup.examples or not setup.batch_size or not progress.batch_size:
         return None
     fitting = progress.epoch * setup.examples / progress.step / setup.batches_a_step

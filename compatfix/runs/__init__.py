@@ -41,7 +41,7 @@ class Run(ExitStack):
 
 
 def subscribe(fix_ids: str | tuple[str, ...], start: Callable[[Run], None]) -> tuple[Hook, ...]:
-    """The hooks that have `start` called before each training loop. If it raises, these fixes stand aside."""
+    """The hooks that have `start` called before each training loop. If it raises, these fixes turn off."""
     key = (fix_ids,) if isinstance(fix_ids, str) else fix_ids
     return _LOOP, Hook(_LOOP.module, lambda patcher, _: patcher.set(process.subscribers, key, start))
 

@@ -1,4 +1,4 @@
-"""One mechanism for every fault in how Trainer counts and scales a loss. `step.py` has it in order.
+"""One mechanism for every bug in how Trainer counts and scales a loss. `step.py` has it in order.
 
 The fixes that list HOOKS each turn on one part of it. Importing this file imports no torch.
 """

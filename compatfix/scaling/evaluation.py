@@ -60,7 +60,7 @@ def prediction_step(stock: Callable[..., Any], trainer: Trainer, /, model: Modul
 class Evaluation(Scaler):
     """Corrects the count of a library's loss, and takes the ranks' factor off a loss that was not counted over them."""
 
-    idle = False  # a library's mean on one device has nothing to mend. Ranks go on, so that their collectives match
+    idle = False  # a library's mean on one device has nothing to fix. Ranks go on, so that their collectives match
 
     def count(self, method: Callable[..., Any], batches: list[Any], /, *args: Any, **kwargs: Any) -> Any:
         """Trainer's count. Where it has one it has just gathered, so every rank is here."""
@@ -73,7 +73,7 @@ class Evaluation(Scaler):
         return self.window.count if self.window else count
 
     def compute_loss(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The trainer's loss, mended."""
+        """The trainer's loss, fixed."""
         labels = field(args[1], "labels") if len(args) > 1 else None
         version = observer.version_of(labels)
         result, seen = self.observer.run(method, *args, **kwargs)

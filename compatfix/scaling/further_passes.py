@@ -1,6 +1,6 @@
 """Further losses that a user's `training_step` takes the gradient of itself, as in adversarial training.
 
-Each is changed by as much as the loss of upstream's step is. So they keep the proportion that they have as released,
+Each is changed by as much as the loss of upstream's step is. So they keep the proportion that they have unpatched,
 whatever the user does to them on the way to `backward`. One that is not given the count is changed only beside a mean,
 and not if the user's step knows of the accumulation steps: then it is divided by hand.
 """

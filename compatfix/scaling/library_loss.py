@@ -1,6 +1,6 @@
 """What a library's loss is, from what was observed of it: counted, a mean, or neither; and over which targets.
 
-No release or model is listed here. A later one that mends a loss shows that in its calls, its graph or its code.
+No release or model is listed here. A later one that fixes a loss shows that in its calls, its graph or its code.
 """
 
 from __future__ import annotations

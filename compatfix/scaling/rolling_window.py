@@ -92,7 +92,7 @@ class RollingWindow:
     def _settled(self) -> Any:
         """What the provisional weights are to be multiplied by. The first call rescales the gradient so far."""
         if self._factor is None:
-            # Equal weights stay as released, whether or not an override skipped some micro-batches.
+            # Equal weights stay as they are, whether or not an override skipped some micro-batches.
             total = sum(self._weights) if self._unit and self._unit[0] != BATCHES else len(self._weights)
             self._factor = self._trainer.args.gradient_accumulation_steps / (total + (total == 0))
             if len(self._weights) > 1 and (is_tensor(total) or self._factor != 1):

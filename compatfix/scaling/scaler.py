@@ -22,7 +22,7 @@ EVERY_KIND = (LABELS, SHIFTED, PRESHIFTED)
 
 
 class Scaler:
-    """Mends the losses of one training run, or of one evaluation."""
+    """Fixes the losses of one training run, or of one evaluation."""
 
     def __init__(self, run: runs.Run, engine: Engine) -> None:
         self.trainer, self.parts, self.engine = run.trainer, run.fix_ids, engine

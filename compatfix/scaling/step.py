@@ -1,4 +1,4 @@
-"""How a loss becomes a step. Upstream's code runs as released, and only what it hands to `backward` is replaced.
+"""How a loss becomes a step. Upstream's code runs unpatched, and only what it hands to `backward` is replaced.
 
     1. What loss is this?  `observer` follows it through compute_loss, and `evidence` makes plain facts of that.
     2. Plan.               `plan.decide` on those facts, in the run's first micro-batch (`deciding`), for all ranks.
@@ -161,7 +161,7 @@ class Training(Scaler):
             self.changes.compare(ACCUMULATION, weight, gradient / divisor)
         elif plan.targets:
             self.changes.compare(TOKEN_COUNT, weight, plan.factor * this.replicas)
-        if ACCUMULATION not in self.parts:  # only the count is mended, and the scale stays the release's
+        if ACCUMULATION not in self.parts:  # only the count is fixed, and the scale stays the release's
             scaled = weights.times(handed, weight if this.count is not None else 1)
             return scaled, weights.times(scaled.detach(), logged / gradient)
         if plan.added_factor and this.main is not None and this.count is not None:
@@ -172,7 +172,7 @@ class Training(Scaler):
         return scaled, weights.logged(scaled, empty)
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """An error of compatfix's own ends no run. Before the plan it waits, so that all ranks stand aside alike."""
+        """An error of compatfix's own ends no run. Before the plan it waits, so that all ranks turn off alike."""
         try:
             return action(*args)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Which releases, which of their tests, and which of those assert a fault that compatfix mends."""
+"""Which releases, which of their tests, and which of those assert a bug that compatfix fixes."""
 
 from __future__ import annotations
 
@@ -58,5 +58,5 @@ SUITES = {
     ),
 }
 
-# By the end of a test's name, without its parameters: the fix whose fault it asserts.
+# By the end of a test's name, without its parameters: the fix whose bug it asserts.
 ASSERT_A_FAULT: dict[str, str] = {}

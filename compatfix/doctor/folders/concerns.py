@@ -1,4 +1,4 @@
-"""Which faults hit a run, and which may have.
+"""Which bugs hit a run, and which may have.
 
 Crashes and lost time are no concern, except a crash that awaits the resume of a run which stopped early.
 """
@@ -63,7 +63,7 @@ def _matters(fix: Fix, run: SavedRun) -> bool:
 
 
 def is_cleared(fix: Fix, run: SavedRun) -> bool:
-    """Whether compatfix had the fault in hand throughout this part, or it could not arise there."""
+    """Whether compatfix had the bug in hand throughout this part, or it could not arise there."""
     if run.part.get("loop") == "accelerate" and any(
         hook.module.startswith("transformers.trainer") for hook in fix.hooks
     ):
@@ -107,7 +107,7 @@ class _Judge:
         answer = agreed(answers)
         if answer is False:
             return None
-        # Where compatfix stood aside, the loss is not the one that the tables describe.
+        # Where compatfix was turned off, the loss is not the one that the tables describe.
         if answer and certain and not (fix.id in strings(run.part.get("aside")) and ["misscaled"] in fix.bites_if):
             amount, action, advice = harm.of(fix, run)
             return Concern(fix, HIT, amount, advice, action)

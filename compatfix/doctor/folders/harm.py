@@ -1,4 +1,4 @@
-"""For a fault that hit a run: by how much, and what to do."""
+"""For a bug that hit a run: by how much, and what to do."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ _BY_FIX: dict[str, Callable[[SavedRun], Harm]] = {
 
 
 def of(fix: Fix, run: SavedRun) -> Harm:
-    """What is known of this fault, or else what its severity means."""
+    """What is known of this bug, or else what its severity means."""
     if fix.id in _BY_FIX:
         return _BY_FIX[fix.id](run)
     if fix.severity == "wrong-scale":

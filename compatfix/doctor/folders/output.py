@@ -19,7 +19,7 @@ _IN_FULL = 3  # bugs that the short answer describes
 
 
 def remarks(run: SavedRun) -> list[str]:
-    """What weakens the answer, and a run that died without a fault's help."""
+    """What weakens the answer, and a run that died without a bug's help."""
     found = [*run.folder.remarks, *caveats(run.stack)]
     if not run.has_arguments:
         found.append("without training_args.bin, most of the run's options are not known")

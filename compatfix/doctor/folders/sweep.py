@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
     @property
     def hits(self) -> list[str]:
-        """The ids of the faults that hit it."""
+        """The ids of the bugs that hit it."""
         return [one.fix.id for one in self.found if one.verdict == HIT]
 
 

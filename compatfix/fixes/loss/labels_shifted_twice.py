@@ -38,7 +38,7 @@ def _patch(patcher: Patcher, modeling_utils: Any) -> None:
 
     @functools.wraps(in_place)
     def aligned(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("shift_labels") is not None:  # the caller's way round the fault
+        if kwargs.get("shift_labels") is not None:  # the caller's way round the bug
             return causal(logits, labels, *args, **kwargs)
         return in_place(logits.contiguous(), labels.contiguous(), *args, **kwargs)
 

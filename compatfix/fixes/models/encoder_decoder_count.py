@@ -39,7 +39,7 @@ FIX = Fix(
     errors=[".forward() got an unexpected keyword argument num_items_in_batch"],
     remedy="Trainer does not give these models num_items_in_batch.",
     upstream=issue(36744),
-    # On 4.47.0 and 4.48.0 the stock training_step drops the count. A subclass's hands it on, as does the mended one.
+    # On 4.47.0 and 4.48.0 the stock training_step drops the count. A subclass's hands it on, as does the fixed one.
     affects=({"transformers": Span("4.47.0", "4.50.0")},),
     bites_if=[["composite-model"]],
     hooks=(Hook("transformers.trainer", _patch),),

@@ -12,7 +12,7 @@ def probe() -> Finding:
     whole = training.trainer_for(scoring.Echo(), rows, save_strategy="steps", save_steps=4, **options)
     whole.train()
     resumed = training.trainer_for(scoring.Echo(), rows, **options)
-    with numpy_arrays_allowed():  # without which some releases have another fault
+    with numpy_arrays_allowed():  # without which some releases have another bug
         resumed.train(f"{whole.args.output_dir}/checkpoint-4")
     seen, wanted = resumed.model.seen, whole.model.seen[16:]
     return Finding(

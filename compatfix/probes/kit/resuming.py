@@ -1,4 +1,4 @@
-"""A resumed run beside an unbroken one."""
+"""A resumed run beside an uninterrupted one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from compatfix.probes.kit import models, training
 
 
 def same_batches(rows: Any, stop: int, **options: Any) -> Finding:
-    """Whether a run that resumes after step `stop` trains on the batches that the unbroken run does."""
+    """Whether a run that resumes after step `stop` trains on the batches that the uninterrupted run does."""
     folder = tempfile.mkdtemp()
     whole = training.record(models.llama(), rows, output_dir=folder, save_strategy="steps", save_steps=stop, **options)
     checkpoint = training.without_rng_state(f"{folder}/checkpoint-{stop}")

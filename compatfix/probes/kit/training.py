@@ -117,6 +117,6 @@ def against_one_batch(model: Any, rows: list[data.Row], objective: Objective, **
 
 
 def without_rng_state(checkpoint: str) -> str:
-    """The checkpoint, less the file whose loading is a fault of its own."""
+    """The checkpoint, less the file whose loading is a bug of its own."""
     os.remove(os.path.join(checkpoint, "rng_state.pth"))
     return checkpoint

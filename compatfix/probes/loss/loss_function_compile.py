@@ -31,6 +31,6 @@ def probe() -> Finding:
     gc.collect()
     faults = {"a deleted model": "stays in memory" if alive() else None}
     unnamed = models.own_model("Own")
-    unnamed.loss_type = "ForCausalLM"  # read from 4.48, where an unnamed loss is the fault default-loss-compile
+    unnamed.loss_type = "ForCausalLM"  # read from 4.48, where an unnamed loss is the bug default-loss-compile
     faults["fullgraph=True"] = compile_fault(models.own_model("OwnForCausalLM")) or compile_fault(unnamed)
     return any_of(faults, "the loss compiles as one graph, and a deleted model is freed")

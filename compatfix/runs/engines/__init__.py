@@ -1,4 +1,4 @@
-"""The engines under which a step is mended, one adapter each. Under any other, the step fixes stand aside."""
+"""The engines under which a step is fixed, one adapter each. Under any other, the step fixes turn off."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def of(trainer: Trainer, model: Module | None = None) -> Engine | None:
 
 
 def for_fixes(trainer: Trainer, fix_ids: Iterable[str], model: Module | None = None) -> Engine | None:
-    """The same; where there is none, these fixes stand aside and say so."""
+    """The same; where there is none, these fixes turn off and say so."""
     engine = of(trainer, model)
     if engine is None:
         reason = f"this run uses {unknown(trainer)}"
