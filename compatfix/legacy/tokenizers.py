@@ -65,7 +65,7 @@ def _treat_as_before(tokenizer: Any, keywords: dict[str, Any]) -> None:
         tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
 
 
-def _add_tokens(stock: Callable[..., int], tokenizer: Any, /, *args: Any, **kwargs: Any) -> int:
+def _deferred(stock: Callable[..., int], tokenizer: Any, /, *args: Any, **kwargs: Any) -> int:
     """From 4.34 the base class reads the vocabulary, which older classes load after they have called it."""
     try:
         return stock(tokenizer, *args, **kwargs)
@@ -153,7 +153,8 @@ def install(patcher: Patcher, base: Any) -> None:
             adapt(cls)
 
     patcher.set(base, "__init_subclass__", classmethod(init_subclass))
-    patcher.wrap(base, "_add_tokens", _add_tokens)
+    for name in {"_add_tokens", "_update_total_vocab_size"} & vars(base).keys():
+        patcher.wrap(base, name, _deferred)
     if _is_5():
         for name, wrapper in {
             "tokenize": _tokenize,

@@ -125,6 +125,7 @@ def test_an_excluded_fix_mends_nothing(check, monkeypatch):
         "import transformers as t\nclass T(t.Trainer):\n  def _get_train_sampler(self, dataset=None): ...",
         "try:\n  from transformers import AdamW\nexcept ImportError:\n  from torch.optim import AdamW\nAdamW([])",
         "import transformers as t\nif t.__version__ < '4.41':\n  t.TrainingArguments(evaluation_strategy='no')",
+        "if is_transformers_lt_4_56:\n  from transformers import HybridCache",
         "class A(B): ...\nclass B(A): ...\na = b\nb = a\na(b).c",
     ],
 )
@@ -266,3 +267,9 @@ def test_the_answer_fits_a_screen_and_all_lists_everything(check, command, tmp_p
     brief, whole = (command("doctor", tmp_path, *more, "-r", tmp_path / "pins.txt")[1] for more in ((), ["--all"]))
     assert len(brief.splitlines()) <= 25 and "change in 120 places" in brief
     assert all(word in whole for word in (*gone, "encode_plus", "19.py", "old8.py"))
+
+
+def test_modules_of_one_name_that_import_each_other_are_read_once(check):
+    files = {f"part{number}/model.py": "from other.model import Base\nBase(tokenizer=1)" for number in range(12)}
+    files["z/model.py"] = "from transformers import Trainer as Base"
+    assert ("tokenizer", 2) in places(check(files)[1])

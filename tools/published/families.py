@@ -140,7 +140,7 @@ FAMILIES = (
         "minimind",
         DECODER,
         "jingyaogong/minimind a62faf3 model",
-        "4.45.2",
+        "4.48.0",
         "model_minimind.MiniMindForCausalLM",
         _GROUPED,
     ),

@@ -22,7 +22,9 @@ from compatfix.legacy.names import history
 _CAUGHT = re.compile(r"'((Import|ModuleNotFound|Attribute|Type|Value|Runtime)Error|(Base)?Exception)'")
 _EXITS = ("exit", "quit", "sys.exit", "os._exit")
 _OPTIONS = re.compile(r"(?i)(args|config|cfg|opts?|options|flags|hparams)$")
-_ASKS_THE_RELEASE = re.compile(r"(?i)(?<!con)(?<!in)version|signature|find_spec|__dataclass_fields__|TYPE_CHECKING")
+_ASKS_THE_RELEASE = re.compile(
+    r"(?i)(?<!con)(?<!in)version|signature|find_spec|__dataclass_fields__|TYPE_CHECKING|transformers_([lg][te]_|v?\d)"
+)
 # How many arguments Trainer passes by position, `self` among them. An override may call those what it likes.
 _BY_POSITION = {"training_step": 4, "log": 3, "get_batch_samples": 4, "_get_train_sampler": 2, "create_optimizer": 2}
 _GENERATION = {"num_beams", "max_length", "min_length", "length_penalty", "early_stopping", "no_repeat_ngram_size"}

@@ -60,6 +60,7 @@ class Names:
         self.functions = {node.name for node in nodes if isinstance(node, _FUNCTIONS)}
         self.bound = {*self.classes, *self.functions}
         self._instances: dict[str, Class | None] = {}
+        self._exported: dict[str, Class | None] = {}
         for node in nodes:
             self._note(node)
         for target, value in _assignments(nodes):
@@ -120,15 +121,17 @@ class Names:
             return Class(path.rpartition(".")[2])
         for module, _, inner in (path.rpartition(".") for path in self.paths(node)):
             for other in self.project.get(module.rpartition(".")[2], ()):
-                if found := other.class_of(other.reference(inner), (*seen, node)):
+                if found := other.exported(inner, (*seen, node)):
                     return found
         aliases = (self.class_of(value, (*seen, node)) for value in self.values.get(name, ())[:2] if len(seen) < 3)
         return next(filter(None, aliases), None)
 
-    @staticmethod
-    def reference(name: str) -> ast.Name:
-        """An expression that is this name."""
-        return ast.Name(name, ast.Load())
+    def exported(self, name: str, seen: tuple[ast.AST, ...]) -> Class | None:
+        """The class that another file imports from this one. Kept, since modules of one name can import each other."""
+        if name not in self._exported:
+            self._exported[name] = None
+            self._exported[name] = self.class_of(ast.Name(name, ast.Load()), seen)
+        return self._exported[name]
 
     def derived(self, node: ast.ClassDef, seen: tuple[ast.AST, ...] = ()) -> Class | None:
         """A class of the user's, if it has an upstream base."""

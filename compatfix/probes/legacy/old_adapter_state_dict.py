@@ -14,7 +14,7 @@ from compatfix.probes.kit import models
 def probe() -> Finding:
     peft = importlib.import_module("peft")
     model = peft.get_peft_model(
-        models.llama(), peft.LoraConfig(target_modules=["q_proj"], lora_alpha=8, lora_dropout=0.0)
+        models.llama(), peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=8, lora_dropout=0.0)
     )
     whole = model.state_dict
     model.state_dict = lambda *args, **kwargs: peft.get_peft_model_state_dict(model, whole())

@@ -11,8 +11,11 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import compatfix
+from compatfix.doctor.scripts import installed
 from compatfix.probes.kit import models, published
 from compatfix.probes.kit.published import PROMPTS, generated, without_cache
+
+from ..conftest import STACK
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 from_5 = pytest.mark.on(transformers=("5.0.0",))
@@ -209,3 +212,11 @@ def test_report_to_none_makes_a_trainer(tmp_path):
     compatfix.apply()
     trainer = transformers.Trainer(models.llama(), transformers.TrainingArguments(tmp_path, report_to=None))
     assert isinstance(trainer.args.report_to, list)
+
+
+def test_doctor_reads_the_installed_source_for_names_that_no_table_lists():
+    for module in (modeling_llama, transformers.modeling_utils, transformers.utils):
+        names = [name for name in vars(module) if not name.startswith("__")]
+        assert not [name for name in names if installed.lacks(f"{module.__name__}.{name}", STACK)]
+    for path in (f"{modeling_llama.__name__}.NoSuchLayer", "transformers.no_such_module.Name"):
+        assert installed.lacks(path, STACK) and not installed.lacks(path, {"transformers": "4.0.0"})
