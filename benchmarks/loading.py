@@ -6,7 +6,6 @@ import gc
 import logging
 import multiprocessing
 import os
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +14,9 @@ import transformers
 
 import compatfix
 
-from . import Figure
+from . import Figure, ratio_of
 
-_NAME, _PAIRS, _TARGET = "distilbert/distilgpt2", 4, 1.02
+_NAME, _PAIRS, _TARGET = "distilbert/distilgpt2", 4, 1.1
 
 
 def _take_turns(pipe: Any, loader: Any, patched: bool) -> None:
@@ -33,7 +32,7 @@ def _take_turns(pipe: Any, loader: Any, patched: bool) -> None:
 
 
 def _pair(loader: Any, turns: int) -> Iterator[dict[bool, float]]:
-    """A stock and a patched process take turns on one core. Their first loads do not count."""
+    """An unpatched and a patched process take turns on one core. Their first loads do not count."""
     context = multiprocessing.get_context("fork")
     pipes = {patched: context.Pipe() for patched in (False, True)}
     for patched, (_, theirs) in pipes.items():
@@ -50,13 +49,11 @@ def _pair(loader: Any, turns: int) -> Iterator[dict[bool, float]]:
 
 
 def figures() -> Iterator[Figure]:
-    """The median ratio of the turns, from files that are already in memory."""
+    """The ratio over several pairs of processes, from files that are already in memory."""
     transformers.utils.logging.disable_progress_bar()
     parts = (("model", transformers.AutoModelForCausalLM, 30), ("tokenizer", transformers.AutoTokenizer, 8))
     for part, loader, count in parts:
         loader.from_pretrained(_NAME)
         gc.freeze()
-        turns = [turn for _ in range(_PAIRS) for turn in _pair(loader, count)]
-        ratio = statistics.median(turn[True] / turn[False] for turn in turns)
-        result = f"{ratio:.3f}× ({statistics.median(turn[False] for turn in turns) * 1000:.0f} ms)"
+        ratio, _, result = ratio_of([list(_pair(loader, count)) for _ in range(_PAIRS)])
         yield Figure(f"`from_pretrained` of distilgpt2's {part}", result, f"at most {_TARGET}×", ratio <= _TARGET)

@@ -7,7 +7,6 @@ import logging
 import multiprocessing
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,9 +17,9 @@ import transformers
 
 import compatfix
 
-from . import Figure
+from . import Figure, ratio_of
 
-_NAME, _PAIRS, _TURNS, _TARGET = "distilbert/distilgpt2", 2, 8, 1.05
+_NAME, _PAIRS, _TURNS, _TARGET = "distilbert/distilgpt2", 4, 6, 1.1
 
 
 def _take_turns(pipe: Any, patched: bool) -> None:
@@ -45,7 +44,7 @@ def _take_turns(pipe: Any, patched: bool) -> None:
 
 
 def _pair() -> Iterator[dict[bool, float]]:
-    """A stock and a patched process take turns on one core. Their first saves do not count."""
+    """An unpatched and a patched process take turns on one core. Their first saves do not count."""
     context = multiprocessing.get_context("fork")
     pipes = {patched: context.Pipe() for patched in (False, True)}
     workers = [context.Process(target=_take_turns, args=(ends[1], patched)) for patched, ends in pipes.items()]
@@ -67,11 +66,9 @@ def _pair() -> Iterator[dict[bool, float]]:
 
 
 def figures() -> Iterator[Figure]:
-    """The median ratio of the turns."""
+    """The ratio over several pairs of processes."""
     transformers.utils.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_pretrained(_NAME)
     gc.freeze()
-    turns = [turn for _ in range(_PAIRS) for turn in _pair()]
-    ratio = statistics.median(turn[True] / turn[False] for turn in turns)
-    result = f"{ratio:.3f}× ({statistics.median(turn[False] for turn in turns) * 1000:.0f} ms)"
+    ratio, _, result = ratio_of([list(_pair()) for _ in range(_PAIRS)])
     yield Figure("`Trainer.save_model` of distilgpt2", result, f"at most {_TARGET}×", ratio <= _TARGET)

@@ -15,25 +15,25 @@ _LOADED = "import json, sys; {}; print(json.dumps(list(sys.modules)))"
 _SCRIPT = """
 import importlib, json, sys, time
 ballast = [[] for _ in range(int(sys.argv[1]))]  # moves the garbage collector's passes, or one would always hit a hook
-start = time.perf_counter()
+start = time.process_time()
 for name in sys.argv[2:]:
     importlib.import_module(name)
-shared = time.perf_counter() - start
-start = time.perf_counter()
+shared = time.process_time() - start
+start = time.process_time()
 import compatfix
 from compatfix.runtime import activation
 on_import, in_hooks = activation._on_import, []
 def timed(*args):
-    began = time.perf_counter()
+    began = time.process_time()
     on_import(*args)
-    in_hooks.append(time.perf_counter() - began)
+    in_hooks.append(time.process_time() - began)
 activation._on_import = timed
 compatfix.apply()
 import compatfix.legacy.names  # loaded outside any hook, by the first name that transformers fails to find
-applied = time.perf_counter()
+applied = time.process_time()
 from transformers import Trainer
 assert compatfix.status()["gradient-accumulation"].state == "applied"
-print(json.dumps([applied - start + sum(in_hooks), shared + time.perf_counter() - applied - sum(in_hooks)]))
+print(json.dumps([applied - start + sum(in_hooks), shared + time.process_time() - applied - sum(in_hooks)]))
 """
 
 

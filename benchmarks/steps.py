@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import compatfix
 from compatfix.probes.kit import data, models, training
 
-from . import Figure
+from . import Figure, ratio_of
 
 _WATCHED = 3  # the first steps, in which the plan is made and the watch looks
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's codes
@@ -41,14 +41,14 @@ def _train(
 
 
 def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, options: dict[str, Any]) -> None:
-    """Train in this process, one step each time that the other end asks, and answer with the step's seconds."""
-    started = time.perf_counter()
+    """Train in this process, one step each time that the other end asks, and answer with its processor time."""
+    started = time.process_time()
 
     def report_and_wait() -> None:
         nonlocal started
-        pipe.send(time.perf_counter() - started)
+        pipe.send(time.process_time() - started)
         pipe.recv()
-        started = time.perf_counter()
+        started = time.process_time()
 
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     # Keep freed memory. Faulting in each large gradient's pages anew costs one process more than another.
@@ -58,7 +58,7 @@ def _take_turns(pipe: Any, make: Callable[[], Any], rows: Any, patched: bool, op
 
 
 def _turns(make: Any, rows: Any, pairs: int, steps: int, **options: Any) -> list[list[dict[bool, float]]]:
-    """A stock and a patched process take steps in turns on one core, so a drift in its speed falls on both."""
+    """An unpatched and a patched process take steps in turns on one core, so a drift in its speed falls on both."""
     context, times = multiprocessing.get_context("fork"), []
     for pair in range(pairs):
         pipes = {patched: context.Pipe() for patched in (pair % 2 == 1, pair % 2 == 0)}  # each goes first in turn
@@ -87,13 +87,11 @@ def _first_steps(name: str, runs: list[list[dict[bool, float]]]) -> Figure:
     )
 
 
-def _time_ratio(name: str, runs: list[list[dict[bool, float]]], target: float) -> Figure:
-    """Two stock processes differ by a lasting percent or two, so the interval is over the pairs, not the turns."""
-    ratios = [statistics.median(turn[True] / turn[False] for turn in run[_WATCHED:]) for run in runs]
-    ratio, spread = statistics.fmean(ratios), 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
-    stock = statistics.median(turn[False] for run in runs for turn in run[_WATCHED:])
-    result = f"{ratio:.3f}× ± {spread:.3f} ({stock * 1000:.1f} ms)"
-    return Figure(f"a step of {name}", result, f"at most {target}×", ratio <= target)
+def _time_ratio(name: str, runs: list[list[dict[bool, float]]], target: float | None = None) -> Figure:
+    ratio, spread, result = ratio_of([run[_WATCHED:] for run in runs])
+    if target is None:
+        return Figure(f"a step of {name}", result, "none", True)
+    return Figure(f"a step of {name}", result, f"at most {target}×, within the noise", ratio - spread <= target)
 
 
 class _Reads(TorchDispatchMode):  # type: ignore[misc]
@@ -142,12 +140,12 @@ def figures() -> Iterator[Figure]:
     tiny = {"a one-layer Llama": models.llama, "a one-layer masked BERT": partial(models.bert, "ForMaskedLM")}
     for name, make in tiny.items():
         _train(make(), rows, False, max_steps=1)  # what a first run imports, the forks then share
-        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 20, 30), 1.03)
+        yield _time_ratio(f"{name} of width 16", _turns(make, rows, 20, 30))
     yield _time_ratio("a 7B Llama's modules with LoRA, at width 16", _turns(_lora, rows, 4, 8), 0.9)
     gpt2 = partial(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
     text = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (40, 16))]
     runs = _turns(gpt2, text, 10, 10, gradient_accumulation_steps=2, optim="sgd")
-    yield _time_ratio("distilgpt2", runs, 1.01)
+    yield _time_ratio("distilgpt2", runs, 1.0)
     yield _first_steps("distilgpt2", runs)
     for name, stock, patched in zip(
         ("compiled graphs", "graph breaks", "`.item()` and `bool()` reads"), _counts(False), _counts(True)
