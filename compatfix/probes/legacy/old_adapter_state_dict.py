@@ -23,7 +23,7 @@ def probe() -> Finding:
         torch.nn.init.ones_(weight)
         model.save_pretrained(folder)
         torch.nn.init.zeros_(weight)
-        if hasattr(model, "load_adapter"):
+        if hasattr(type(model), "load_adapter"):  # from 0.3.0
             model.load_adapter(folder, "default")
         else:
             peft.set_peft_model_state_dict(model, torch.load(f"{folder}/adapter_model.bin"))

@@ -40,6 +40,9 @@ def check_row(path):
     statement = f"from {module} import {name.partition('.')[0]}; {name}" if name else f"import {module}"
     if row and row.fate != names.GONE:
         exec(statement, {})
+    elif row and "." in name:  # a class's member, which only doctor can explain
+        owner, member = name.split(".")
+        assert not hasattr(getattr(importlib.import_module(module), owner), member), path
     elif row:
         holder = importlib.import_module(module)
         assert not hasattr(holder, name)
