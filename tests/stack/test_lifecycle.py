@@ -60,7 +60,7 @@ def test_apply_before_the_import_while_threads_race_with_it():
         import transformers.trainer
         [thread.join() for thread in threads]
         assert not compatfix.status().ids("failed", "displaced")
-        assert all("matter of choice" in fix.detail for fix in compatfix.status() if fix.state == "excluded")
+        assert all("debatable behaviour" in fix.detail for fix in compatfix.status() if fix.state == "excluded")
         assert compatfix.status()["gradient-accumulation"].state == "applied"
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=200)

@@ -160,6 +160,11 @@ CIRCUMSTANCES = {
     "own-buffers": _C("it registers a buffer with persistent=False", look=CODE),
     "own-parameters": _C("it adds a parameter that _init_weights does not set", look=CODE),
     "own-init": _C("its _init_weights works in place", look=CODE),
+    "zeroed-padding": _C(
+        "the loaded model's padding token had a trained embedding",
+        lambda run, _: at_most(run.folder.config.get("model_type") in ("funnel", "blt", "chinese_clip", "kosmos-2")),
+        "the model that the run started from",
+    ),
     "own-head": _C("the model is flan-t5, mT5 or a similar one", lambda run, _: _is_t5(run)),
     "resized": _C("resize_token_embeddings is called", _resized),
     "rope-changed": _C("rope_scaling or rope_theta is set on a loaded config", _rope_changed),

@@ -224,3 +224,21 @@ def test_an_init_that_works_only_on_the_meta_device_still_loads():
     compatfix.apply(strict=True)
     model = Copying(transformers.LlamaConfig())
     assert not folders.changed(model, Copying.from_pretrained(folders.saved(model)))
+
+
+@v5
+def test_the_padding_tokens_loaded_embedding_is_kept_and_a_new_one_is_zero(tmp_path, said):
+    sizes = {"d_model": 8, "n_head": 2, "d_head": 4, "d_inner": 8, "block_sizes": [1, 1], "vocab_size": 8}
+    model = transformers.FunnelForMaskedLM(transformers.FunnelConfig(pad_token_id=0, **sizes))
+    model.get_input_embeddings().weight.data[0] = 1.0  # the tied head trains it
+    model.save_pretrained(tmp_path)
+
+    def padding(one):
+        return one.get_input_embeddings().weight[0].tolist()
+
+    assert padding(type(model).from_pretrained(tmp_path)) == [0.0] * 8
+    compatfix.apply(strict=True)
+    assert padding(type(model)(model.config)) == [0.0] * 8 and not said("own-model-init")
+    assert padding(type(model).from_pretrained(tmp_path)) == [1.0] * 8 and said("own-model-init")
+    resized = type(model).from_pretrained(tmp_path, vocab_size=9, ignore_mismatched_sizes=True)
+    assert padding(resized) == [0.0] * 8
