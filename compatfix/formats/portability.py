@@ -29,6 +29,8 @@ def examine(path: Path) -> Folder:
     for name, step in steps.items():
         try:
             step(folder)
+        except CompatfixError:
+            raise
         except OSError as error:
             raise CompatfixError(f"cannot read {error.filename}: {error.strerror}") from error
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:

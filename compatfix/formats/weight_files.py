@@ -10,11 +10,17 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from compatfix.errors import CompatfixError
+
 _MAX_HEADER = 100 * 2**20  # safetensors' own limit
 _BLOCK = 2**20
 _EMBEDDINGS = ("embed", "wte", "shared")
 
 NO_HEAD, COPIED_HEAD, OWN_HEAD = "none", "a copy of the embeddings", "its own"
+
+
+class DamagedWeightsError(CompatfixError, ValueError):
+    """A safetensors file whose header cannot be read."""
 
 
 class Header(NamedTuple):
@@ -38,8 +44,8 @@ def header(file: Path) -> Header | None:
             offsets = {name: entry["data_offsets"] for name, entry in entries.items()}
             places = {name: (8 + length + start, 8 + length + end) for name, (start, end) in offsets.items()}
             return Header(shapes, places, max((end for _, end in places.values()), default=8 + length))
-        except (LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{file.name} has a damaged header") from error
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise DamagedWeightsError(f"{file} has a damaged header") from error
 
 
 def names(folder: str | Path) -> dict[str, int] | None:

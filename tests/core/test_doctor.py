@@ -88,7 +88,7 @@ def test_text_fits_and_is_coloured_only_on_a_terminal(command, installed, monkey
     for words in ([], ["--all"]):
         out = command("doctor", *words)[1]
         assert max(map(len, out.splitlines())) <= 60 and "\x1b" not in out
-        assert out.index("wrong-training") < out.index("for code written")
+        assert out.index("wrong-training") < " ".join(out.split("\n")).index("written for")
         assert ("old-loss-overrides" in out) == bool(words)
 
     terminal = io.StringIO()

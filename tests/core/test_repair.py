@@ -121,3 +121,10 @@ def test_doctor_answers_for_several_folders_with_a_line_each(tmp_path, command, 
     status, out, _ = command("doctor", "same", "serving.txt", *pins)
     assert status == 2 and "serving.txt: cannot be read" in out and "same: loads" in out
     assert command("doctor", "same", "typo")[::2] == (2, "compatfix: no such folder: typo\n")
+
+
+def test_an_empty_weight_file_is_named(tmp_path, command):
+    saved(tmp_path, config={**LLAMA, **rope(), "tie_word_embeddings": True})
+    (tmp_path / "model.safetensors").touch()
+    status, _, errors = command("doctor", tmp_path)
+    assert status == 2 and "model.safetensors has a damaged header" in errors and "adapter" not in errors
