@@ -41,7 +41,7 @@ def translate(folder: Folder) -> None:
             reason = f"it needs PEFT {since}"
             folder.changes.append(Change(FILE, key, config[key], defaults[key], DIFFERS, since, "peft", reason))
     # PEFT 0.22 doubles such a tensor unless the version is there.
-    names = folder.path and weight_files.names(folder.path)
+    names = weight_files.names(folder.path) if newer and folder.path else None
     needs_version = not names or any(".base_layer.out_proj.lora_" in name for name in names)
     is_at_defaults = all(config[key] == defaults[key] for key in newer if key in defaults)
     for key in newer if is_at_defaults and not ("peft_version" in newer and needs_version) else ():
