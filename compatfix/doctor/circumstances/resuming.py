@@ -97,6 +97,7 @@ CIRCUMSTANCES = {
     "uneven-epochs": _C("an epoch is not a whole number of accumulation windows", _misplaced, DATA),
     "global-shuffle": _C("group_by_length is on or use_seedable_sampler off", _global_shuffle),
     "random-data": _C("the collator or dataset uses random numbers"),
+    "stream-replayed": _C("a stream is resumed", look=DATA),
     "stream-repeated": _C(
         "a stream was resumed after its first pass",
         lambda run, version: at_most(every([run.history.streamed, several_epochs(run, version)])),

@@ -19,11 +19,14 @@ _ID = "sft-end-of-text"
 _LOOKED_AT = 1000  # rows of a stream
 
 
-def _ended(rows: Any, tokenizer: Any, limit: int | None) -> Any:
+def _ended(rows: Any, tokenizer: Any, limit: int | None, is_quiet: bool) -> Any:
+    from tqdm.auto import tqdm
+
     with fail_safe(_ID):
         tokenizer = tokenizer_in(tokenizer)
         markers = text_ends.markers_of(tokenizer)
-        some = itertools.islice(rows, None if hasattr(rows, "__len__") else _LOOKED_AT)
+        some = rows if hasattr(rows, "__len__") else itertools.islice(rows, _LOOKED_AT)
+        some = tqdm(some, desc="Looking for texts without eos", delay=2, leave=False, disable=is_quiet)
         if any(text_ends.is_open(row["input_ids"], tokenizer, limit, markers) for row in some):
             rows = rows.map(text_ends.ended, batched=True, fn_kwargs={"tokenizer": tokenizer, "limit": limit})
             messages.acted(
@@ -42,12 +45,15 @@ def _patch(patcher: Patcher, sft: Any) -> None:
         declined = not (given.get("add_special_tokens", True) and given.get("append_concat_token", True))
         if not texts or declined or given.get("skip_prepare_dataset") or (given["packing"] and "args" not in given):
             return stock(trainer, *args, **kwargs)
+        # SFTTrainer prepares its data before it has `args`. Where this method is not given them, TRL's own bars ignore
+        # `disable_tqdm` too.
+        is_quiet = getattr(given.get("args"), "disable_tqdm", False) or not messages.on_main_rank()
         if not given["packing"]:
             limit = given["args"].max_seq_length if "args" in given else given["max_seq_length"]
-            return _ended(stock(trainer, *args, **kwargs), tokenizer, limit)
+            return _ended(stock(trainer, *args, **kwargs), tokenizer, limit, is_quiet)
         uncut = copy.copy(given["args"])
         uncut.max_seq_length = None
-        rows = _ended(stock(**{**given, "args": uncut, "packing": False}), tokenizer, None)
+        rows = _ended(stock(**{**given, "args": uncut, "packing": False}), tokenizer, None, is_quiet)
         return stock(**{**given, "dataset": rows, "formatting_func": None})
 
     patcher.wrap(sft.SFTTrainer, "_prepare_dataset", prepare, takes=("dataset", "packing"))
