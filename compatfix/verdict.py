@@ -54,8 +54,8 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
-        title = "A training check failed. Accumulation was tested too" if self.outcome == BROKEN_INVARIANT else ""
-        lines = [f"{title or self.outcome}: {self.detail}", *(f"Warning: {one}" for one in self.warnings), self.advice]
+        first = "A training check failed." if self.outcome == BROKEN_INVARIANT else f"{self.outcome}: {self.detail}"
+        lines = [first, *(f"Warning: {one}" for one in self.warnings), self.advice]
         if self.unmended:
             lines.append(f"Known bugs that are not fixed in this process: {', '.join(self.unmended)}.")
         return "\n".join(filter(None, lines))

@@ -106,7 +106,7 @@ def _compare(trainer: Trainer, checks: list[Check], watched: list[Seen]) -> Verd
     if any("BatchNorm" in type(module).__name__ for module in trainer.model.modules()):
         detail += " Batch norm was frozen for this: in training, it makes micro-batches differ from one batch."
     if found.within(tolerance):
-        return Verdict(CONSISTENT, f"{detail} This compares Trainer with itself, not with plain PyTorch.", *figures)
+        return Verdict(CONSISTENT, detail, *figures)
     _refuse_without_yardstick(trainer, reference, found, whole)
 
     # Copies of one batch have one mean however they are weighted, so all that they show is the error of scale.

@@ -22,7 +22,7 @@ def one_row(seen: Seen) -> None:
         return
     row = max(seen.rows, key=lambda one: one.mask.count(0))
     runs = _runs(row)
-    show(f"One example as the model gets it, of {len(row.ids)} tokens:", colour="bold")
+    show(f"One example as the model gets it, of {len(row.ids)} input tokens:", colour="bold")
     for kind, tokens in runs[:_RUNS]:
         parts = [tokens] if len(tokens) <= _TOKENS else [tokens[: _TOKENS // 2], tokens[-_TOKENS // 2 :]]
         decodes = hasattr(tokenizer, "decode")
@@ -35,7 +35,9 @@ def one_row(seen: Seen) -> None:
 
 def checks(outcomes: Iterable[Check]) -> None:
     """Print a line for each. The verdict has the whole warning of one that failed."""
-    show("Checks:", colour="bold")
+    outcomes = list(outcomes)
+    counts = (f"{sum(one.status == status for one in outcomes)} {status}" for status in (FAILED, PASSED, NOT_RUN))
+    show(f"Checks: {', '.join(counts)}.", colour="bold")
     for name, status, detail in outcomes:
         reason = detail.partition("\n")[0].removeprefix(f"{name}: ").removesuffix(".")
         colour = {PASSED: "green", FAILED: "red", NOT_RUN: ""}[status]

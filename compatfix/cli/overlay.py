@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
 from typing import NamedTuple
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -56,12 +59,39 @@ def _or_refuse(done: subprocess.CompletedProcess[str], requirements: list[str]) 
     return done
 
 
+def _planned(done: subprocess.CompletedProcess[str]) -> list[Pin]:
+    return [Pin.parse(line[2:]) for line in map(str.strip, done.stderr.splitlines()) if line.startswith("+ ")]
+
+
+def _ruling_out(pins: list[Pin]) -> set[str]:
+    """The installed packages that require another version than one of these."""
+    planned, found = {pin.name: pin.version for pin in pins if pin.version}, set[str]()
+    for package in importlib.metadata.distributions():
+        for line in package.requires or ():
+            with suppress(InvalidRequirement):
+                needed = Requirement(line)
+                version = planned.get(canonicalize_name(needed.name))
+                applies = not needed.marker or needed.marker.evaluate({"extra": ""})
+                if version and applies and not needed.specifier.contains(version, prereleases=True):
+                    found.add(canonicalize_name(package.name))
+    return found
+
+
 def changes(requirements: list[str], keeps_torch: bool) -> list[Pin]:
-    """The pins that installing these would add or change."""
+    """The pins that installing these would add or change.
+
+    uv looks only at what it is asked for. If that moves a dependency, such as huggingface-hub, out of the range of
+    another installed package, such as datasets, that package moves too where it can.
+    """
     torch = versions.from_metadata("torch") if keeps_torch else None
     asked = [*requirements, *([f"torch=={torch}"] if torch else [])]
-    done = _or_refuse(_uv("install", "--dry-run", "--break-system-packages", *asked), requirements)
-    return [Pin.parse(line[2:]) for line in map(str.strip, done.stderr.splitlines()) if line.startswith("+ ")]
+    install = ("install", "--dry-run", "--break-system-packages", *asked)
+    pins = _planned(_or_refuse(_uv(*install), requirements))
+    named = {canonicalize_name(Requirement(one).name) for one in asked}
+    if broken := _ruling_out([pin for pin in pins if pin.name not in named]) - named - {pin.name for pin in pins}:
+        done = _uv(*install, *sorted(broken))
+        return pins if done.returncode else _planned(done)
+    return pins
 
 
 def install(pins: list[Pin], folder: str) -> None:

@@ -137,7 +137,7 @@ def launch(words: list[str]) -> int:
         for clash in clashes:
             _progress(clash)
         trial.record_here()
-        _progress(f"Recording it with {', '.join(map(str, asked))}. Packages that differ: {len(pins)}.")
+        _progress(f"Recording it with {', '.join(map(str, pins))}.")
         outcome = trial.under(pins)
         if outcome.word == "differs":
             trial.require_repeatable()
@@ -146,7 +146,7 @@ def launch(words: list[str]) -> int:
     if outcome.answer:
         diff.as_text(outcome.answer)
     else:
-        show("The script crashes there, before its first steps are done:", colour="red")
+        show("The script crashes with those packages, before its first steps are done:", colour="red")
         for line in outcome.crash.strip().splitlines()[-3:]:
             show(line, 2, hanging=2)
         for clash in clashes:

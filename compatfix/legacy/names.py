@@ -117,7 +117,12 @@ _TRANSFORMERS = (
     *_moved(_TOP, "BloomTokenizerFast", "5.0.0", f"{_TOP}:PreTrainedTokenizerFast"),
     *_moved(_TOP, "ViTFeatureExtractor", "5.0.0", f"{_TOP}:ViTImageProcessor"),
     *_moved(_TOP, "CLIPFeatureExtractor", "5.0.0", f"{_TOP}:CLIPImageProcessor"),
-    *_gone(_TOP, "AutoModelWithLMHead", "5.0.0", "AutoModelForCausalLM, AutoModelForMaskedLM or AutoModelForSeq2SeqLM"),
+    *_gone(
+        _TOP,
+        "AutoModelWithLMHead",
+        "5.0.0",
+        "AutoModelForCausalLM for GPT-2, AutoModelForMaskedLM for BERT, AutoModelForSeq2SeqLM for T5",
+    ),
     *_gone(
         _TOP, "Conversation ConversationalPipeline", "4.42.0", "a list of messages and the text-generation pipeline"
     ),

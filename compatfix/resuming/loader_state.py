@@ -21,6 +21,11 @@ from compatfix.runtime import messages
 from compatfix.runtime.patching import Patcher, Shadow
 
 _WATCHED_READS = 8  # a loader that has drawn nothing by then is left to run
+_NOT_SAVED = (
+    "your sampler, dataset or collator uses random numbers, and this checkpoint lacks their state (resume-shuffle).\n"
+    "  From here on, the order or the random masking may differ from an uninterrupted run's.\n"
+    "  Checkpoints that are saved with compatfix, as this run's are, resume exactly."
+)
 Saved = dict[str, Any]
 
 
@@ -34,6 +39,7 @@ class _Pass:
     ahead: State | None = None  # before the latest read
     is_open: bool = True
     has_ended: bool = False
+    lacks_state: bool = False  # it resumes an epoch whose random state was not saved
 
 
 @dataclass
@@ -78,6 +84,9 @@ def describe(loader: Any) -> Saved:
 
 def resume(loader: Any, saved: Saved, fix_id: str) -> None:
     """Go on from what `describe` gave. The random state must be the checkpoint's when the loader is next read."""
+    if not saved:
+        _known.setdefault(loader, _Loader()).resumed = saved, fix_id
+        return
     generators = _generators(loader)
     if len(generators) == len(saved["generators"]):
         for generator, state in zip(generators, saved["generators"]):
@@ -118,6 +127,8 @@ def _noted(known: _Loader, now: _Pass, batches: Iterator[Any]) -> Iterator[Any]:
             known.draws_at_start |= random_state.has_moved(before, but_for_a_seed=True)
         elif not known.draws_for_batches:
             known.draws_for_batches = random_state.has_moved(before)
+        if now.lacks_state and (known.draws_at_start or known.draws_for_batches):
+            messages.say_once(_NOT_SAVED)
         known.reads, now.batches, now.ahead = known.reads + 1, now.batches + 1, before
         yield read.pop()
     for batch in batches:
@@ -131,7 +142,8 @@ def _iterate(stock: Any, reader: Any, /) -> Iterator[Any]:
     states = [one.get_state() for one in _generators(loader)]
     now = _Pass(weakref.ref(reader), getattr(reader, "iteration", 0), skipped, states, random_state.capture())
     batches = stock(reader)
-    if known.resumed and skipped:
+    now.lacks_state = bool(known.resumed and skipped and not known.resumed[0])
+    if known.resumed and skipped and not now.lacks_state:
         saved, fix_id = known.resumed
         batches = _replayed(reader, batches, saved, skipped)
         if saved["start"]:

@@ -49,8 +49,8 @@ def replay(run: runs.Run, checkpoint: str) -> None:
         nonlocal is_first, reads_on
         control, was_first, is_first = stock(*args, **kwargs), is_first, False
         with fail_safe(SHUFFLE):
-            if was_first and (saved := _saved_in(trainer, checkpoint)):
-                loader_state.resume(TrainerLoop(trainer).loader, saved, SHUFFLE)
+            if was_first and (loader := TrainerLoop(trainer).loader) is not None:
+                loader_state.resume(loader, saved := _saved_in(trainer, checkpoint), SHUFFLE)
                 reads_on = bool(saved.get("ahead"))
         return control
 

@@ -78,7 +78,7 @@ def announce(report: Report) -> None:
         messages.say_once("nothing to patch", logging.INFO, in_process=True)
         return
     named = (f"{name} {version}" for name, version in report.packages.items() if version and name in versions.CORE[:2])
-    line = f"patching {', '.join(named)}: {len(fixes)} fix{'es' * (len(fixes) > 1)}. Each run reports what they change."
+    line = f"patching {', '.join(named)}: {len(fixes)} fix{'es' * (len(fixes) > 1)}. compatfix.status() lists them."
     remarks = "".join(f" Note: {remark}." for remark in versions.caveats(report.packages))
     level = logging.WARNING if any(fix.changes_numbers for fix in fixes) else logging.INFO
     messages.say_once(line + remarks, level, in_process=True)

@@ -20,5 +20,5 @@ def breach(seen: Seen) -> Breach | None:
     return Breach(
         f"{ahead} of {len(labelled)} labels are the next token already, and the loss shifts them again",
         "The model learns the token after the next one",
-        "Do not shift them yourself: `labels = input_ids.clone()`",
+        "Do not shift them yourself. Use the whole sequence for both: `labels = input_ids`",
     )

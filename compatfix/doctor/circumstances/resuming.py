@@ -96,7 +96,7 @@ CIRCUMSTANCES = {
     "resumed-within-later-epoch": _C("resume_from_checkpoint starts within a later epoch", _resumed_late, LOG),
     "uneven-epochs": _C("an epoch is not a whole number of accumulation windows", _misplaced, DATA),
     "global-shuffle": _C("group_by_length is on or use_seedable_sampler off", _global_shuffle),
-    "random-data": _C("the collator or dataset uses random numbers"),
+    "random-data": _C("the collator or dataset uses random numbers, as masked language modeling does"),
     "stream-replayed": _C("a stream is resumed", look=DATA),
     "stream-repeated": _C(
         "a stream was resumed after its first pass",

@@ -58,12 +58,14 @@ def _accumulation(run: SavedRun) -> Harm:
         return Harm(amount, REREAD, "With AdamW you need not retrain, as only the logs are wrong. With SGD, retrain.")
     if _is_scale_free(run):
         advice = (
-            "You need not retrain. The logged loss and grad_norm are wrong, but this optimizer cancels a constant "
-            "factor, so the weights changed little."
+            "You need not retrain. The logged loss and grad_norm are wrong, but an adaptive optimizer such as AdamW "
+            "cancels a constant factor, so the weights changed little."
         )
         return Harm(amount, REREAD, advice)
     return Harm(
-        amount, RETRAIN, "Retrain: with this optimizer, a gradient of the wrong size acts as a wrong learning rate."
+        amount,
+        RETRAIN,
+        "Retrain: with SGD and similar optimizers, a gradient of the wrong size acts as a wrong learning rate.",
     )
 
 

@@ -63,7 +63,7 @@ def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
     answer = f"{len(hits)} known bug{'s' * (len(hits) > 1)} affected this run."
     show(answer if hits else "The folder shows no known bug that affected this run.", colour="bold")
     for one in hits if detail else hits[:_IN_FULL]:
-        show(f"{one.fix.id} [{one.fix.severity}]", 2, "red")
+        show(one.fix.id, 2, "red")
         show(one.why, 4)
         show(one.advice, 4, "bold")
     if hits[_IN_FULL:] and not detail:
@@ -92,7 +92,7 @@ def _show_the_rest(run: SavedRun, concerns: list[Concern], doubts: list[Concern]
     named = {*_mended(run), *(one.fix.id for one in concerns)}
     rest = [fix.id for fix in catalogue.FIXES if fix.kind == FAULT and fix.id not in named]
     print()
-    show(f"Ruled out: {', '.join(rest)}.", hanging=2)
+    show(f"The other {len(rest)} known bugs are ruled out.")
 
 
 def _described(run: SavedRun) -> str:

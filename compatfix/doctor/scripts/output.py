@@ -65,9 +65,13 @@ def _grouped(blockers: list[Blocker]) -> list[list[Blocker]]:
 def _list(groups: list[list[Blocker]], colour: str, everything: bool) -> None:
     for uses in groups if everything else groups[:_SHOWN]:
         row, places = uses[0].row, [_place(one) for one in uses]
-        when = f"changed in {row.package} {row.since}" if row.since else f"is not in the installed {row.package}"
+        when = (
+            f"was removed or changed in {row.package} {row.since}"
+            if row.since
+            else f"is not in the installed {row.package}"
+        )
         where = some_of(places, len(places) if everything else 1)
-        show(f"{where}: {row.name} {when}. Instead: {row.instead}.", 2, colour, 2)
+        show(f"{where}: {row.name} {when}. Today's way: {row.instead}.", 2, colour, 2)
     if len(groups) > _SHOWN and not everything:
         show(f"--all lists {len(groups) - _SHOWN} more.", 2)
 

@@ -20,7 +20,8 @@ def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
 FIX = Fix(
     id=resuming.SHUFFLE,
     severity="wrong-training",
-    summary="A resume in the middle of an epoch gets another order under length grouping, and other random masks.",
+    summary="A resume in the middle of an epoch changes the data's random choices, such as the order under length "
+    "grouping or the tokens that DataCollatorForLanguageModeling masks.",
     symptom="No message is printed. In the resumed epoch some examples are seen twice and others never, or the "
     "collator's random choices are not those of an uninterrupted run.",
     remedy="rng_state.pth also stores the random states that produced the order and the next batch. An uninterrupted "

@@ -31,7 +31,9 @@ FIX = Fix(
     severity="lost-work",
     summary="resume_from_checkpoint and load_best_model_at_end do not restore the trained weights of some models.",
     symptom='At most a warning, "There were missing keys in the checkpoint model loaded", and training goes on from '
-    "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and others.",
+    "the initial weights. Vision-language models from 4.52.4, mixtures of experts from 5.0, and later ViT and "
+    "others. The warning is harmless if it names only tied weights, such as lm_head.weight or "
+    "cls.predictions.decoder.",
     errors=["There were missing keys in the checkpoint model loaded"],
     remedy="Keys and tensors are converted as from_pretrained converts them. If a saved tensor still matches no "
     "parameter and a trainable one has no value, the run stops with an error that names them. What is saved "

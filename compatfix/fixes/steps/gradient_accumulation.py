@@ -11,10 +11,10 @@ FIX = Fix(
     id=scaling.ACCUMULATION,
     severity="wrong-training",
     summary="With gradient accumulation, a step's gradient and logged loss are not those of the whole batch.",
-    symptom="Loss and gradient norm are multiplied by the accumulation steps (4.46.0-4.48.0, and classifiers, masked "
-    "and seq2seq models from 5.0; by the ranks as well), or the gradient is divided by them twice "
-    "(5.2.0-5.5.3). In every release, some models weight micro-batches equally however many loss tokens each "
-    "holds.",
+    symptom="Loss and gradient norm are multiplied by the accumulation steps (on 4.46.0-4.48.0; for some classifiers "
+    "on later 4.x too; for classifiers, masked and seq2seq models from 5.0; by the ranks as well), or the gradient "
+    "is divided by them twice (5.2.0-5.5.3). In every release, some models weight micro-batches equally however "
+    "many loss tokens each holds.",
     remedy="Each micro-batch is weighted by its number of loss tokens. A custom loss that is clearly a mean is divided "
     "by the accumulation steps. One whose scaling is unclear is left unchanged, with a warning; declare it with "
     "trainer.loss_is_scaled_for_ga.",

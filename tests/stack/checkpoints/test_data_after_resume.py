@@ -229,3 +229,17 @@ def test_only_a_scheduler_that_takes_a_score_steps_once_on_two_ranks():
 
     compatfix.apply()
     assert ranks.on_two_ranks(work) == ([1, 2], False)
+
+
+def test_a_checkpoint_without_the_datas_random_state_gets_a_warning(said):
+    noisy, plain = CASES["collator"], {"rows": ROWS[:8]}
+    earlier = [small.trained(**options).args.output_dir for options in (noisy, plain)]
+    compatfix.apply(strict=True)
+    small.trained(resume=f"{earlier[1]}/checkpoint-1", **plain)
+    for options in (noisy, CASES["stream, collator"]):
+        folder = small.trained(**options).args.output_dir
+        for step in (1, 4):  # within a pass, and at its end
+            small.trained(resume=f"{folder}/checkpoint-{step}", **options)
+    assert not said("lacks their state")
+    small.trained(resume=f"{earlier[0]}/checkpoint-1", **noisy)
+    assert len(said("lacks their state")) == 1
