@@ -1,6 +1,7 @@
 """A script that names no dtype trains in float32, whatever its checkpoint is stored in."""
 
 import copy
+import math
 import pickle
 
 import psutil
@@ -137,3 +138,74 @@ def test_an_adapter_and_its_head_are_float32_on_a_base_that_stays(own):
     later = copy.deepcopy(model) if own else copy.deepcopy(model).merge_and_unload()
     for one in (later, copy.deepcopy(later).float(), copy.deepcopy(later).bfloat16()):
         assert one(**data.collate(ROWS)).loss.isfinite()
+
+
+@with_peft
+def test_an_adapter_with_other_trained_layers_merges_into_a_model_of_one_dtype():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model = peft.get_peft_model(load(stored()), config)
+    model.get_base_model().model.norm.requires_grad_()
+    trained(model)
+    assert all((one.dtype == torch.float32) == one.requires_grad for one in model.parameters())
+    merged = pickle.loads(pickle.dumps(model.merge_and_unload()))
+    merged.resize_token_embeddings(data.WORDS + 8, mean_resizing=False)
+    assert dtypes(merged) == {torch.bfloat16} and merged(**data.collate(ROWS)).logits.isfinite().all()
+
+
+@pytest.mark.on(trl=("1.0.0",))
+@pytest.mark.parametrize("reference", ["given", "loaded by TRL", "precomputed", "of a named dtype"])
+def test_a_policy_agrees_with_its_reference_at_the_start(reference, tmp_path):
+    import datasets
+    import trl
+
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply(strict=True)
+    folder = folders.saved(models.llama(initializer_range=0.5).bfloat16())
+    pairs = datasets.Dataset.from_dict({"prompt": ["t4 "] * 2, "chosen": ["t5 t6 t7"] * 2, "rejected": ["t8 t9"] * 2})
+    options = {"max_steps": 1, "bf16": False, "use_cpu": True, "precompute_ref_log_probs": reference == "precomputed"}
+    given = {"given": load(folder), "of a named dtype": load(folder, dtype=torch.bfloat16)}.get(reference)
+    arguments = trl.DPOConfig(tmp_path, report_to=[], **options)
+    trainer = trl.DPOTrainer(
+        load(folder), given, arguments, train_dataset=pairs, processing_class=preferences.tokenizer()
+    )
+    loss = trainer.train().training_loss
+    assert dtypes(trainer.model) == {torch.float32}
+    if reference == "of a named dtype":
+        assert dtypes(given) == {torch.bfloat16}
+    else:
+        assert loss == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_copy_for_averaging_and_a_head_in_the_models_dtype_follow_it():
+    accelerator, model = Accelerator(cpu=True), transformers.AutoModel.from_pretrained(stored())
+    average, head = copy.deepcopy(model), torch.nn.Linear(16, 2).to(model.dtype)
+    optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()])
+    model, head, optimizer = accelerator.prepare(model, head, optimizer)
+    accelerator.backward(head(model(data.collate(ROWS)["input_ids"]).last_hidden_state).sum())
+    assert dtypes(model) == dtypes(head) == dtypes(average) == {torch.float32}
+
+
+def test_a_teacher_keeps_its_weights_and_gives_float32_during_the_run():
+    class Distilling(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return (model(**inputs).logits @ teacher(**inputs).logits.mT).mean()
+
+    folder = stored()
+    teacher = load(folder).requires_grad_(False)
+    plain = training.trainer_for(load(folder), ROWS, **ADAM)
+    Distilling(plain.model, plain.args, plain.data_collator, ROWS).train()
+    assert dtypes(teacher) == {teacher(**data.collate(ROWS)).logits.dtype} == {torch.bfloat16}
+
+
+def test_an_encoder_takes_inputs_that_were_made_in_the_former_dtype():
+    compatfix.apply()
+    config = transformers.T5Config(vocab_size=data.WORDS, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
+    config.decoder_start_token_id = 0
+    folder = folders.saved(transformers.T5ForConditionalGeneration(config).bfloat16())
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    inputs = torch.ones(1, 2, 16, dtype=model.dtype)
+    trained(model)
+    assert model.get_encoder()(inputs_embeds=inputs).last_hidden_state.dtype == torch.float32

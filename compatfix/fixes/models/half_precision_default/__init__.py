@@ -15,7 +15,7 @@ from typing import Any
 from compatfix import loading, runs
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.fixes.models.half_precision_default import upcasting
+from compatfix.fixes.models.half_precision_default import boundaries, references, upcasting
 from compatfix.fixes.models.half_precision_default.upcasting import ID, MARK
 from compatfix.resuming import applying
 from compatfix.runs.loop import innermost
@@ -49,7 +49,22 @@ def _note(load: loading.Load) -> None:
         number = next(_loads)
         for part in models.pretrained_parts(model):
             vars(part).setdefault(MARK, number)
+            upcasting.marked_models.add(part)
     return None
+
+
+def _copied(stock: Callable[..., None], model: Module, /, state: dict[str, Any]) -> None:
+    stock(model, state)
+    if vars(model).get(MARK):
+        upcasting.marked_models.add(model)
+
+
+def _merged(stock: Callable[..., Module], /, *args: Any, **kwargs: Any) -> Module:
+    """A merged model has one dtype, as it does unpatched. LoRA's update is rounded to it too."""
+    model = stock(*args, **kwargs)
+    with fail_safe(ID):
+        boundaries.dissolve(model)
+    return model
 
 
 def _apply(
@@ -66,11 +81,22 @@ def _apply(
 
 def _before_training(trainer: Trainer, run: runs.Run | None = None) -> None:
     """The trial steps of `check` leave the model as it was."""
-    if upcasting.has_reducer(trainer.model_wrapped):
-        return
-    undo = upcasting.upcast(trainer, trainer.model, [trainer.optimizer] if trainer.optimizer else [])
+    undo = upcasting.upcast_for(trainer)
     if run and process.facts.trial:
         run.callback(undo)
+    if run and upcasting.is_upcast(trainer.model):
+        for hook in upcasting.adapt_teachers(trainer.model):
+            run.callback(hook.remove)
+
+
+def _upcast_all(accelerator: Accelerator, given: list[Module], optimizers: list[Any]) -> None:
+    wrapped = accelerator._models if accelerator.num_processes > 1 else []
+    free = [one for one in given if one not in wrapped and not upcasting.has_reducer(one)]
+    for model in free:
+        upcasting.upcast(upcasting.OwnLoop(accelerator), model, optimizers)
+    if any(map(upcasting.is_upcast, given)):
+        for head in (one for one in free if not models.pretrained_parts(one)):
+            upcasting.upcast_head(head, optimizers)
 
 
 def _prepare(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,16 +105,19 @@ def _prepare(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any,
     optimizers = [one for one in (*args, *accelerator._optimizers) if isinstance(one, torch.optim.Optimizer)]
     if optimizers and not process.running:
         given = [one for one in (*args, *accelerator._models) if isinstance(one, torch.nn.Module)]
-        for model in dict.fromkeys(given):
-            was_wrapped = accelerator.num_processes > 1 and any(model is one for one in accelerator._models)
-            if not was_wrapped and not upcasting.has_reducer(model):
-                with fail_safe(ID):
-                    upcasting.upcast(upcasting.OwnLoop(accelerator), model, list(map(innermost, optimizers)))
+        with fail_safe(ID):
+            _upcast_all(accelerator, list(dict.fromkeys(given)), list(map(innermost, optimizers)))
     return stock(accelerator, *args, **kwargs)
 
 
 def _patch_models(patcher: Patcher, modeling: ModuleType) -> None:
     patcher.wrap(modeling.PreTrainedModel, "_apply", _apply)
+    patcher.wrap(modeling.PreTrainedModel, "__setstate__", _copied)
+
+
+def _patch_peft(patcher: Patcher, tuners: ModuleType) -> None:
+    if hasattr(tuners.BaseTuner, "_unload_and_optionally_merge"):  # from 0.18, which transformers 5 needs
+        patcher.wrap(tuners.BaseTuner, "_unload_and_optionally_merge", _merged)
 
 
 def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
@@ -113,6 +142,8 @@ FIX = Fix(
         *applying.BEFORE_WEIGHTS.add(ID, lambda resume: _before_training(resume.trainer), applying.HOOK),
         *runs.subscribe(ID, lambda run: _before_training(run.trainer, run)),
         Hook("accelerate.accelerator", _patch_accelerate),
+        Hook("peft.tuners.tuners_utils", _patch_peft),
+        *references.HOOKS,
     ),
     changes_numbers=True,
     only_if="you fine-tune a checkpoint that is stored in bfloat16 or float16, and name no dtype",

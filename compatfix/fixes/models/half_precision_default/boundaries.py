@@ -33,13 +33,13 @@ class _Hook:
     """
 
     def __init__(self, source: Tensor, target: Tensor, before: bool) -> None:
-        self._source, self._target, self._before = source, target, before
+        self.source, self.target, self._before = source, target, before
 
     def __call__(self, module: Module, args: tuple[Any, ...], last: Any) -> Any:
-        return _cast((args, last) if self._before else last, self._source.dtype, self._target.dtype)
+        return _cast((args, last) if self._before else last, self.source.dtype, self.target.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Hook:
-        return _Hook(copy.deepcopy(self._source, memo), copy.deepcopy(self._target, memo), self._before)
+        return _Hook(copy.deepcopy(self.source, memo), copy.deepcopy(self.target, memo), self._before)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model must load without compatfix, so it gets a function that takes anything and does nothing."""
@@ -51,6 +51,22 @@ def cast_inputs(module: Module, outer: Tensor, inner: Tensor) -> Any:
     return module.register_forward_pre_hook(_Hook(outer, inner, before=True), with_kwargs=True)
 
 
+def cast_outputs(module: Module, outer: Tensor, inner: Tensor) -> Any:
+    """From the dtype of `inner` to that of `outer`."""
+    return module.register_forward_hook(_Hook(inner, outer, before=False))
+
+
 def cast_both_ways(module: Module, outer: Tensor, inner: Tensor) -> list[Any]:
-    """The same, and the output back."""
-    return [cast_inputs(module, outer, inner), module.register_forward_hook(_Hook(inner, outer, before=False))]
+    """Both of those."""
+    return [cast_inputs(module, outer, inner), cast_outputs(module, outer, inner)]
+
+
+def dissolve(model: Module) -> None:
+    """Give each float32 part of a half-precision model the dtype of the rest, and take its hooks off."""
+    for module in model.modules():
+        after = [one for one in module._forward_hooks.values() if isinstance(one, _Hook)]
+        if after and after[0].target.element_size() < after[0].source.element_size():
+            module.to(after[0].target.dtype)
+            for hooks in (module._forward_hooks, module._forward_pre_hooks):
+                for key in [key for key, one in hooks.items() if isinstance(one, _Hook)]:
+                    del hooks[key]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from compatfix import runs
@@ -12,12 +13,13 @@ from compatfix.errors import HalfPrecisionError
 from compatfix.fixes.models.half_precision_default import boundaries, memory
 from compatfix.runtime import messages, models
 from compatfix.runtime.guard import stand_aside
-from compatfix.runtime.protocols import Accelerator, HasAccelerator, Module, Tensor
+from compatfix.runtime.protocols import Accelerator, HasAccelerator, Module, Tensor, Trainer
 from compatfix.runtime.tensors import is_whole
 
 ID = "half-precision-default"
 # On each PreTrainedModel of a load without a dtype: that load's number. It is plain data, so copies keep it.
 MARK = "_loaded_without_dtype"
+marked_models: weakref.WeakSet[Module] = weakref.WeakSet()  # those that are alive, copies included
 _ADAPTERS_OWN = re.compile("lora_|modules_to_save|original_module")
 
 
@@ -68,25 +70,65 @@ def _kept(module: Module, trained: set[Tensor], mark: int | None = None) -> Iter
         yield from _kept(child, trained, mark)
 
 
-def _half_weight(model: Module) -> Tensor | None:
-    named = model.named_parameters()
+def _half_weight(model: Module, without: Container[Tensor] = ()) -> Tensor | None:
+    named = (pair for pair in model.named_parameters() if pair[1] not in without)
     return next((one for name, one in named if is_half(one.dtype) and not _ADAPTERS_OWN.search(name)), None)
 
 
-def _parts(model: Module, trained: set[Tensor]) -> _Parts:
-    """The adapter's modules alone, if nothing else is trained. Otherwise the whole model. LoRA casts by itself."""
-    copies = [copy for one in model.modules() for copy in dict(one._modules.get("modules_to_save", {})).values()]
-    copies = [one for one in copies if not trained.isdisjoint(one.parameters())]
-    adapters = [*copies, *(one for name, one in model.named_modules() if "lora_" in name)]
-    outer = _half_weight(model)
-    if outer is not None and trained <= {weight for one in adapters for weight in one.parameters()}:
-        cast = [module for one in adapters for module in one.modules()]
-        return _Parts(cast, [(one, outer, next(one.parameters())) for one in copies])
+def _of_an_adapter(model: Module, trained: set[Tensor]) -> _Parts | None:
+    """The adapter's modules, and single layers that are trained beside it. LoRA casts its inputs by itself."""
+    layers = [copy for one in model.modules() for copy in dict(one._modules.get("modules_to_save", {})).values()]
+    lora = [one for name, one in model.named_modules() if "lora_" in name]
+    within = {module for one in (*layers, *lora) for module in one.modules()}
+    layers += [one for one in model.modules() if lora and one not in within and not any(one.children())]
+    layers = [one for one in layers if not trained.isdisjoint(one.parameters())]
+    tensors = {weight for one in (*layers, *lora) for weight in one.parameters()}
+    if not trained <= tensors or (outer := _half_weight(model, tensors)) is None:
+        return None
+    cast = [module for one in (*layers, *lora) for module in one.modules()]
+    return _Parts(cast, [(one, outer, next(one.parameters())) for one in layers])
+
+
+def _of_a_whole_model(model: Module, trained: set[Tensor]) -> _Parts:
     kept = list(_kept(model, trained))
     within = {module for one in kept for module in one.modules()}
     cast = [one for one in model.modules() if one not in within]
     outer = next(weight for one in cast for weight in one.parameters(False) if weight in trained)
     return _Parts(cast, [(one, outer, inner) for one in kept if (inner := _half_weight(one)) is not None])
+
+
+def _followers(loop: HasAccelerator, cast: list[Module]) -> list[Module]:
+    """The frozen models that must compute as the trained one does: its copies, such as an EMA, and DPO's reference."""
+    marks, reference = {vars(one).get(MARK) for one in cast} - {None}, getattr(loop, "ref_model", None)
+    in_reference = set(reference.modules()) if isinstance(reference, sys.modules["torch"].nn.Module) else set()
+    found = (one for one in marked_models if (mark := vars(one).get(MARK)) and (mark in marks or one in in_reference))
+    return [one for one in found if not has_reducer(one) and all(map(is_whole, one.parameters()))]
+
+
+def _halves(modules: list[Module]) -> set[Tensor]:
+    own = (one for module in modules for one in (*module.parameters(False), *module.buffers(False)))
+    return {one for one in own if is_half(one.dtype)}
+
+
+def is_upcast(model: Module) -> bool:
+    """Whether its outputs are float32, although its script may expect half precision."""
+    return any(vars(one).get(MARK) and not is_half(one.config.dtype) for one in models.pretrained_parts(model))
+
+
+def upcast_head(head: Module, optimizers: list[Any]) -> None:
+    """For a module that is trained beside an upcast model, and was made in that model's former dtype."""
+    if trained := _trained(head, optimizers):
+        cast = list(head.modules())
+        _cast(head, _Parts(cast, []), _halves(cast), optimizers, next(iter(trained)).dtype)
+
+
+def adapt_teachers(student: Module) -> list[Any]:
+    """Have the other models of the script give float32 too, with the weights that they have. Returns the hooks."""
+    others = [one for one in marked_models if vars(one).get(MARK) and is_half(one.config.dtype)]
+    inner = {*student.modules(), *(part for one in others for part in one.modules() if part is not one)}
+    outer = sys.modules["torch"].empty(0, dtype=sys.modules["torch"].float32)
+    teachers = ((one, _half_weight(one)) for one in others if one not in inner)
+    return [boundaries.cast_outputs(one, outer, weight) for one, weight in teachers if weight is not None]
 
 
 def _obstacle(accelerator: Accelerator, model: Module) -> str | None:
@@ -113,13 +155,12 @@ def upcast(loop: HasAccelerator, model: Module, optimizers: list[Any]) -> Callab
     if reason := _obstacle(loop.accelerator, model):
         stand_aside([ID], reason, quietly=True)
         return lambda: None
-    parts, half = _parts(model, trained), next(iter(trained)).dtype
-    tensors = {
-        one
-        for module in parts.cast
-        for one in (*module.parameters(False), *module.buffers(False))
-        if is_half(one.dtype)
-    }
+    parts, half = _of_an_adapter(model, trained), next(iter(trained)).dtype
+    if parts is None:
+        parts = _of_a_whole_model(model, trained)
+        own = set(model.modules())
+        parts.cast.extend(part for one in _followers(loop, parts.cast) if one not in own for part in one.modules())
+    tensors = _halves(parts.cast)
     need = memory.need(loop.accelerator, tensors, trained)
     name, size = str(half).removeprefix("torch."), f"{memory.increase(tensors, trained) / 1e9:.2g} GB"
     if not all(runs.from_all_ranks(loop, memory.has_room(need))):
@@ -142,12 +183,21 @@ def upcast(loop: HasAccelerator, model: Module, optimizers: list[Any]) -> Callab
     return undo
 
 
+def upcast_for(trainer: Trainer) -> Callable[[], None]:
+    """The same, for a Trainer's model."""
+    if has_reducer(trainer.model_wrapped):
+        return lambda: None
+    return upcast(trainer, trainer.model, [trainer.optimizer] if trainer.optimizer else [])
+
+
 def _cast(
     model: Module, parts: _Parts, tensors: set[Tensor], optimizers: list[Any], half: object
 ) -> Callable[[], None]:
     """In place, so that tied weights and the optimizers' references stay as they are."""
     torch, dtypes = sys.modules["torch"], {one: one.dtype for one in tensors}
-    configs = [one.config for one in set(models.pretrained_parts(model)) & set(parts.cast)]
+    pretrained = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    loaded = [one for one in dict.fromkeys(parts.cast) if isinstance(one, pretrained)]
+    configs = [one.config for one in loaded]
 
     def set_dtypes(to_float32: bool) -> None:
         for tensor, dtype in dtypes.items():
@@ -166,7 +216,9 @@ def _cast(
     hooks = [hook for one in parts.boundaries for hook in boundaries.cast_both_ways(*one)]
     if model in parts.cast:  # the script may have made its inputs in the model's dtype
         weight = next(one for one in model.parameters() if one in tensors)
-        hooks.append(boundaries.cast_inputs(models.without_torch_wrappers(model), torch.empty(0, dtype=half), weight))
+        encoders = [one.get_encoder() for one in loaded if one.config.is_encoder_decoder]  # `generate` calls these
+        for entry in dict.fromkeys([models.without_torch_wrappers(model), *encoders]):
+            hooks.append(boundaries.cast_inputs(entry, torch.empty(0, dtype=half), weight))
 
     def undo() -> None:
         set_dtypes(to_float32=False)
