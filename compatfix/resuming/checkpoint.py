@@ -30,6 +30,9 @@ class Checkpoint(NamedTuple):
     path: str
     verdict: str
     reason: str = ""
+    # It cannot be resumed, but the user may have stripped a finished save. So it is not deleted early, and no run
+    # starts anew over it.
+    may_be_finished: bool = False
 
     @property
     def name(self) -> str:
@@ -83,7 +86,9 @@ def judge(path: str) -> Checkpoint:
     patterns = ("*.safetensors", "*/adapter_model.*", "pytorch_model*.bin", "adapter_model.bin", *_OF_A_RUN)
     for file in (file for pattern in patterns for file in sorted(folder.glob(pattern))):
         if file.is_file() and not weight_files.is_complete(file):
-            return Checkpoint(path, CUT, f"its {file.name} is truncated")
+            # Trainer's state comes last, so a save that has it was finished, and lost part of a file later.
+            is_later = has(STATE) and _is_json(folder / STATE) and any(map(file.match, _OF_A_RUN))
+            return Checkpoint(path, CUT, f"its {file.name} is truncated", is_later)
     if has(STATE):
         return (
             Checkpoint(path, WHOLE) if _is_json(folder / STATE) else Checkpoint(path, CUT, f"its {STATE} is truncated")
@@ -94,7 +99,8 @@ def judge(path: str) -> Checkpoint:
     is_trainers = has("training_args.bin") and has("optimizer.pt")
     was_interrupted = is_trainers and (has(_RANDOM_STATES) or not has("scheduler.pt"))
     if has(INCOMPLETE) or holds_nothing or was_interrupted:
-        return Checkpoint(path, CUT, "its save did not finish")
+        lacks_only_state = has(_RANDOM_STATES) and not has(INCOMPLETE)
+        return Checkpoint(path, CUT, "its save did not finish", lacks_only_state)
     verdict = WEIGHTS_ONLY if has(*_WEIGHTS) and not has(*_OF_A_RUN) else UNKNOWN
     return Checkpoint(path, verdict, f"it has no {STATE}")
 

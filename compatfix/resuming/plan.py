@@ -93,7 +93,7 @@ def choose(newest_first: Iterable[Checkpoint], schedule: Schedule) -> Choice | N
             return None
         passed.append(one)
     was_first_save = len(passed) == 1 and passed[0].verdict == CUT and (passed[0].step or 0) <= (schedule.first or -1)
-    return Choice(None, tuple(passed)) if was_first_save else None
+    return Choice(None, tuple(passed)) if was_first_save and not passed[0].may_be_finished else None
 
 
 def agree(own: Choice | None, of_all_ranks: list[Choice | None]) -> Choice | None:

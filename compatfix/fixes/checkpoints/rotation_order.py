@@ -34,10 +34,11 @@ def _start(run: runs.Run) -> None:
     run.keep(_ID, _Steps(set(map(checkpoint.step_of, earlier)), []))
 
 
-def _deletion_order(found: list[str], steps: _Steps, limit: int) -> list[str]:
+def _deletion_order(found: list[str], steps: _Steps, limit: int, best: str | None) -> list[str]:
     """Upstream keeps the last `limit`."""
     numbered = {one: step for one in found if (step := checkpoint.step_of(one)) is not None}
-    cut = [one for one, step in numbered.items() if step not in steps.written and _is_cut(one)]
+    kept = (*steps.written, checkpoint.step_of(best or ""))  # the best one's weights count, whatever else it lacks
+    cut = [one for one, step in numbered.items() if step not in kept and _is_cut(one)]
     own = sorted(step for step in numbered.values() if step in steps.written or step not in steps.earlier)
     order = [*cut, *(one for one in found if one not in cut)]
     spared = [one for one in order[len(cut) : -limit] if numbered.get(one) in (*own[-limit:], steps.written[-1])]
@@ -48,7 +49,8 @@ def _deletion_order(found: list[str], steps: _Steps, limit: int) -> list[str]:
 
 
 def _is_cut(path: str) -> bool:
-    return checkpoint.judge(path).verdict == checkpoint.CUT
+    found = checkpoint.judge(path)
+    return found.verdict == checkpoint.CUT and not found.may_be_finished
 
 
 def _protect(save: checkpoints.CheckpointSave) -> None:
@@ -65,7 +67,7 @@ def _protect(save: checkpoints.CheckpointSave) -> None:
         found = stock(*args, **kwargs)
         with fail_safe(_ID):
             if len(found) > limit and threading.get_ident() == thread:
-                return _deletion_order(found, steps, limit)
+                return _deletion_order(found, steps, limit, trainer.state.best_model_checkpoint)
         return found
 
     save.enter(intercept(owner, name, sort))

@@ -271,3 +271,17 @@ def test_status_prints_the_plan_of_a_resume(tmp_path):
     assert not compatfix.status().resume
     small.trained(ROWS, True, output_dir=str(tmp_path), max_steps=2)
     assert f"resume: from {tmp_path / 'checkpoint-1'}; " in str(compatfix.status())
+
+
+def test_a_finished_checkpoint_that_the_user_stripped_is_neither_saved_over_nor_deleted_early(tmp_path):
+    compatfix.apply()
+    only, several = tmp_path / "only", tmp_path / "several"
+    small.trained(ROWS, output_dir=str(only), max_steps=1)
+    (only / "checkpoint-1" / checkpoint.STATE).unlink()
+    with pytest.raises(FileNotFoundError):
+        small.trained(ROWS, True, output_dir=str(only))
+
+    small.trained(ROWS, output_dir=str(several), max_steps=3)
+    os.truncate(several / "checkpoint-2" / "optimizer.pt", 0)
+    small.trained(ROWS, True, output_dir=str(several), save_total_limit=3, max_steps=4)
+    assert steps_in(several) == [2, 3, 4]
