@@ -1,5 +1,6 @@
 """diff on kept records, and on damaged ones. tests/stack/runs/test_diff.py has real runs."""
 
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -208,3 +209,8 @@ for asking in ("print(input('Name? '))", "pass", "import sys; print(len(sys.stdi
 """
     done = subprocess.run([sys.executable, "-c", script], input="Ada\n" + "x" * 10**6, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["Name? Ada", "", "1000004"] and "Name? " in done.stderr
+
+
+def test_try_knows_which_installed_packages_a_moved_dependency_would_break():
+    assert "pytest" in overlay._ruling_out([overlay.Pin("pluggy", "0.1")])
+    assert "pytest" not in overlay._ruling_out([overlay.Pin("pluggy", importlib.metadata.version("pluggy"))])

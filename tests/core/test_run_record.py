@@ -42,3 +42,8 @@ def test_a_damaged_record_is_refused_with_the_cause(text, cause, tmp_path):
     (tmp_path / "record").write_text(text)
     with pytest.raises(CompatfixError, match=cause):
         reading.read(tmp_path / "record")
+
+
+@pytest.mark.parametrize("file", sorted(RECORDS.glob("1.*.json")), ids=lambda file: file.name)
+def test_the_record_of_each_release_opens_whole(file):
+    assert reading.read(file) == json.loads(file.read_bytes())
