@@ -15,16 +15,20 @@ from compatfix.formats.folder import FAILS, SAME, Change, Conflict, Folder, brie
 
 _OLDEST_READERS = {"transformers": "4.46.0", "peft": "0.13.0"}  # that the older spellings are written for
 _SHOWN = 6
+_MODULES = (
+    "modules.json was not checked: an earlier sentence-transformers may be unable to import the classes that it names."
+)
 
 
 class Answer(NamedTuple):
-    """`where` names the releases that were asked about, and each of `problems` is a sentence."""
+    """`where` names the releases that were asked about, and each of `problems` and `unchecked` is a sentence."""
 
     where: str
     problems: list[str]
     fails: bool
     is_certain: bool
     can_be_repaired: bool
+    unchecked: tuple[str, ...] = ()
 
 
 def edit(change: Change) -> str:
@@ -102,13 +106,14 @@ def answer(path: Path, stack: Stack) -> Answer:
     ]
     is_certain = True in needed.values() or not any(isinstance(one, Unpinned) for one in readers.values())
     repairable = any(not one.obstacle for one in changes)
-    return Answer(" with ".join(named), problems, any(one.effect == FAILS for one in changes), is_certain, repairable)
+    fails, unchecked = any(one.effect == FAILS for one in changes), (_MODULES,) if folder.find("modules.json") else ()
+    return Answer(" with ".join(named), problems, fails, is_certain, repairable, unchecked)
 
 
 def verdict(found: Answer) -> str:
     """What the folder does there."""
     if not found.problems:
-        return "loads as the same model"
+        return "loads as the same model" + (" (sentence-transformers was not checked)" if found.unchecked else "")
     if not found.is_certain:
         return "may not load as the same model"
     return "does not load" if found.fails else "loads as a different model"
@@ -116,6 +121,10 @@ def verdict(found: Answer) -> str:
 
 def as_text(found: Answer, path: str, everything: bool) -> None:
     """Its first line is the answer."""
+    if not found.problems and found.unchecked:
+        return show(
+            " ".join([f"Partly checked: {found.where} loads the same model.", *found.unchecked]), colour="yellow"
+        )
     if not found.problems:
         return show(f"Yes: this folder loads as the same model on {found.where}.", colour="green")
     unsure = f"Perhaps not: some releases of {found.where} do not load this folder as the same model."
@@ -124,6 +133,8 @@ def as_text(found: Answer, path: str, everything: bool) -> None:
         show(line, 2, hanging=2)
     if len(found.problems) > _SHOWN and not everything:
         show(f"--all lists {len(found.problems) - _SHOWN} more.", 2)
+    for line in found.unchecked:
+        show(line, 2, hanging=2)
     if found.can_be_repaired:
         show(f"To fix it, run `compatfix repair {path}`, or call compatfix.apply() where it is loaded.")
     return None
@@ -131,4 +142,5 @@ def as_text(found: Answer, path: str, everything: bool) -> None:
 
 def as_json(found: Answer) -> dict[str, object]:
     """For --json."""
-    return {"loading": {"same_model": not found.problems, "on": found.where, "problems": found.problems}}
+    loading = {"same_model": not found.problems, "on": found.where, "problems": found.problems}
+    return {"loading": {**loading, "unchecked": list(found.unchecked)}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 from compatfix.errors import CompatfixError
@@ -19,7 +20,7 @@ def holds_a_model(path: Path) -> bool:
 def examine(path: Path) -> Folder:
     """The folder with its changes, none of which is written yet. Raises CompatfixError for a damaged file."""
     folder = Folder.at(path)
-    steps = {
+    steps: dict[str, Callable[[Folder], None]] = {
         configs.FILE: configs.translate,
         tokenizers.FILE: tokenizers.translate,
         tokenizers.RULES: tokenizers.add_vocabulary,

@@ -105,7 +105,10 @@ VOCABULARY_FILES = {
 }
 # In transformers 4 these make their post-processor from `add_bos_token` and `add_eos_token`. The former's default:
 ADDS_BOS = {"Llama": True, "CodeLlama": True, "Gemma": True, "Cohere": True, "GPTNeoX": False}
-NEEDS_SLOW_FOR_PREFIX = ("Llama", "T5")  # given any `add_prefix_space`, they ask for a SentencePiece model
+PADS_LEFT = ("Llama", "CodeLlama", "Gemma", "Cohere")  # those of them that do so by default
+# Given any `add_prefix_space`, in transformers 4 these ask for their SentencePiece model.
+NEEDS_SLOW_FOR_PREFIX = {"Llama": "tokenizer.model", "T5": "spiece.model"}
+IGNORES_PREFIX = ("T5",)  # in transformers 5
 
 # The parts of a processor, which from 4.56 can lie inside processor_config.json.
 PROCESSOR_PARTS = {

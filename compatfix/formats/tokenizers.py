@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from compatfix.errors import CompatfixError
-from compatfix.formats import renamed
+from compatfix.formats import renamed, vocabularies
 from compatfix.formats.folder import DIFFERS, FAILS, SAME, Change, Folder
 from compatfix.formats.json_files import Json
 
 FILE, RULES, TEMPLATE = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt")
 _PLAIN = "PreTrainedTokenizerFast"  # every release has it, and it takes tokenizer.json as it is
+_PREFIX = "add_prefix_space"
 _STANDARD = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 
@@ -26,8 +26,8 @@ def is_from_5(config: Json) -> bool:
     return "backend" in config
 
 
-def translate(folder: Folder, templates: bool = True) -> None:
-    """The keys of tokenizer_config.json."""
+def translate(folder: Folder, templates: bool = True, has_sentencepiece: bool = True) -> None:
+    """The keys of tokenizer_config.json. Unless that is known, the reader is taken to have sentencepiece."""
     config = folder.json(FILE)
     if config is None:
         return
@@ -35,8 +35,25 @@ def translate(folder: Folder, templates: bool = True) -> None:
         translate_chat_template(folder)
     if is_from_5(config):
         _special_tokens(folder, config)
-        _tokenizer_class(folder, config)
+        _prefix_space(folder, config, has_sentencepiece)
         _ends(folder, config)
+        if config.get("tokenizer_class") in ("TokenizersBackend", _PLAIN):  # in transformers 5 they are one class
+            _plain_class(folder, config)
+
+
+def replace_class(folder: Folder) -> None:
+    """After `translate`, where the class of transformers 4 cannot be this tokenizer, take tokenizer.json as it is.
+
+    Only for a copy that transformers 4 reads: in a saved file, transformers 5 would lose the class too.
+    """
+    config, obstacles = folder.json(FILE) or {}, [one.key for one in folder.changes if one.obstacle]
+    if not obstacles:
+        return
+    if family(config) in renamed.PADS_LEFT and "padding_side" not in config:
+        folder.replace(config, Change(FILE, "padding_side", "left", "right", DIFFERS))
+    if _PREFIX in obstacles:  # for code that names the class itself
+        folder.replace(config, Change(FILE, _PREFIX, None, config[_PREFIX], FAILS, is_removal=True))
+    _plain_class(folder, config)
 
 
 def _text(file: Path) -> str:
@@ -80,33 +97,58 @@ def _special_tokens(folder: Folder, config: Json) -> None:
         folder.replace(config, Change(FILE, "extra_special_tokens", named, None, DIFFERS))
 
 
-def _tokenizer_class(folder: Folder, config: Json) -> None:
-    name, prefix = config.get("tokenizer_class"), config.get("add_prefix_space")
-    asks_for_slow = family(config) in renamed.NEEDS_SLOW_FOR_PREFIX and prefix is not None and folder.find(RULES)
-    if asks_for_slow and prefix:
-        folder.replace(config, Change(FILE, "add_prefix_space", None, prefix, FAILS, is_removal=True))
-    elif asks_for_slow or name == "TokenizersBackend":
+def _plain_class(folder: Folder, config: Json) -> None:
+    if (name := config.get("tokenizer_class")) != _PLAIN:
         folder.replace(config, Change(FILE, "tokenizer_class", _PLAIN, name, FAILS))
-    if config.get("tokenizer_class") == _PLAIN and "model_input_names" not in config:
+    if "model_input_names" not in config:
         names = ["input_ids", "attention_mask"]
         folder.replace(config, Change(FILE, "model_input_names", names, [*names, "token_type_ids"], DIFFERS))
 
 
+def _refuse(folder: Folder, change: Change, reason: str) -> None:
+    advice = "Call compatfix.apply() where it is loaded"
+    folder.changes.append(change._replace(obstacle=f"before {change.since}, {reason}. {advice}"))
+
+
+def _prefix_space(folder: Folder, config: Json, has_sentencepiece: bool) -> None:
+    """Given this key, these classes of 4 ignore tokenizer.json. It can go where 5 builds the same without it."""
+    name, prefix = family(config), config.get(_PREFIX)
+    if name not in renamed.NEEDS_SLOW_FOR_PREFIX or prefix is None or not folder.find(RULES):
+        return
+    if prefix or name in renamed.IGNORES_PREFIX:
+        folder.replace(config, Change(FILE, _PREFIX, None, prefix, FAILS, is_removal=True))
+    elif not folder.find(model := renamed.NEEDS_SLOW_FOR_PREFIX[name]) or not has_sentencepiece:
+        _refuse(folder, Change(FILE, _PREFIX, prefix, None, FAILS), f"that needs {model}")
+
+
 def _ends(folder: Folder, config: Json) -> None:
     """transformers 5 keeps only the post-processor, which these classes of 4 replace by their own."""
-    if family(config) not in renamed.ADDS_BOS or {"add_bos_token", "add_eos_token"} <= config.keys():
-        return
-    if (rules := folder.json(RULES)) is None:
+    if family(config) not in renamed.ADDS_BOS or (rules := folder.json(RULES)) is None:
         return
     processor = rules.get("post_processor") or {}
-    single: list[Json] = next(
-        (one["single"] for one in processor.get("processors", [processor]) if one.get("single")), [{}]
+    template: Json = next((one for one in processor.get("processors", [processor]) if one.get("single")), {})
+    single, pair = (
+        [(piece.get("SpecialToken") or piece["Sequence"])["id"] for piece in template.get(key, ())] or default
+        for key, default in (("single", ["A"]), ("pair", ["A", "B"]))
     )
-    for key, piece, default in (
-        ("add_bos_token", single[0], renamed.ADDS_BOS[family(config)]),
-        ("add_eos_token", single[-1], False),
-    ):
-        folder.set(config, Change(FILE, key, "SpecialToken" in piece, default, DIFFERS), f"{RULES}'s post_processor")
+    bos, eos = (
+        [end] if end != "A" and end == _content(config.get(key, end)) else []
+        for key, end in (("bos_token", single[0]), ("eos_token", single[-1]))
+    )
+    if not {"add_bos_token", "add_eos_token"} <= config.keys():
+        for key, end, default in (
+            ("add_bos_token", bos, renamed.ADDS_BOS[family(config)]),
+            ("add_eos_token", eos, False),
+        ):
+            folder.set(config, Change(FILE, key, bool(end), default, DIFFERS), f"{RULES}'s post_processor")
+    if (single, pair) != ([*bos, "A", *eos], [*bos, "A", *eos, *bos, "B", *eos]):
+        given = {"single": " ".join(single), "pair": " ".join(pair)}
+        reason = f"{config['tokenizer_class']} can only put bos_token and eos_token around each text"
+        _refuse(folder, Change(RULES, "post_processor", given, None, DIFFERS), reason)
+
+
+def _content(token: object) -> object:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def vocabulary_files(config: Json) -> tuple[str, ...]:
@@ -119,15 +161,7 @@ def add_vocabulary(folder: Folder) -> None:
     wanted = vocabulary_files(folder.json(FILE) or {})
     if not wanted or all(map(folder.find, wanted)) or (rules := folder.json(RULES)) is None:
         return
-    model, texts = rules["model"], {}
-    if model.get("type") == "BPE":
-        pairs = [one if isinstance(one, str) else " ".join(one) for one in model["merges"]]
-        texts = {
-            "vocab.json": json.dumps(model["vocab"], ensure_ascii=False),
-            "merges.txt": "\n".join(["#version: 0.2", *pairs, ""]),
-        }
-    elif model.get("type") == "WordPiece" and sorted(model["vocab"].values()) == list(range(len(model["vocab"]))):
-        texts = {"vocab.txt": "".join(f"{token}\n" for token in sorted(model["vocab"], key=model["vocab"].get))}
+    texts = vocabularies.texts(rules)
     effect = FAILS if family(folder.json(FILE) or {}) == "Whisper" else SAME  # its processor takes the slow class
     for name in (name for name in wanted if name in texts and not folder.find(name)):
         folder.add_file(Change(name, "", f"the vocabulary of {RULES}", None, effect), texts[name].encode())

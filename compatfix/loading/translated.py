@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -40,7 +41,13 @@ class Translated:
 
     def _content(self, folder: Folder, name: str) -> bytes | None:
         if name == tokenizers.FILE:
-            tokenizers.translate(folder, templates=loaded_in("transformers", Span(fixed="4.52.0")))
+            utils = sys.modules["transformers.utils"]
+            tokenizers.translate(
+                folder,
+                templates=loaded_in("transformers", Span(fixed="4.52.0")),
+                has_sentencepiece=utils.is_sentencepiece_available() and utils.is_protobuf_available(),
+            )
+            tokenizers.replace_class(folder)
         elif name in tokenizers.VOCABULARY_FILES and not folder.find(name):
             tokenizers.add_vocabulary(folder)
         elif name == _PROCESSOR_TEMPLATE and loaded_in("transformers", Span(fixed="4.47.0")):

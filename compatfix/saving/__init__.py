@@ -40,6 +40,7 @@ BEFORE: Stages[Save] = Stages(
     "compiled-names",  # takes torch.compile's wrappers out, so every later stage sees the model's own names
     "saved-untied-head",
     "adapter-keys",
+    "older-spellings",  # reads the tokenizer.json that is about to be replaced
 )
 # Once the files are written, and before `push_to_hub=True` uploads them.
 FILES: Stages[Save] = Stages(

@@ -46,6 +46,11 @@ def test_a_setting_at_the_older_default_is_no_difference(tmp_path):
     assert main(["doctor", saved(tmp_path, config={**LLAMA, **rope(10000.0)})]) == 0
 
 
+def test_doctor_says_that_it_did_not_check_the_modules_of_sentence_transformers(tmp_path, command):
+    status, out, _ = command("doctor", saved(tmp_path, config={**LLAMA, **rope(10000.0)}, modules="[]"))
+    assert status == 0 and out.startswith("Partly checked") and "modules.json" in out
+
+
 def test_a_trainers_folder_is_asked_about_when_the_pins_are_another_machines(tmp_path, capsys):
     folder = saved(tmp_path / "run", config={**LLAMA, **rope()}, trainer_state={"global_step": 1})
     assert main(["doctor", folder, *pinned(tmp_path, "4.57.6"), "--json"]) == 1
@@ -64,6 +69,16 @@ def test_repair_prints_each_change_and_makes_none_the_second_time(tmp_path, caps
     capsys.readouterr()
     assert main(["repair", folder]) == 0 and contents(tmp_path) == after
     assert capsys.readouterr().out == "Nothing to repair.\n"
+
+
+def test_a_first_token_that_is_not_bos_token_does_not_ask_for_it(tmp_path, command):
+    single = [{"SpecialToken": {"id": "<cls>"}}, {"Sequence": {"id": "A"}}]
+    config = {"backend": "tokenizers", "tokenizer_class": "GPTNeoXTokenizer", "bos_token": "<s>"}
+    status, out, _ = command(
+        "repair", saved(tmp_path, tokenizer_config=config, tokenizer={"post_processor": {"single": single}})
+    )
+    assert status == 1 and "post_processor" in out
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["add_bos_token"] is False
 
 
 def test_spellings_that_disagree_are_left_to_the_user(tmp_path, capsys):

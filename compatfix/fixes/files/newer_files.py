@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -17,11 +18,12 @@ from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
 
 _ID, _ROPE = "newer-files", "rope_parameters"
+_TAKEN = "_rope_parameters_taken"  # on a config: the value that its older attributes were last set from
 _TIED = "tie_word_embeddings_unscaled"  # on a T5's config: transformers 5 saved it as tied, without the scaling
 
 
 def _translate_config(cls: type, config: dict[str, Any]) -> None:
-    """The newer spelling is then dropped, so that no later change leaves it stale."""
+    """No newer spelling is saved again, so that no later change leaves it stale."""
     from compatfix.formats import configs
     from compatfix.formats.folder import SAME, Folder
 
@@ -38,7 +40,8 @@ def _translate_config(cls: type, config: dict[str, Any]) -> None:
         if change.effect != SAME and loaded_in("transformers", Span(fixed=change.since)):
             messages.acted(_ID)
     for _, node in configs.nodes(config) if is_upstreams else ():
-        node.pop(_ROPE, None)
+        if _ROPE in node:
+            node[_TAKEN] = copy.deepcopy(node[_ROPE])
         if "dtype" in node:
             node.pop("dtype" if loaded_in("transformers", Span(fixed="4.56.0")) else "torch_dtype", None)
     if configs.needs_tied_head(config) and str(config.get("transformers_version")).startswith("5."):
@@ -76,7 +79,12 @@ def _take_rope_parameters(config: Any) -> None:
 
     for part in [one for one in vars(config).values() if isinstance(one, sys.modules["transformers"].PretrainedConfig)]:
         _take_rope_parameters(part)
-    if isinstance(vars(config).get(_ROPE), dict) and type(config).__module__.startswith("transformers."):
+    given = vars(config).get(_ROPE)
+    if (
+        isinstance(given, dict)
+        and given != vars(config).get(_TAKEN)
+        and type(config).__module__.startswith("transformers.")
+    ):
         node = {**vars(config), "model_type": config.model_type}
         configs.translate_rope(folder := Folder(lambda name: None, is_fresh=True), "", node)
         for change in folder.changes:
@@ -85,7 +93,7 @@ def _take_rope_parameters(config: Any) -> None:
             setattr(config, change.key, change.value)
         if hasattr(config, "rotary_pct"):
             config.partial_rotary_factor = config.rotary_pct
-        del config.rope_parameters
+        setattr(config, _TAKEN, copy.deepcopy(given))
         messages.acted(_ID)
 
 
@@ -95,8 +103,17 @@ def _from_dict(stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: An
     result = stock(cls, *args, **kwargs)
     if given is not None:
         (config := result[0] if isinstance(result, tuple) else result).rope_parameters = given
+        setattr(config, _TAKEN, None)
         _take_rope_parameters(config)
     return result
+
+
+def _to_dict(stock: Callable[..., dict[str, Any]], config: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """`rope_parameters` stays readable as an attribute, but the older attributes are what counts, and what is saved."""
+    settings = stock(config, *args, **kwargs)
+    if _TAKEN in settings and settings.pop(_TAKEN) == settings.get(_ROPE):
+        settings.pop(_ROPE, None)
+    return settings
 
 
 def _init_model(stock: Callable[..., None], model: Module, /, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -119,16 +136,17 @@ def _cached_file(
         from compatfix.loading.translated import NAMES
 
         with fail_safe(_ID):
-            if filename in NAMES and (copy := load.notes[_ID].path(stock, path_or_repo_id, filename, options)):
+            if filename in NAMES and (translated := load.notes[_ID].path(stock, path_or_repo_id, filename, options)):
                 if load.notes[_ID].has_acted:
                     messages.acted(_ID)
-                return str(copy)
+                return str(translated)
     return stock(path_or_repo_id, filename, **options)
 
 
 def _patch_configs(patcher: Patcher, module: ModuleType) -> None:
     patcher.wrap(module.PretrainedConfig, "_dict_from_json_file", _read_config)
     patcher.wrap(module.PretrainedConfig, "from_dict", _from_dict)
+    patcher.wrap(module.PretrainedConfig, "to_dict", _to_dict)
 
 
 def _patch_models(patcher: Patcher, module: ModuleType) -> None:
@@ -152,7 +170,7 @@ FIX = Fix(
     severity="lost-work",
     summary="A model, tokenizer or processor that a newer release saved loads as something else, or not at all.",
     symptom="No message is printed and the outputs differ, as rope_theta or the chat template is lost. Or loading "
-    'with "fails requires the protobuf library" or "Tokenizer class TokenizersBackend does not exist".',
+    'fails with "requires the protobuf library" or "Tokenizer class TokenizersBackend does not exist".',
     errors=["requires the protobuf library", "Tokenizer class TokenizersBackend does not exist"],
     remedy="The newer keys are translated as they are read, and so is rope_parameters in code. A setting that this "
     "release cannot honour raises an error that names the release that can. No file is changed.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from compatfix import saving
 from compatfix.core.record import Fix, source
@@ -18,18 +18,61 @@ if TYPE_CHECKING:
 _ID = "older-spellings"
 
 
-def _write_vocabulary(tokenizer: Any, folder: Folder, path: Path) -> None:
-    """As transformers 4 wrote it. A SentencePiece model can be had exactly only as a copy."""
-    from compatfix.formats import json_files, tokenizers
+def _read(file: object) -> bytes:
+    return Path(str(file)).read_bytes() if file and os.path.isfile(str(file)) else b""
 
-    config, original = folder.json(tokenizers.FILE) or {}, vars(tokenizer).get("vocab_file")
+
+def _note_earlier(save: saving.Save) -> None:
+    from compatfix.formats import tokenizers
+
+    save.notes[_ID] = _read(save.folder / tokenizers.RULES), _read(save.folder / tokenizers.FILE)
+
+
+def _remove_stale(save: saving.Save, rules: bytes, new_names: tuple[str, ...], original: Path | None) -> None:
+    """The vocabulary files that are shown to be those of the tokenizer that this save has replaced."""
+    from compatfix.formats import tokenizers, vocabularies
+
+    earlier_rules, earlier_config = save.notes.get(_ID, (b"", b""))
+    if not earlier_rules or earlier_rules == rules:
+        return
+    could_be_ours = b'"backend"' in earlier_config  # transformers 5 itself writes no such file
+    for file in [*(save.folder / name for name in tokenizers.VOCABULARY_FILES), *save.folder.glob("*.model")]:
+        content = _read(file)
+        if not content or not vocabularies.belongs_to(earlier_rules, file.name, content):
+            continue
+        if vocabularies.belongs_to(rules, file.name, content):
+            continue
+        # A SentencePiece model cannot be made again, so it goes only if the original is elsewhere.
+        is_copy = file.suffix != ".model" or original and _read(original) == content and not file.samefile(original)
+        if file.name in new_names or could_be_ours and is_copy:
+            file.unlink(missing_ok=True)
+        else:
+            messages.say_once(
+                f"{file} belongs to the tokenizer that was saved there before. Slow tokenizers and converters would "
+                "read it, so move or delete it."
+            )
+
+
+def _write_vocabulary(save: saving.Save, folder: Folder) -> None:
+    """As transformers 4 wrote it. A SentencePiece model can be had exactly only as a copy."""
+    from compatfix.formats import json_files, tokenizers, vocabularies
+
+    tokenizer, path, config = save.saved, save.folder, folder.json(tokenizers.FILE) or {}
     if not tokenizers.is_from_5(config) or not hasattr(tokenizer, "backend_tokenizer"):
         return
-    if tokenizers.vocabulary_files(config) and type(tokenizer.backend_tokenizer.model).__name__ in ("BPE", "WordPiece"):
+    rules, names = _read(path / tokenizers.RULES), tokenizers.vocabulary_files(config)
+    loaded_from, name = str(vars(tokenizer).get("vocab_file")), tokenizer.vocab_files_names.get("vocab_file", "")
+    original = Path(loaded_from) if loaded_from.endswith(".model") else None
+    # `train_new_from_iterator` keeps the `vocab_file` of the tokenizer that it started from.
+    model = _read(original)
+    has_model = bool(model) and name.endswith(".model") and vocabularies.belongs_to(rules, name, model)
+    _remove_stale(save, rules, (name,) if has_model else names, original)
+    if any(map(folder.find, names)):
+        tokenizers.add_vocabulary(folder)
+    elif names and type(tokenizer.backend_tokenizer.model).__name__ in ("BPE", "WordPiece"):
         tokenizer.backend_tokenizer.model.save(str(path))
-    name = tokenizer.vocab_files_names.get("vocab_file", "")
-    if name.endswith(".model") and str(original).endswith(".model") and os.path.isfile(original):
-        json_files.replace(path / name, Path(original).read_bytes())
+    if has_model and not folder.find(name):
+        json_files.replace(path / name, model)
     if spellings := vars(tokenizer).get("english_spelling_normalizer"):  # Whisper's
         json_files.replace(path / "normalizer.json", json.dumps(spellings, indent=2).encode())
 
@@ -50,7 +93,7 @@ def _translate(save: saving.Save) -> None:
         for folder in folders:
             adapters.translate(folder)
     elif save.kind is saving.TOKENIZER:
-        _write_vocabulary(save.saved, folders[0], save.folder)
+        _write_vocabulary(save, folders[0])
         tokenizers.translate(folders[0], templates=bool(save.saved.chat_template))
     elif save.kind is saving.PROCESSOR:
         processors.translate(folders[0])
@@ -74,8 +117,11 @@ FIX = Fix(
     upstream=source("transformers", "5.0.0", "modeling_rope_utils.py"),
     affects=({"transformers": Span("4.52.0")},),
     bites_if=[["served-on-earlier"]],
-    hooks=saving.FILES.add(
-        _ID, _translate, saving.MODEL, saving.CONFIG, saving.TOKENIZER, saving.PROCESSOR, saving.ADAPTER
+    hooks=(
+        *saving.BEFORE.add(_ID, _note_earlier, saving.TOKENIZER),
+        *saving.FILES.add(
+            _ID, _translate, saving.MODEL, saving.CONFIG, saving.TOKENIZER, saving.PROCESSOR, saving.ADAPTER
+        ),
     ),
     only_if="what you save is loaded by an earlier release, as many servers and converters pin one",
 )

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 import compatfix
 from compatfix.probes.kit import folders, models
 
 TEXT = torch.arange(3, 23)[None]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+T5_PIECES = ["<pad>", "</s>", "<unk>", "▁", *"helowrd"]
 TEMPLATE = "{% for one in messages %}> {{ one.content }}{% endfor %}"
 
 
@@ -42,13 +44,27 @@ def tokenizer(cls, **options):
     return made
 
 
+def llama_tokenizer(**options):
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"helowrd", "▁h"]
+    return transformers.LlamaTokenizer(vocab={one: at for at, one in enumerate(pieces)}, merges=[("▁", "h")], **options)
+
+
+def t5_tokenizer(**options):
+    return transformers.T5Tokenizer(vocab=[(one, -1.0) for one in T5_PIECES], extra_ids=0, **options)
+
+
+def only_for_the_reader():
+    """No file gives these to unpatched transformers 4 and keeps their class on 5."""
+    own_pair = llama_tokenizer()
+    own_pair.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<s> $A </s>", pair="<s> $A </s> $B:1 </s>:1", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    return {"tokenizer-no-prefix": llama_tokenizer(add_prefix_space=False), "tokenizer-own-pair": own_pair}
+
+
 def made():
     neox = {**models.LAYERS, "vocab_size": 32, "rotary_pct": 0.5, "rotary_emb_base": 50}
     phi = {"type": "longrope", "short_factor": [2.0] * 4, "long_factor": [4.0] * 4}
-    pieces = ["<unk>", "<s>", "</s>", "▁", *"helowrd", "▁h"]
-    llama = transformers.LlamaTokenizer(
-        vocab={one: at for at, one in enumerate(pieces)}, merges=[("▁", "h")], add_prefix_space=True, add_eos_token=True
-    )
     return {
         "model-llama3": loud(
             models.llama(rope_theta=50.0, rope_scaling={**LLAMA3, "original_max_position_embeddings": 8})
@@ -61,7 +77,8 @@ def made():
         "model-t5": t5(),
         "tokenizer-gpt2": tokenizer(transformers.GPT2Tokenizer),
         "tokenizer-plain": tokenizer(transformers.PreTrainedTokenizerFast),
-        "tokenizer-llama": llama,
+        "tokenizer-llama": llama_tokenizer(add_prefix_space=True, add_eos_token=True),
+        "tokenizer-t5": t5_tokenizer(add_prefix_space=False),
         "slow-gpt2": tokenizer(transformers.GPT2Tokenizer),
         "processor-whisper": transformers.WhisperProcessor(
             transformers.WhisperFeatureExtractor(feature_size=8), tokenizer(transformers.WhisperTokenizer)
@@ -85,11 +102,12 @@ def answer(thing):
     if hasattr(thing, "feature_extractor"):
         return {"features": thing.feature_extractor.feature_size, "words": thing.tokenizer.tokenize("hello <tool>")}
     chat = thing.chat_template and thing.apply_chat_template([{"role": "user", "content": "hello"}], tokenize=False)
-    return {**thing("hello world"), "special": sorted(set(thing.all_special_ids)), "chat": chat}
+    more = {"pair": thing("he", "lo")["input_ids"], "side": thing.padding_side}
+    return {**thing("hello world"), **more, "special": sorted(set(thing.all_special_ids)), "chat": chat}
 
 
-def write(parent):
-    things = made()
+def write(parent, make=made):
+    things = make()
     for name, thing in things.items():
         thing.save_pretrained(parent / name)
     return {name: answer(thing) for name, thing in things.items()}

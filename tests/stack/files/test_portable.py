@@ -59,11 +59,78 @@ def test_the_writer_the_reader_and_repair_are_each_enough(release, tmp_path):
     cargo.write(tmp_path / "written")
     compatfix.revert()
     assert cargo.differing(wanted, cargo.read(tmp_path / "written")) == []
-    stock, written, repaired, read = other_release(release, tmp_path)(
-        tmp_path, "stock", "written", "repaired", "+stock"
+    hard = cargo.write(tmp_path / "hard", cargo.only_for_the_reader)
+    stock, written, repaired, read, read_hard = other_release(release, tmp_path)(
+        tmp_path, "stock", "written", "repaired", "+stock", "hard"
     )
+    assert cargo.differing(hard, read_hard) == []
     assert len(cargo.differing(wanted, stock)) >= len(wanted) - 2
     assert [cargo.differing(wanted, one) for one in (written, repaired, read)] == [[], [], []]
+
+
+@v5
+def test_a_tokenizer_reloads_on_its_own_release_as_its_unpatched_save_does():
+    things = [*cargo.only_for_the_reader().values(), cargo.t5_tokenizer(add_prefix_space=False)]
+
+    def reloaded(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        return (
+            type(tokenizer),
+            tokenizer.model_input_names,
+            tokenizer.backend_tokenizer.to_str(),
+            cargo.answer(tokenizer),
+        )
+
+    stock = [folders.saved(one) for one in things]
+    wanted = list(map(reloaded, stock))
+    assert [compatfix.cli.main(["repair", str(one)]) for one in stock] == [1, 1, 0]
+    compatfix.apply(strict=True)
+    written = [folders.saved(one) for one in things]
+    compatfix.revert()
+    assert list(map(reloaded, written)) == wanted == list(map(reloaded, stock))
+
+
+def sentencepiece_model(file):
+    """The pieces of `cargo.t5_tokenizer`, of which the first three are control pieces."""
+    pieces = [
+        b"\x0a%c%s\x15\0\0\x80\xbf%s" % (len(one), one, b"\x18\x03" * (at < 3))
+        for at, one in enumerate(map(str.encode, cargo.T5_PIECES))
+    ]
+    file.write_bytes(b"".join(b"\x0a%c%s" % (len(one), one) for one in pieces))
+    return str(file)
+
+
+@v5
+@pytest.mark.parametrize("original", ["spiece.model", "out/spiece.model"])
+def test_a_retrained_tokenizer_does_not_get_the_sentencepiece_model_of_its_base(original, tmp_path, said):
+    compatfix.apply(strict=True)
+    (out := tmp_path / "out").mkdir()
+    base = cargo.t5_tokenizer(vocab_file=sentencepiece_model(tmp_path / original))
+    base.save_pretrained(out)
+    assert (out / "spiece.model").exists()
+    retrained = base.train_new_from_iterator(["some new text"] * 5, 30)
+    assert not Path(folders.saved(retrained), "spiece.model").exists()
+    retrained.save_pretrained(out)
+    is_the_only_one = original.startswith("out")
+    assert (out / "spiece.model").exists() == bool(said("saved there before")) == is_the_only_one
+
+
+@v5
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_second_tokenizer_leaves_no_vocabulary_of_the_first(is_plain, tmp_path):
+    compatfix.apply(strict=True)
+    first = cargo.tokenizer(transformers.GPT2Tokenizer)
+    first.save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("my own notes")
+    second = first.train_new_from_iterator(["some new text"] * 5, 300)
+    if is_plain:
+        transformers.PreTrainedTokenizerFast(tokenizer_object=second.backend_tokenizer).save_pretrained(tmp_path)
+        assert not (tmp_path / "vocab.json").exists() and not (tmp_path / "merges.txt").exists()
+    else:
+        second.save_pretrained(tmp_path)
+        assert json.loads((tmp_path / "vocab.json").read_text()) == second.backend_tokenizer.get_vocab(False)
+        assert "e x" in (tmp_path / "merges.txt").read_text()
+    assert (tmp_path / "vocab.txt").read_text() == "my own notes"
 
 
 def edited(folder, name="config.json", **keys):
@@ -96,6 +163,22 @@ def test_a_load_a_change_and_a_save_leave_no_stale_spelling(said):
     model.config.rope_theta = 900.0
     text = Path(folders.saved(model.bfloat16()), "config.json").read_text()
     assert "900.0" in text and "500.0" not in text and "float32" not in text and not said("Make them agree")
+
+
+def test_rope_parameters_of_a_newer_folder_can_be_read_and_changed():
+    compatfix.apply(strict=True)
+    model = transformers.LlamaForCausalLM.from_pretrained(in_both_spellings())
+    assert "taken" not in Path(folders.saved(model), "config.json").read_text()
+    assert model.config.rope_parameters["rope_theta"] == 500
+    model.config.rope_parameters["rope_theta"] = 70.0
+    assert torch.equal(frequencies(type(model)(model.config)), frequencies(models.llama(rope_theta=70.0)))
+
+
+@v4
+def test_a_later_rope_theta_wins_over_the_rope_parameters_that_were_read():
+    compatfix.apply(strict=True)
+    model = transformers.LlamaForCausalLM.from_pretrained(in_both_spellings(), rope_theta=70.0)
+    assert torch.equal(frequencies(model), frequencies(models.llama(rope_theta=70.0)))
 
 
 def test_a_chat_template_that_is_edited_in_one_place_is_named(said):
