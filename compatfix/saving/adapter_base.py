@@ -31,6 +31,7 @@ class _History:
 
     random: set[str] = field(default_factory=set)  # the checkpoint lacked them
     changed: set[str] = field(default_factory=set)  # before the present adapter was added
+    overwritten: set[str] = field(default_factory=set)  # by an adapter's file
     new: set[str] = field(default_factory=set)  # the module was put in or resized after loading
     samples: dict[str, Sample | None] | None = None  # from when the model first got an adapter
     merged: list[str] | None = None  # PEFT's own list of the adapters that are merged into it
@@ -75,7 +76,17 @@ def note_saving(model: Module) -> None:
             _loaded[model].rows.clear()
 
 
-def _own(model: Module, adapters: Iterable[str]) -> Iterator[Held]:
+def note_overwriting(one: Held) -> None:
+    """An adapter's file is about to give this tensor another value."""
+    _history(one.module).overwritten.add(one.name)
+
+
+def was_overwritten(one: Held) -> bool:
+    """Whether its value came from an adapter's file."""
+    return one.module in _histories and one.name in _histories[one.module].overwritten
+
+
+def base_tensors(model: Module, adapters: Iterable[str]) -> Iterator[Held]:
     """The tensors that are not an adapter's, and not kept aside while an adapter's copy is in use."""
     foreign = {*adapters, "original_module"}
     return (one for one in held(model) if foreign.isdisjoint(one.path.split(".")))
@@ -112,7 +123,7 @@ def _is_torchs(module: Module) -> bool:
 
 def before_adapter(model: Module) -> None:
     """Note which layers were put in since loading, and what an earlier adapter has left in the model."""
-    tensors, layers = list(_own(model, getattr(model, "peft_config", ()))), adapted_layers(model)
+    tensors, layers = list(base_tensors(model, getattr(model, "peft_config", ()))), adapted_layers(model)
     for one in tensors:
         history = _history(one.module)
         if history.samples and history.merged == [] and one.name in history.mergeable:
@@ -136,7 +147,7 @@ def after_adapter(model: Module, adapters: Iterable[str]) -> None:
     layers = adapted_layers(model)
     for history in map(_history, model.modules()):
         history.samples = history.samples or {}
-    for one in _own(model, adapters):
+    for one in base_tensors(model, adapters):
         history, layer = _history(one.module), layers.get(one.module)
         if history.samples is not None and one.name not in history.samples:
             history.samples[one.name] = Sample.of(one.tensor, one.module)
@@ -171,13 +182,14 @@ def needed(
     """The base's tensors that the adapters of `model` need besides those `saved`, each with its value if at hand."""
     layers, within, files, saved = adapted_layers(model), set(base.modules()), _BaseFiles(model), set(saved)
     was_sampled = _history(base).samples is not None  # not if its adapter is older than apply(), or it is a copy
-    for one in _own(model, model.peft_config):
+    for one in base_tensors(model, model.peft_config):
         if one.module not in within or not one.is_persistent or one.path in saved:
             continue
         history, layer = _history(one.module), layers.get(one.module)
         value = one.tensor if gathered is None else gathered.get(one.path)
         is_new = one.name in history.new or (was_sampled and history.samples is None and _is_torchs(one.module))
-        is_changed = one.name in history.changed or (value is not None and _has_changed(one, value, layer))
+        is_noted = one.name in history.changed or one.name in history.overwritten
+        is_changed = is_noted or (value is not None and _has_changed(one, value, layer))
         if not (one.name in history.random or one.tensor.requires_grad or is_changed or is_new):
             continue
         if value is not None and layer is not None and layer.merged_adapters and _is_merged_into(one, layer):

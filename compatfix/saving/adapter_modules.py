@@ -2,19 +2,21 @@
 
 PEFT then loads them into copies that belong to that adapter alone, and leaves the base and the other adapters as they
 are. It would also train such a copy, so a tensor that was frozen gets an entry that names no module: "frozen:PATH".
+Another such entry, "added:PATH", tells these layers from the ones that the user listed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from compatfix.formats import json_files
 from compatfix.runtime import tensors
 from compatfix.runtime.protocols import Module, Tensor
 from compatfix.saving.adapter_base import adapted_layers
 
-_FROZEN = "frozen:"
+_FROZEN, _ADDED = "frozen:", "added:"
 
 
 def complete_layers(
@@ -39,7 +41,7 @@ def complete_layers(
         if is_plain and not is_ambiguous and module not in adapted:
             saved.update(values)
             frozen = (one.name for one in own if one.is_parameter and not one.tensor.requires_grad)
-            entries += [name, *(f"{_FROZEN}{name}.{one}" for one in frozen)]
+            entries += [name, _ADDED + name, *(f"{_FROZEN}{name}.{one}" for one in frozen)]
     return entries
 
 
@@ -48,6 +50,26 @@ def add_to_config(file: Path, entries: list[str]) -> None:
     config = json_files.read(file)
     config["modules_to_save"] = list(dict.fromkeys([*(config.get("modules_to_save") or ()), *entries]))
     json_files.replace(file, json_files.dumps(config))
+
+
+def added(config: Any) -> set[str]:
+    """The layers in an adapter's `modules_to_save` that the user did not list."""
+    listed = getattr(config, "modules_to_save", None) or ()
+    return {entry.removeprefix(_ADDED) for entry in listed if entry.startswith(_ADDED)}
+
+
+def unlist(config: Any, name: str) -> None:
+    """Remove the entries of such a layer."""
+    kept = (one for one in config.modules_to_save if one not in (name, _ADDED + name))
+    config.modules_to_save = [one for one in kept if one.rpartition(".")[0] != _FROZEN + name] or None
+
+
+def follow_configs(model: Module) -> None:
+    """Older releases of PEFT also keep all adapters' entries in one set, and rename each key that contains one."""
+    if isinstance(entries := vars(model).get("modules_to_save"), set):
+        lists = (getattr(config, "modules_to_save", None) or () for config in model.peft_config.values())
+        listed = {entry for one in lists for entry in one}
+        entries -= added(model) - listed
 
 
 def freeze(model: Module) -> None:
@@ -71,7 +93,12 @@ def follow_active_adapter(model: Module) -> None:
         using = wrapper.active_adapter
         is_wanted = not active.isdisjoint([using] if isinstance(using, str) else using)
         if using and is_wanted == wrapper.disable_adapters:
-            trainable = {one: one.requires_grad for one in wrapper.original_module.parameters()}
-            wrapper.enable_adapters(is_wanted)
-            for parameter, requires_grad in trainable.items():
-                parameter.requires_grad_(requires_grad)
+            enable(wrapper, is_wanted)
+
+
+def enable(wrapper: Module, is_wanted: bool) -> None:
+    """Switch a layer's copies on or off. PEFT's method alone would also unfreeze the base's layer."""
+    trainable = {one: one.requires_grad for one in wrapper.original_module.parameters()}
+    wrapper.enable_adapters(is_wanted)
+    for parameter, requires_grad in trainable.items():
+        parameter.requires_grad_(requires_grad)

@@ -2,10 +2,12 @@
 randomly initialized, a bias or a norm that was trained, running statistics, an earlier adapter that was merged.
 
 `saving.adapter_base` finds those tensors. They go into the adapter's file, as `modules_to_save` where PEFT allows that.
+`saving.adapter_sharing` keeps them out of the way of a model's other adapters.
 """
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from compatfix import loading, saving
@@ -13,9 +15,9 @@ from compatfix.core.record import Fix, Hook
 from compatfix.core.versions import Span
 from compatfix.runtime import functions, messages, tensors
 from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
+from compatfix.runtime.patching import Patcher, intercept
 from compatfix.runtime.protocols import Module, Tensor
-from compatfix.saving import adapter_base, adapter_modules
+from compatfix.saving import adapter_base, adapter_modules, adapter_sharing
 
 _ID = "adapter-omissions"
 
@@ -49,6 +51,134 @@ def _switching(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
         adapter_modules.follow_active_adapter(model)
         adapter_modules.freeze(model)
     return result
+
+
+def _warn_of_the_base(names: list[str]) -> None:
+    if names:
+        messages.alarm(
+            f"{_ID}: this model's adapters were trained on different values of {tensors.listed(names, 1)}, and they "
+            "share the base model's. For an adapter's exact outputs, load it alone."
+        )
+
+
+def _inner(model: Module) -> Module:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def _to_load(model: Module, saved: dict[str, Tensor], adapter: str, is_new: bool) -> dict[str, Tensor]:
+    """An adapter's file, without what would change the base under the adapters that the model already has."""
+    adapter_modules.follow_configs(model)
+    foreign = adapter_sharing.for_the_base(model, saved, adapter, _embeddings(_inner(model)))
+    changing = {name: one for name, one in foreign.items() if adapter_sharing.differs(one.tensor, saved[name])}
+    if not is_new or len(model.peft_config) == 1:
+        for one in changing.values():
+            adapter_base.note_overwriting(one)
+        return saved
+    _warn_of_the_base([one.path for one in changing.values()])
+    held = adapter_base.base_tensors(model, model.peft_config)
+    given = {one.path for one in foreign.values()}
+    if earlier := [one.path for one in held if adapter_base.was_overwritten(one) and one.path not in given]:
+        messages.alarm(
+            f"{_ID}: an adapter that was loaded earlier has replaced the base model's {tensors.listed(earlier, 1)}, "
+            "which changes this one's outputs. Load this adapter first, or alone."
+        )
+    return {name: one for name, one in saved.items() if name not in foreign}
+
+
+def _loading(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `load_adapter`, PEFT's and the model's own. A name that the model has is a resume, which loads all."""
+    import peft.utils
+
+    known = set(getattr(model, "peft_config", ()))
+    adapter = (args[1] if len(args) > 1 else kwargs.get("adapter_name")) or "default"
+
+    def set_state_dict(load: Any, into: Module, saved: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        with fail_safe(_ID):
+            saved = _to_load(into, saved, adapter, adapter not in known) if into is model else saved
+        return load(into, saved, *args, **kwargs)
+
+    def load_pretrained(load: Any, /, **given: Any) -> Any:
+        with fail_safe(_ID):
+            from compatfix.loading.stored import Stored
+
+            stored = Stored(given["checkpoint_files"])
+            saved = given["state_dict"] or {name: stored.tensor(name) for name in stored.names}
+            if len(kept := _to_load(model, saved, adapter, adapter not in known)) < len(saved):
+                given.update(state_dict=kept, checkpoint_files=[])
+        return load(**given)
+
+    with ExitStack() as stack:
+        if hasattr(type(model), "_move_missing_keys_from_meta_to_device"):  # transformers 5 does not call PEFT's loader
+            stack.enter_context(intercept(model, "_load_pretrained_model", load_pretrained))
+        else:
+            for module in (peft, peft.utils, peft.peft_model):
+                stack.enter_context(intercept(module, "set_peft_model_state_dict", set_state_dict))
+        return stock(model, *args, **kwargs)
+
+
+def _injecting(stock: Any, tuner: Module, /, model: Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    with fail_safe(_ID):
+        _warn_of_the_base(adapter_sharing.make_room(tuner, model, adapter_name))
+    return stock(tuner, model, adapter_name, *args, **kwargs)
+
+
+def _copied(model: Module, adapters: list[str]) -> list[adapter_sharing.Copied]:
+    with fail_safe(_ID):
+        return adapter_sharing.copied(model, adapters)
+    return []
+
+
+def _selecting(stock: Any, model: Module, /, adapter_name: str | list[str], *args: Any, **kwargs: Any) -> Any:
+    """Wraps the `set_adapter` methods that take several names."""
+    adapters = [adapter_name] if isinstance(adapter_name, str) else adapter_name
+    layers = _copied(model, adapters)
+    with adapter_sharing.without_copies(layers):
+        result = stock(model, adapter_name, *args, **kwargs)
+    if layers:
+        with fail_safe(_ID):
+            for layer in layers:
+                layer.use(layer.choice(adapters), *args, **kwargs)
+            adapter_modules.freeze(model)
+            _warn_of_the_base([layer.path for layer in layers if layer.is_disputed(adapters)])
+    return result
+
+
+def _checking(stock: Any, tuner: Module, /, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
+    with adapter_sharing.without_copies(_copied(tuner, adapters)):
+        return stock(tuner, adapters, *args, **kwargs)
+
+
+def _weighting(
+    stock: Any, tuner: Module, /, adapters: list[str], weights: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """PEFT gives the new adapter the first one's `modules_to_save`, as copies of the base's layers."""
+    layers = [] if adapter_name in tuner.peft_config else _copied(tuner, adapters)
+    result = stock(tuner, adapters, weights, adapter_name, *args, **kwargs)
+    with fail_safe(_ID):
+        for layer in layers:
+            copies, chosen = layer.wrapper.modules_to_save, layer.choice(adapters)
+            if chosen in layer.added and adapter_name in copies:
+                copies[adapter_name].load_state_dict(copies[chosen].state_dict())
+        _warn_of_the_base([layer.path for layer in layers if layer.is_disputed(adapters)])
+    return result
+
+
+def _unloading(stock: Any, tuner: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """PEFT refuses to merge two adapters' copies, or before 0.18 keeps the last one that was active."""
+    given = {**dict(zip(functions.parameters(stock), (tuner, *args))), **kwargs}
+    adapters = (given.get("adapter_names") or tuner.active_adapters) if given.get("merge", True) else []
+    layers = _copied(tuner, adapters) if len(tuner.peft_config) > 1 else []
+    with fail_safe(_ID):
+        _warn_of_the_base([layer.path for layer in layers if layer.is_disputed(adapters)])
+        for layer in layers:
+            chosen = layer.choice(adapters)
+            layer.put(layer.wrapper.modules_to_save[chosen] if chosen else layer.wrapper.original_module)
+    try:
+        return stock(tuner, *args, **kwargs)
+    except Exception:
+        for layer in layers:
+            layer.put(layer.wrapper)
+        raise
 
 
 def _embeddings(model: Module) -> set[Module]:
@@ -94,8 +224,7 @@ def _complete(saved: dict[str, Tensor], model: Module, inner: Module, given: dic
 def _state_dict(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     saved = stock(model, *args, **kwargs)
     with fail_safe(_ID):
-        inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
-        _complete(saved, model, inner, functions.signature(stock).bind(model, *args, **kwargs).arguments)
+        _complete(saved, model, _inner(model), functions.signature(stock).bind(model, *args, **kwargs).arguments)
     return saved
 
 
@@ -104,15 +233,32 @@ def _patch_peft(patcher: Patcher, peft_model: Any) -> None:
     patcher.wrap(peft_model.PeftModel, "__init__", _adapting, takes=("model",))
     for name in ("load_adapter", "set_adapter"):
         patcher.wrap(peft_model.PeftModel, name, _switching)
+    patcher.wrap(peft_model.PeftModel, "load_adapter", _loading)
 
 
 def _patch_tuners(patcher: Patcher, tuners: Any) -> None:
     patcher.wrap(tuners.BaseTuner, "__init__", _adapting, takes=("model",))
+    patcher.wrap(tuners.BaseTuner, "inject_adapter", _injecting, takes=("model", "adapter_name"))
+    _patch_combining(patcher, tuners.BaseTuner)
+
+
+def _patch_combining(patcher: Patcher, tuner: type) -> None:
+    """Which class defines these methods depends on the release."""
+    wrappers = {
+        "set_adapter": _selecting,
+        "_check_add_weighted_adapter": _checking,
+        "add_weighted_adapter": _weighting,
+        "_unload_and_optionally_merge": _unloading,
+    }
+    for name in wrappers.keys() & vars(tuner):
+        patcher.wrap(tuner, name, wrappers[name])
 
 
 def _patch_models(patcher: Patcher, modeling: Any) -> None:
     """For an adapter that came by the model's own `add_adapter` or `load_adapter`."""
     patcher.wrap(modeling.PreTrainedModel, "get_adapter_state_dict", _state_dict)
+    patcher.wrap(modeling.PreTrainedModel, "load_adapter", _loading)
+    patcher.wrap(modeling.PreTrainedModel, "set_adapter", _selecting, takes=("adapter_name",))
 
 
 FIX = Fix(
@@ -130,6 +276,8 @@ FIX = Fix(
         *saving.FILES.add(_ID, _saved, saving.MODEL, saving.ADAPTER),
         Hook("peft.peft_model", _patch_peft),
         Hook("peft.tuners.tuners_utils", _patch_tuners),
+        Hook("peft.tuners.lora.model", lambda patcher, lora: _patch_combining(patcher, lora.LoraModel)),
+        Hook("peft.tuners.ia3.model", lambda patcher, ia3: _patch_combining(patcher, ia3.IA3Model)),
     ),
     only_if="the model has a new pooler or running statistics, you train biases or other weights outside the adapter, "
     "or an earlier adapter was merged, as TRL does when it is given an adapter and a peft_config",

@@ -297,3 +297,124 @@ def test_an_adapter_with_a_frozen_layer_of_its_own_is_loaded_to_train_and_resume
     again = peft.PeftModel.from_pretrained(load(), folder, is_trainable=True)
     training.trainer_for(again, data.tokens(8), max_steps=2, optim="adamw_torch").train(folder)
     assert torch.allclose(logits(again), logits(model), atol=1e-5)
+
+
+def stages(*targets):
+    """A loader of the base, a first adapter's folder, and a loader of the base with that adapter merged."""
+    load = loader(models.llama())
+    first = folders.saved(adapted(load(), lora(*targets)))
+    return load, first, lambda: peft.PeftModel.from_pretrained(load(), first).merge_and_unload()
+
+
+def with_adapters(model, *saved, by_peft=True):
+    for name, folder in zip(("one", "two"), saved):
+        if by_peft and name == "one":
+            model = peft.PeftModel.from_pretrained(model, folder, name)
+        else:
+            model.load_adapter(folder, name)
+    return model
+
+
+def activated(model, adapters):
+    (model.base_model if isinstance(model, peft.PeftModel) else model).set_adapter(adapters)
+    return logits(model)
+
+
+def close(one, other):
+    return torch.allclose(one, other, atol=1e-5)
+
+
+@pytest.mark.parametrize("by_peft", [True, False], ids=["peft", "model"])
+@pytest.mark.parametrize("target", ["q_proj", "v_proj"], ids=["same-layers", "other-layers"])
+def test_a_second_stage_leaves_the_base_to_an_adapter_that_is_already_there(target, by_peft, said):
+    compatfix.apply(strict=True)
+    load, first, merged = stages("q_proj")
+    second = adapted(merged(), lora(target))
+    folder = folders.saved(second)
+    model = with_adapters(load(), first, folder, by_peft=by_peft)
+    assert close(activated(model, "one"), logits(merged())) and said("load it alone")
+    assert close(activated(model, ["one", "two"]), logits(second))
+    assert close(logits(with_adapters(load(), folder)), logits(second))
+
+
+@pytest.mark.parametrize("target", ["q_proj", "v_proj"], ids=["same-layers", "other-layers"])
+def test_an_adapter_that_is_loaded_after_a_second_stage(target, said):
+    compatfix.apply(strict=True)
+    load, first, merged = stages("q_proj")
+    second = adapted(merged(), lora(target))
+    model = with_adapters(load(), folders.saved(second), first)
+    if target == "q_proj":
+        assert close(logits(model), logits(second)) and said("Load this adapter first")
+    else:
+        assert close(activated(model, ["one", "two"]), logits(second)) and said("load it alone")
+
+
+def test_a_second_stage_is_whole_when_it_is_loaded_twice_resumed_or_saved_again(said):
+    compatfix.apply(strict=True)
+    load, first, merged = stages("q_proj")
+    second = adapted(merged())
+    folder = folders.saved(second)
+    assert close(activated(with_adapters(load(), folder, folder), "two"), logits(second)) and not said("alone")
+    resumed = with_adapters(load(), first, first)
+    resumed.load_adapter(folder, "one")
+    assert close(logits(resumed), logits(second))
+    assert loads_as(second, load, folders.saved(peft.PeftModel.from_pretrained(load(), folder)))
+
+
+@pytest.mark.parametrize("bias", ["none", pytest.param("all", marks=pytest.mark.on(peft=("0.22.0",)))])
+def test_the_biases_and_embeddings_that_peft_saves_still_load_beside_another_adapter(bias, said):
+    compatfix.apply(strict=True)
+    load, folder = loader(models.llama(attention_bias=True)), tempfile.mkdtemp()
+    second = adapted(load(), lora(bias=bias))
+    for name, one in second.named_parameters():
+        one.data += torch.randn_like(one) * (one.requires_grad or "embed" in name)
+    second.save_pretrained(folder, save_embedding_layers=True)
+    model = with_adapters(load(), folders.saved(adapted(load())), folder)
+    assert close(activated(model, "two"), logits(second)) and not said("alone")
+
+
+def combined(model, how):
+    if how != "weighted":
+        return activated(model, ["one", "two"])
+    model.add_weighted_adapter(["one", "two"], [1.0, 1.0], "both", combination_type="cat")
+    model.set_adapter("both")
+    return logits(model)
+
+
+@pytest.mark.parametrize("how", ["weighted", "active", "active in the model"])
+@pytest.mark.parametrize("factors", [(3, 3), (2, 3), (1, 3)], ids=str)
+def test_adapters_are_combined_on_the_layer_that_they_agree_on_or_else_on_the_bases(factors, how, said):
+    def scaled(factor):
+        model = load()
+        model.model.norm.weight.data *= factor
+        return model
+
+    load, saved, plain, alone = loader(models.llama()), [], [], []
+    for factor in factors:
+        plain.append(folders.saved(adapted(load())))
+        compatfix.apply(strict=True)
+        model = peft.PeftModel.from_pretrained(load(), plain[-1])
+        model.get_base_model().model.norm.weight.data *= factor
+        saved.append(folders.saved(model))
+        alone.append(logits(model))
+        compatfix.revert()
+    agree, by_peft = len(set(factors)) == 1, how != "active in the model"
+    wanted = combined(with_adapters(scaled(3 if agree else 1), *plain, by_peft=by_peft), how)
+    compatfix.apply(strict=True)
+    model = with_adapters(load(), *saved, by_peft=by_peft)
+    assert close(combined(model, how), wanted) and bool(said("load it alone")) != agree
+    assert close(activated(model, "one"), alone[0]) and close(activated(model, "two"), alone[1])
+    if by_peft:
+        model.base_model.set_adapter("both" if how == "weighted" else ["one", "two"])
+        assert close(logits(model.merge_and_unload()), wanted)
+
+
+@pytest.mark.on(peft=("0.13.0",))
+def test_layers_that_the_user_listed_keep_pefts_error():
+    compatfix.apply(strict=True)
+    load = loader(models.llama())
+    model = adapted(load(), lora(modules_to_save=["lm_head"]))
+    model.get_base_model().model.norm.weight.data *= 3
+    folder = folders.saved(model)
+    with pytest.raises(ValueError, match="found 1 such"):
+        combined(with_adapters(load(), folder, folder), "weighted")
