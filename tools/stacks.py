@@ -206,6 +206,7 @@ _ON_4_46 = (
 )
 _ON_4_40 = "probes accumulation epochs waste data old_code old_names old_models new_code"
 _ON_4_57 = "engines models labels saving portable own_models old_models new_code"
+_REVERT = f"{_files('lifecycle')}::test_revert_restores_every_attribute_and_the_behaviour"
 _WITH_LIBRARIES = "saved_adapters resume_adapters sequences adapter_keys length_grouping old_models_in_libraries"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _NEWEST = RELEASES["transformers"][-1]
@@ -219,7 +220,7 @@ ENVIRONMENTS = [
     _env("hf4402", "4.40.2", _files(_ON_4_40), "accelerate==0.30.1"),
     _env("hf4490", "4.49.0", _files("batches data_after_resume")),  # its callbacks get no data loader
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
-    _env("hf4576", "4.57.6", _files(_ON_4_57), "liger-kernel==0.6.4"),
+    _env("hf4576", "4.57.6", f"{_files(_ON_4_57)} {_REVERT}", "liger-kernel==0.6.4"),
     _env("hf530", "5.3.0", _files("probes models resume tokenizers old_models")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),

@@ -71,7 +71,7 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any,
 
     def init_subclass(cls: Any, /, **options: Any) -> None:
         if earlier:
-            earlier.__func__(cls, **options)
+            earlier(cls, **options)
         else:
             super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
         adapt(cls)
@@ -83,8 +83,8 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any,
         elif patcher.on and isinstance(new := vars(cls).get("__new__"), _AdaptingNew):
             new.adapters.append(adapt)
 
-    earlier = vars(base).get("__init_subclass__")  # another fix's
-    if earlier and earlier.__func__.__module__ != __name__:
+    earlier = getattr(vars(base).get("__init_subclass__"), "__func__", None)  # another fix's
+    if earlier and earlier.__module__ != __name__:
         raise PatchError(f"{base.__name__} has an __init_subclass__ of its own")
     patcher.set(base, "__init_subclass__", classmethod(init_subclass))
     adapt(base)
