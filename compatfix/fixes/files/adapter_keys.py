@@ -68,6 +68,18 @@ def _set_state_dict(
     return result if renamed is None else stock(model, renamed, adapter_name, *args, **kwargs)
 
 
+def _called_directly(
+    stock: Callable[..., Any], /, model: Module, peft_model_state_dict: Tensors, *args: Any, **kwargs: Any
+) -> Any:
+    """This caller gets the unexpected keys, and may act on them. So a state dict that fits nothing is no error."""
+    try:
+        return _set_state_dict(stock, model, peft_model_state_dict, *args, **kwargs)
+    except NotRestoredError:
+        pass
+    messages.alarm(f"{_ID}: no tensor that set_peft_model_state_dict was given fits the adapter, so it is unchanged.")
+    return stock(model, peft_model_state_dict, *args, **kwargs)
+
+
 def _load_adapter(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
     """The model's own method. In transformers 4 it calls PEFT's function, and in 5 the loader of whole models."""
     import peft.utils
@@ -118,6 +130,11 @@ def _patch_peft(patcher: Patcher, peft_model: ModuleType) -> None:
     patcher.wrap(peft_model, "set_peft_model_state_dict", _set_state_dict, takes=("adapter_name",))
 
 
+def _patch_package(patcher: Patcher, peft: ModuleType) -> None:
+    for module in (peft, peft.utils):
+        patcher.wrap(module, "set_peft_model_state_dict", _called_directly, takes=("model", "peft_model_state_dict"))
+
+
 def _patch_models(patcher: Patcher, modeling: ModuleType) -> None:
     patcher.wrap(modeling.PreTrainedModel, "load_adapter", _load_adapter)
 
@@ -134,6 +151,7 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0"), "peft": Span("0.10.0")},),
     bites_if=[["adapter", "other-keys"]],
     hooks=(
+        Hook("peft", _patch_package),
         Hook("peft.peft_model", _patch_peft),
         Hook("transformers.modeling_utils", _patch_models),
         *saving.BEFORE.add(_ID, _restore_names, saving.ADAPTER),

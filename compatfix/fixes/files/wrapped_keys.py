@@ -5,6 +5,7 @@ place for those, and initializes the model randomly.
 from __future__ import annotations
 
 import sys
+from collections.abc import Container
 
 from compatfix import loading
 from compatfix.core.record import Fix, source
@@ -17,8 +18,9 @@ from compatfix.runtime.protocols import Module, Tensor
 _ID = "wrapped-keys"
 
 
-def _is_wrapped(name: str) -> bool:
-    return not keys.WRAPPERS.isdisjoint(name.split("."))
+def _is_wrapped(name: str, own: Container[str]) -> bool:
+    """A script's own module, such as Lightning's, usually holds the model as `self.model`."""
+    return name not in own and (name.removeprefix("model.") in own or not keys.WRAPPERS.isdisjoint(name.split(".")))
 
 
 def _refuse(reason: str, saved: str, expected: str) -> NotRestoredError:
@@ -32,11 +34,14 @@ def _load_wrapped(load: loading.Load) -> None:
     from compatfix.loading.stored import Stored
 
     weights = load.weights
-    if not weights or not weights.missing or not any(map(_is_wrapped, weights.unexpected)):
+    if not weights or not weights.missing or not weights.unexpected:
         return
-    stored = Stored(weights.files)
-    model, own = weights.model, weights.model.state_dict()
-    saved = {name: stored.shape(name) for name in stored.names if _is_wrapped(name) and name not in own}
+    model = weights.model
+    names = {one.path for one in tensors.held(model)}
+    if not any(_is_wrapped(name, names) for name in weights.unexpected):
+        return
+    stored, own = Stored(weights.files), model.state_dict()
+    saved = {name: stored.shape(name) for name in stored.names if _is_wrapped(name, own)}
     fitting = keys.fit(saved, keys.shapes(own), [model.base_model_prefix])
     lost = {tensors.address(own[name]) or name for name in weights.missing if name in own}
     places = {name: place for name, place in fitting.items() if (tensors.address(own[place]) or place) in lost}

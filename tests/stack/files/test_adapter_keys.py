@@ -120,3 +120,22 @@ def test_an_adapters_config_keeps_its_newer_keys_only_if_one_is_set():
     compatfix.apply(strict=True)
     assert {"peft_version", "lora_bias"}.isdisjoint(keys())
     assert {"peft_version", "exclude_modules"} <= keys(exclude_modules=["k_proj"])
+
+
+def test_a_direct_call_loads_keys_that_fit_and_warns_if_none_does(said):
+    compatfix.apply(strict=True)
+    trained, model = adapted(models.llama()), adapted(models.llama())
+    saved = {name: one + 1 for name, one in peft.get_peft_model_state_dict(trained).items()}
+    peft.set_peft_model_state_dict(trained, saved)
+    assert not said("adapter-keys")
+    peft.set_peft_model_state_dict(model=model, peft_model_state_dict={f"module.{k}": v for k, v in saved.items()})
+    assert torch.equal(output(model), output(trained))
+    assert peft.set_peft_model_state_dict(model, {"other": torch.ones(1)}).unexpected_keys == ["other"]
+    assert said("no tensor that set_peft_model_state_dict")
+
+
+def test_a_model_that_was_saved_as_an_attribute_named_model():
+    compatfix.apply(strict=True)
+    model = models.llama()
+    folder = folders.written({f"model.{name}": one for name, one in model.state_dict().items()}, model.config.to_dict())
+    assert torch.allclose(output(transformers.AutoModelForCausalLM.from_pretrained(folder)), output(model), atol=1e-6)
