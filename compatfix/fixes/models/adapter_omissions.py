@@ -129,7 +129,7 @@ def _copied(model: Module, adapters: list[str]) -> list[adapter_sharing.Copied]:
 
 
 def _selecting(stock: Any, model: Module, /, adapter_name: str | list[str], *args: Any, **kwargs: Any) -> Any:
-    """Wraps the `set_adapter` methods that take several names."""
+    """Wraps each `set_adapter`. Some refuse several names, or a name without a copy, once a layer has copies."""
     adapters = [adapter_name] if isinstance(adapter_name, str) else adapter_name
     layers = _copied(model, adapters)
     with adapter_sharing.without_copies(layers):
@@ -234,6 +234,7 @@ def _patch_peft(patcher: Patcher, peft_model: Any) -> None:
     for name in ("load_adapter", "set_adapter"):
         patcher.wrap(peft_model.PeftModel, name, _switching)
     patcher.wrap(peft_model.PeftModel, "load_adapter", _loading)
+    patcher.wrap(peft_model.PeftModel, "set_adapter", _selecting, takes=("adapter_name",))
 
 
 def _patch_tuners(patcher: Patcher, tuners: Any) -> None:
