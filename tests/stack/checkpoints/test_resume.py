@@ -169,7 +169,7 @@ def test_a_checkpoint_that_is_partial_on_purpose_is_only_warned_of(said):
     compatfix.apply()
     checkpoint = f"{trained(models.llama(), TEXT, cls=HeadOnly, max_steps=1).args.output_dir}/checkpoint-1"
     assert trained(models.llama(), TEXT, checkpoint, cls=HeadOnly, max_steps=2).state.global_step == 2
-    assert said("HeadOnly._save is your own")
+    assert said("you override HeadOnly._save")
 
 
 class Harmless:

@@ -181,7 +181,7 @@ def test_run_check_shows_a_row_as_the_model_gets_it():
     command = [sys.executable, "-m", "compatfix", "run", "--check", "-c", SCRIPT]
     done = subprocess.run(command, capture_output=True, text=True)
     _, masked, scored, padding, *_ = map(str.split, done.stdout.splitlines())
-    assert (done.returncode, masked, scored[0], padding[0]) == (0, ["masked", "3", "Say", "it."], "scored", "padding")
+    assert (done.returncode, masked, scored[1], padding[0]) == (0, ["masked", "3", "Say", "it."], "loss", "padding")
     assert scored[-1] == "Yes<|endoftext|>" and "\x1b" not in done.stdout
     listed = " ".join(done.stdout.split())
     assert all(f" {name}" in listed for name in INVARIANTS) and "passed no-end-token" in listed
