@@ -185,7 +185,18 @@ def _files(names: str) -> str:
 
 SUITE, PROBES, CORE = "tests/stack", _files("probes"), "tests/core"
 _OLD_TRL = _files("old_trl")
-_WITH_PEFT = f"{_files('doctor_runs')}::test_an_adapter_takes_its_model_from_the_base {_files('precision diverting')}"
+_PRECISION_WITH_PEFT = (
+    "an_adapter_and_its_head_are_float32_on_a_base_that_stays",
+    "an_adapter_with_other_trained_layers_merges_into_a_model_of_one_dtype",
+    "a_policy_agrees_with_its_reference_at_the_start",
+)
+_WITH_PEFT = " ".join(
+    [
+        f"{_files('doctor_runs')}::test_an_adapter_takes_its_model_from_the_base",
+        *(f"{_files('precision')}::test_{name}" for name in _PRECISION_WITH_PEFT),
+        _files("diverting"),
+    ]
+)
 # For a stack that is there for another package: the probes that depend on transformers alone run elsewhere.
 _NOT_ALONE = '-k "not transformers_alone"'
 _PAIRS = f"{PROBES} {_NOT_ALONE}"

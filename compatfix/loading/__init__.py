@@ -81,10 +81,20 @@ def _from_pretrained(kind: Hook, stock: Callable[..., Any], cls: type, /, *args:
         load.result = returned[0] if isinstance(returned, tuple) else returned
         if load.weights and load.weights.missing:
             load.weights = load.weights._replace(missing=_still_missing(load.weights))
+        before = load.weights
         AFTER.run(load)
+        if isinstance(returned, tuple) and before and load.weights and load.weights is not before:
+            _correct(returned[1], before, load.weights)
         return returned
     finally:
         _current.reset(token)
+
+
+def _correct(info: dict[str, Any], before: Weights, after: Weights) -> None:
+    """Take what the stages have loaded out of the report that `output_loading_info` asked for."""
+    loaded = {"missing_keys": before.missing - after.missing, "unexpected_keys": before.unexpected - after.unexpected}
+    for name, keys in loaded.items():
+        info[name] = type(info[name])(key for key in info[name] if keys.isdisjoint({key, _own_name(after.model, key)}))
 
 
 def _note_weights(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -139,3 +139,13 @@ def test_a_model_that_was_saved_as_an_attribute_named_model():
     model = models.llama()
     folder = folders.written({f"model.{name}": one for name, one in model.state_dict().items()}, model.config.to_dict())
     assert torch.allclose(output(transformers.AutoModelForCausalLM.from_pretrained(folder)), output(model), atol=1e-6)
+
+
+def test_the_loading_report_leaves_out_what_was_loaded_under_another_key():
+    compatfix.apply(strict=True)
+    model = models.llama()
+    saved = {f"module.{name}": one for name, one in model.state_dict().items() if name != "model.norm.weight"}
+    folder = folders.written({**saved, "other": torch.ones(1)}, model.config.to_dict())
+    info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1]
+    assert [name.removeprefix("model.") for name in info["missing_keys"]] == ["norm.weight"]
+    assert list(info["unexpected_keys"]) == ["other"]
