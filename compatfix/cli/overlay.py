@@ -73,7 +73,7 @@ def _ruling_out(pins: list[Pin]) -> set[str]:
                 version = planned.get(canonicalize_name(needed.name))
                 applies = not needed.marker or needed.marker.evaluate({"extra": ""})
                 if version and applies and not needed.specifier.contains(version, prereleases=True):
-                    found.add(canonicalize_name(package.name))
+                    found.add(canonicalize_name(package.metadata["Name"]))
     return found
 
 

@@ -121,7 +121,7 @@ _TRANSFORMERS = (
         _TOP,
         "AutoModelWithLMHead",
         "5.0.0",
-        "AutoModelForCausalLM for GPT-2, AutoModelForMaskedLM for BERT, AutoModelForSeq2SeqLM for T5",
+        "AutoModelForCausalLM (GPT-2), AutoModelForMaskedLM (BERT) or AutoModelForSeq2SeqLM (T5)",
     ),
     *_gone(
         _TOP, "Conversation ConversationalPipeline", "4.42.0", "a list of messages and the text-generation pipeline"

@@ -32,7 +32,6 @@ def test_each_symptom_has_an_example():
 def test_an_example_prints_what_the_docs_show(name, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = {**os.environ, "COLUMNS": "80", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each command would compile torch again
     environment.update(CUDA_VISIBLE_DEVICES="", HF_HUB_VERBOSITY="error", PYTHONWARNINGS="ignore")
     for step in re.split(r"^\$ ", BLOCKS[name], flags=re.M)[1:]:
         command, _, shown = step.partition("\n")

@@ -71,7 +71,7 @@ def _list(groups: list[list[Blocker]], colour: str, everything: bool) -> None:
             else f"is not in the installed {row.package}"
         )
         where = some_of(places, len(places) if everything else 1)
-        show(f"{where}: {row.name} {when}. Today's way: {row.instead}.", 2, colour, 2)
+        show(f"{where}: {row.name} {when}. Today: {row.instead}.", 2, colour, 2)
     if len(groups) > _SHOWN and not everything:
         show(f"--all lists {len(groups) - _SHOWN} more.", 2)
 

@@ -63,7 +63,8 @@ def _load_wrapped(load: loading.Load) -> None:
     missing = {one for one in weights.missing if tensors.address(own.get(one)) not in filled}
     if missing and loaded_in("transformers", Span("5.0.0")):
         missing &= _load_converted(model, {_unwrapped(one): stored.tensor(one) for one in saved if one not in fitting})
-    load.weights = weights._replace(missing=frozenset(missing), unexpected=weights.unexpected.difference(places))
+    taken = {*places, *(f"{model.base_model_prefix}.{name}" for name in places)}  # some releases report them so
+    load.weights = weights._replace(missing=frozenset(missing), unexpected=weights.unexpected - taken)
     messages.acted(
         _ID,
         f"{len(places)} saved keys matched no parameter, such as {name}",

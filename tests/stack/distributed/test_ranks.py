@@ -52,7 +52,7 @@ def test_a_users_counted_loss_is_not_multiplied_by_the_ranks_for_it(multiplies, 
             return next_token(model, inputs, reduction="sum") * (2 if multiplies else 1) / num_items_in_batch
 
     def run():
-        return faults(models.llama, next_token, True, cls=Counted), len(said("multiplies by their number"))
+        return faults(models.llama, next_token, True, cls=Counted), len(said("must multiply by the number of ranks"))
 
     compatfix.apply()
     assert ranks.on_two_ranks(run) == ({None if multiplies else "gradient x0.500, logged loss x0.500"}, 1)

@@ -221,7 +221,7 @@ def test_the_other_trainers_of_sentence_transformers(kind, tmp_path):
         return getattr(library, f"{kind}Trainer")(model=model, args=arguments, **parts).train().training_loss
 
     assert loss(2) == pytest.approx(loss(8), rel=1e-4)
-    assert "weigh their rows (it is a library's)" in compatfix.status().plan
+    assert "number of examples (it is a library's)" in compatfix.status().plan
 
 
 def sft_on(rows, cls=None, **options):
