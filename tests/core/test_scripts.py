@@ -264,7 +264,8 @@ def test_the_answer_fits_a_screen_and_all_lists_everything(check, command, tmp_p
     gone = ["AutoModelWithLMHead", "Conversation", "load_tool", "BeamSearchScorer", "SinkCache", "GlueDataset"]
     code = f"from transformers import {', '.join(gone)}\n{SCRIPT}"
     check({**{f"{number}.py": code for number in range(20)}, **{f"old{number}.py": "print 1" for number in range(9)}})
-    brief, whole = (command("doctor", tmp_path, *more, "-r", tmp_path / "pins.txt")[1] for more in ((), ["--all"]))
+    monkeypatch.chdir(tmp_path)  # its own path would lengthen every line
+    brief, whole = (command("doctor", ".", *more, "-r", "pins.txt")[1] for more in ((), ["--all"]))
     assert len(brief.splitlines()) <= 25 and "change in 120 places" in brief
     assert all(word in whole for word in (*gone, "encode_plus", "19.py", "old8.py"))
 
