@@ -148,4 +148,4 @@ def test_the_loading_report_leaves_out_what_was_loaded_under_another_key():
     folder = folders.written({**saved, "other": torch.ones(1)}, model.config.to_dict())
     info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1]
     assert [name.removeprefix("model.") for name in info["missing_keys"]] == ["norm.weight"]
-    assert list(info["unexpected_keys"]) == ["other"]
+    assert [name.removeprefix("model.") for name in info["unexpected_keys"]] == ["other"]
