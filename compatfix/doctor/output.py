@@ -10,6 +10,7 @@ from compatfix.core.versions import CORE, Stack, Unpinned
 from compatfix.doctor.diagnosis import Diagnosis
 from compatfix.doctor.recommendation import recommend
 from compatfix.doctor.terminal import printable, show
+from compatfix.runtime.tensors import listed
 
 # For a fix id and "unpatched" or "patched": the verdict, and what was measured.
 Proofs = dict[str, dict[str, tuple[str, str]]]
@@ -109,11 +110,6 @@ def _bugs(found: list[Diagnosis]) -> list[Diagnosis]:
     return [one for one in found if one.affected and one.fix.kind in (FAULT, CLASH)]
 
 
-def some_of(names: list[str], most: int) -> str:
-    """The first names, and a count of the rest."""
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
-
-
 def _show_briefly(found: list[Diagnosis]) -> None:
     """One screen: what the user must see to, and then a count of what `apply()` fixes."""
     bugs = _bugs(found)
@@ -123,7 +119,7 @@ def _show_briefly(found: list[Diagnosis]) -> None:
         for one in remaining[:_IN_FULL]:
             show(f"{one.fix.id} [{one.fix.severity}]: {one.fix.summary} {one.note}", 2, "red", 4)
         if rest := [one.fix.id for one in remaining[_IN_FULL:]]:
-            show(f"Also {some_of(rest, _NAMED)}.", 2, "red", 4)
+            show(f"Also {listed(rest, _NAMED)}.", 2, "red", 4)
     fixed = [one for one in found if one.affected and one.mended]
     if fixed:
         print()
@@ -133,7 +129,7 @@ def _show_briefly(found: list[Diagnosis]) -> None:
         members.sort(key=lambda one: (not one.fixed_in, bool(one.fix.only_if)))  # first, what these versions add
         if members:
             show(f"{len(members)} {severity} ({_LOSSES[severity]})", 2)
-            show(some_of([one.fix.id for one in members], _NAMED), 6)
+            show(listed([one.fix.id for one in members], _NAMED), 6)
     if others := sum(one not in bugs for one in fixed):
         show(f"{others} that stop code written for another release", 2)
 
@@ -145,7 +141,7 @@ def named_version(name: str, version: str | Unpinned | None) -> str:
     )
 
 
-def _listed(releases: dict[str, str]) -> str:
+def _either(releases: dict[str, str]) -> str:
     return " or ".join(f"{name} {version}" for name, version in releases.items())
 
 
@@ -158,11 +154,11 @@ def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
     if one.fix.kind == OLD_CODE:
         facts.append(f"Upstream changed this on purpose, in {one.fix.releases().rstrip('+')} and since.")
     elif one.fixed_in:
-        facts.append(f"Fixed upstream in {_listed(one.fixed_in)}.")
+        facts.append(f"Fixed upstream in {_either(one.fixed_in)}.")
     elif one.affected:
         facts.append("Not fixed upstream.")
     if one.nearest != one.fixed_in and one.fix.kind != OLD_CODE:
-        facts.append(f"Nearest release without it: {_listed(one.nearest)}.")
+        facts.append(f"Nearest release without it: {_either(one.nearest)}.")
     show(one.note if choice else " ".join([*facts, one.note]), 4)
     for mode, (verdict, measured) in proof.items():
         expected = verdict == ("fine" if mode == "patched" else "broken")
@@ -182,7 +178,7 @@ def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:
         return (
             "No known bug affects these versions."
             if stack.get("transformers")
-            else ("transformers is not installed, so there is nothing to fix.")
+            else "transformers is not installed, so there is nothing to fix."
         )
     parts = []
     if present:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from compatfix.record import privacy
+from compatfix.runtime.tensors import listed
 
 VALUES = ("weights' values", "data's values", "loss", "gradient", "update")  # that only a private record holds
 STAGES = ("weights", "data", "loss", "gradient", "update")
@@ -170,12 +171,8 @@ def _differences(one: Part, other: Part, allowed: Precision) -> Iterator[Differe
         yield _tensors("update", number, pairs, ours, theirs, allowed._replace(tensors=allowed.tensors * growth))
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _only_one_has(names: list[str]) -> Difference:
-    return Difference("weights", 0, f"only one run has {_listed(names)}", tuple(names))
+    return Difference("weights", 0, f"only one run has {listed(names, 3)}", tuple(names))
 
 
 def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Difference | None:
@@ -184,7 +181,7 @@ def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Di
         return _only_one_has([one.name for side in left for one in side])
     if resized := [(one, other) for one, other in pairs if one.size != other.size]:
         sizes = [f"{one.name} has {one.size:,} values against {other.size:,}" for one, other in resized]
-        return Difference("weights", 0, _listed(sizes), tuple(one.name for one, _ in resized))
+        return Difference("weights", 0, listed(sizes, 3), tuple(one.name for one, _ in resized))
     gaps = {
         one.name: _apart(one.weights, other.weights) / (one.weights[0] or other.weights[0] or 1) for one, other in pairs
     }
@@ -198,7 +195,7 @@ def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Di
 
 
 def _largest(names: list[str], gaps: dict[str, float], kinds: int) -> str:
-    return f"{len(names)} of {kinds} parameter groups differ, by up to {100 * gaps[names[0]]:.3g}%: {_listed(names)}"
+    return f"{len(names)} of {kinds} parameter groups differ, by up to {100 * gaps[names[0]]:.3g}%: {listed(names, 3)}"
 
 
 def _data(number: int, ours: Part, theirs: Part) -> Difference | None:
@@ -214,7 +211,7 @@ def _data(number: int, ours: Part, theirs: Part) -> Difference | None:
         elif one.get("digest") != other.get("digest") or _exceeds(_apart(*sketches), 1e-4 * sketches[0][0]):
             found[name] = f"{name} has other values"
     names = sorted(found, key=lambda name: name != "input_ids")
-    others = f"; {_listed(names[1:])} differ{'s' * (len(names) == 2)} too" if names[1:] else ""
+    others = f"; {listed(names[1:], 3)} differ{'s' * (len(names) == 2)} too" if names[1:] else ""
     return Difference("data", number, found[names[0]] + others, tuple(names)) if names else None
 
 

@@ -11,9 +11,10 @@ from compatfix.core.record import FAULT
 from compatfix.core.versions import caveats
 from compatfix.doctor.folders.concerns import HIT, WATCH, Concern
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.output import named_version, some_of
+from compatfix.doctor.output import named_version
 from compatfix.doctor.sources.documents import strings
 from compatfix.doctor.terminal import printable, show
+from compatfix.runtime.tensors import listed
 
 _IN_FULL = 3  # bugs that the short answer describes
 
@@ -67,7 +68,7 @@ def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
         show(one.why, 4)
         show(one.advice, 4, "bold")
     if hits[_IN_FULL:] and not detail:
-        show(f"Also {some_of([one.fix.id for one in hits[_IN_FULL:]], 3)}.", 2, "red", 2)
+        show(f"Also {listed([one.fix.id for one in hits[_IN_FULL:]], 3)}.", 2, "red", 2)
     for warned in (one.why for one in concerns if one.fix.id == WATCH):
         show(warned if detail else textwrap.shorten(warned, 300, placeholder=" ..."), colour="yellow", hanging=2)
     if detail:
@@ -77,7 +78,7 @@ def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
         show(f"Bugs that could not be checked from this folder: {len(doubts)}. --all lists them.")
     print()
     if fixed := _mended(run):
-        show(f"Fixed by compatfix in this run: {some_of(fixed, len(fixed) if detail else 4)}.", hanging=2)
+        show(f"Fixed by compatfix in this run: {listed(fixed, len(fixed) if detail else 4)}.", hanging=2)
     show(f"The run: {_described(run)}.", hanging=2)
     for remark in remarks(run):
         show(f"Note: {remark}.", colour="yellow")

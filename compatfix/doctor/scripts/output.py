@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.doctor.output import some_of
 from compatfix.doctor.scripts.blockers import Blocker, Findings
 from compatfix.doctor.terminal import printable, show
 from compatfix.legacy.lookup import Vanished
+from compatfix.runtime.tensors import listed
 
 _SHOWN, _NOTES = 5, 2  # of the blockers and of the unread files, so that the answer fits on a screen
 
@@ -44,7 +44,7 @@ def as_text(findings: Findings, remarks: list[str], everything: bool) -> None:
         _list(left, "red", everything)
     if restored and not everything and len(left) + len(restored) > _SHOWN:
         names = list(dict.fromkeys(uses[0].name for uses in restored))
-        show(f"apply() restores {some_of(names, _SHOWN)}. --all lists each use.", hanging=2)
+        show(f"apply() restores {listed(names, _SHOWN)}. --all lists each use.", hanging=2)
     elif restored:
         show("apply() restores these:")
         _list(restored, "", everything)
@@ -70,7 +70,7 @@ def _list(groups: list[list[Blocker]], colour: str, everything: bool) -> None:
             if row.since
             else f"is not in the installed {row.package}"
         )
-        where = some_of(places, len(places) if everything else 1)
+        where = listed(places, len(places) if everything else 1)
         show(f"{where}: {row.name} {when}. Today: {row.instead}.", 2, colour, 2)
     if len(groups) > _SHOWN and not everything:
         show(f"--all lists {len(groups) - _SHOWN} more.", 2)
@@ -94,7 +94,7 @@ def _summary(findings: Findings) -> str:
 def _unseen(findings: Findings) -> list[str]:
     unseen = ["changes in what a call returns or computes", "attributes of objects whose class it cannot infer"]
     if findings.layers:
-        unseen.append(f"whether {some_of(findings.layers, 2)} can still be called as this code does")
+        unseen.append(f"whether {listed(findings.layers, 2)} can still be called as this code does")
     if findings.absent:
         unseen.append(f"rarely used names of {', '.join(findings.absent)}, as that release is not installed here")
     return [*unseen, "removed classes of single architectures"]
@@ -112,6 +112,6 @@ def remarks(findings: Findings, everything: bool) -> list[str]:
         found.append(f"doctor assumes the newest {', '.join(findings.assumed)} that fits, as no exact version is given")
     if findings.guarded:
         places = [f"{one.name} ({_place(one)})" for one in findings.guarded]
-        shown = some_of(places, len(places) if everything else 1)
+        shown = listed(places, len(places) if everything else 1)
         found.append(f"a `try` or a version check guards these removed names: {shown}")
     return found
