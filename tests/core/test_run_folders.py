@@ -24,8 +24,9 @@ reusing_files = settings(max_examples=40, suppress_health_check=[HealthCheck.fun
 
 def zipped(content):
     """As torch.save writes it."""
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("training_args/data.pkl", content)
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        # Without today's date, so that each pytest worker gives a case with these bytes the same name.
+        archive.writestr(zipfile.ZipInfo("training_args/data.pkl"), content, zipfile.ZIP_DEFLATED)
     return data.getvalue()
 
 

@@ -47,7 +47,6 @@ def without(fix_id):
         ({"known": MEAN}, MEAN, ROWS, 1),
         ({"old_signature": True}, MEAN, BATCHES, 1),
     ],
-    ids=str,
 )
 def test_decide(facts, kind, targets, factor):
     plan = decide(GIVEN._replace(**facts))
