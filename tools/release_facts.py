@@ -1,7 +1,7 @@
 """Writes what doctor must know of a release that is not installed: python -m tools.release_facts
 
-It reads the source of every supported transformers release, and imports none. `compatfix.doctor.folders.releases`
-describes the file.
+It reads the source of every supported transformers release, and imports none. `compatfix.doctor.folders.releases` and
+`compatfix.formats.architectures` describe the two files.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from pathlib import Path
 from compatfix.core.releases import RELEASES
 from compatfix.core.versions import Span
 from compatfix.doctor.folders.releases import COUNTED, FILE, MEAN, MEAN_WITH_KWARGS, UNCLEAR
+from compatfix.formats import architectures
 
 from .surface import unpacked
 
@@ -87,6 +88,11 @@ def _renamed(package: Path) -> Iterator[str]:
             yield from (name for name, source in _classes(path).items() if own.search(source))
 
 
+def _model_types(package: Path) -> Iterator[str]:
+    for path in (package / "models" / "auto").glob("*.py"):
+        yield from re.findall(r'\(\s*"([\w-]+)",\s*"\w+Config",?\s*\)', path.read_text(encoding="utf-8"))
+
+
 def _histories(by_release: dict[str, dict[str, str]]) -> dict[str, str]:
     """Names by their history, such as "4.46.0=m 5.0.0=k"."""
     grouped: dict[str, list[str]] = {}
@@ -101,16 +107,19 @@ def _histories(by_release: dict[str, dict[str, str]]) -> dict[str, str]:
 
 
 def main() -> None:
-    """Write the file."""
+    """Write the files."""
+    model_types: dict[str, dict[str, str]] = {}
     tables: dict[str, dict[str, dict[str, str]]] = {"fields": {}, "losses": {}, "renamed": {}}
     for version in RELEASES["transformers"]:
         package = unpacked("transformers", version) / "transformers"
         tables["fields"][version] = dict.fromkeys(_fields(package), "y")
+        model_types[version] = dict.fromkeys(_model_types(package), "y")
         if Span("4.46.0").covers(version):
             tables["losses"][version] = dict(_losses(package, version))
             tables["renamed"][version] = dict.fromkeys(_renamed(package), "y")
         print(version, flush=True)
     FILE.write_text(json.dumps({name: _histories(table) for name, table in tables.items()}, indent=1) + "\n")
+    architectures.FILE.write_text(json.dumps(_histories(model_types), indent=1) + "\n")
 
 
 if __name__ == "__main__":

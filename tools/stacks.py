@@ -10,6 +10,8 @@ from typing import NamedTuple
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span
 
+from .upstream.suites import NEEDS
+
 _ROOT = Path(__file__).parents[1]
 TORCH, NEWEST_TORCH = "torch==2.13.0", "torch==2.16.0"
 _ACCELERATE_OF_ITS_TIME = {
@@ -31,6 +33,7 @@ class Environment(NamedTuple):
     deps: tuple[str, ...]
     tests: str
     alone: str = ""  # a package to install without its requirements, most of which its tests do not need
+    command: str = ""  # in place of pytest
 
 
 class Pins(NamedTuple):
@@ -152,6 +155,7 @@ _BOUNDARIES = [
     *_around("old-tokenizer-classes", "4.33.3 4.34.0"),
     *_around("new-arguments", "4.38.0 5.22.0 5.23.0"),
     *_clash("old-adapter-state-dict", "peft", "0.2.0/4.33.3 0.3.0/4.33.3 0.22.0/5.27.1"),
+    *_clash("peft-cache-keyword", "peft", "0.18.1/5.23.0 0.18.1/5.24.0 0.14.0/5.27.1 0.21.3/5.27.1 0.22.0/5.27.1"),
     *_clash("old-peft-names", "peft", "0.9.0/4.40.2 0.10.0/4.40.2"),
     *_clash("peft-missing-names", "peft", "0.13.2/4.42.4 0.14.0/4.42.4"),
     *_clash("peft-missing-names", "peft", "0.14.0/4.43.0/0.31.0 0.15.0/4.43.0/0.31.0 0.15.0/4.43.0/0.32.0"),
@@ -220,12 +224,14 @@ _ON_4_57 = "engines models labels saving portable own_models old_models new_code
 _REVERT = f"{_files('lifecycle')}::test_revert_restores_every_attribute_and_the_behaviour"
 _WITH_LIBRARIES = "saved_adapters resume_adapters sequences adapter_keys length_grouping old_models_in_libraries"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
+_UPSTREAM = "python -m tools.upstream --quick"
 _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
     _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv"),
     _env("examples", _NEWEST, "tests/examples"),
+    _env("upstream", _NEWEST, "", f"peft==0.22.0 pip {' '.join(NEEDS)}")._replace(command=_UPSTREAM),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
     _env("hf4402", "4.40.2", _files(_ON_4_40), "accelerate==0.30.1"),

@@ -17,7 +17,7 @@ def _section(environment: Environment) -> list[str]:
         "deps =",
         *(f"    {one}" for one in ("{[testenv]deps}", *environment.deps)),
         *[f"commands_pre = python -m pip install --quiet --no-deps {environment.alone}"] * bool(environment.alone),
-        f"commands = pytest -q {environment.tests} {{posargs}}",
+        f"commands = {environment.command or f'pytest -q {environment.tests} {{posargs}}'}",
     ]
 
 

@@ -16,18 +16,20 @@ def generates(trainer: Any) -> bool:
 
 
 def take(trainer: Any, parts: int, rows: int) -> tuple[Any, list[Any]]:
-    """As `sample.take`. The rows are those with the largest advantages, since one of zero has no gradient."""
+    """As `sample.take`. Where there are advantages, it takes the largest, since one of zero has no gradient."""
     with preserved(trainer, **IN_THIS_PROCESS), ExitStack() as stack:
         reseed(0)
         loader = trainer.get_train_dataloader()
         keep_loader(stack, loader)
         trainer.model.train()
         generated = trainer._generate_and_score_completions(next(iter(loader)))
-    advantages, total = generated["advantages"], parts * rows
-    if len(advantages) < total or not advantages.any():
+    advantages, total, made = generated.get("advantages"), parts * rows, len(generated["completion_mask"])
+    if made < total:
+        raise CannotTell(f"the first prompts gave {made} completions, and the check needs {total}.")
+    if advantages is not None and not advantages.any():
         raise CannotTell("the completions of the first prompts all got the same reward, so there is no gradient.")
-    chosen = advantages.abs().argsort(descending=True)[:total]
-    whole = rows_of(generated, len(advantages), chosen)
+    chosen = slice(total) if advantages is None else advantages.abs().argsort(descending=True)[:total]
+    whole = rows_of(generated, made, chosen)
     if COUNT in whole:  # the tokens of one step, over all ranks
         whole[COUNT] = trainer.accelerator.gather(whole["completion_mask"].sum()).sum()
     return whole, [rows_of(whole, total, slice(start, start + rows)) for start in range(0, total, rows)]

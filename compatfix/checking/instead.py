@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from compatfix.checking import examine, showing
+from compatfix.core import declarations
 from compatfix.runtime import messages
 from compatfix.runtime.protocols import Trainer
 from compatfix.runtime.state import process
@@ -15,6 +18,8 @@ def train(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: 
     """Wraps `Trainer.train`, through which the check's own trial steps come too."""
     if process.facts.trial:
         return stock(trainer, *args, **kwargs)
+    if proof := os.environ.get(declarations.CHECKED):
+        Path(proof).touch()
     verdict, seen = examine(trainer)
     if messages.on_main_rank():
         showing.one_row(seen)

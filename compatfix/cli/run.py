@@ -50,6 +50,8 @@ def launch(words: list[str]) -> int:
         return _recorded(command, Path(file), unpatched, settings)
     environment = _environment(settings, unpatched)
     try:
+        if declarations.meaning(declarations.CHECK, environment.get(declarations.CHECK, ""), "--check"):
+            return _checked(command, environment)
         if os.name == "nt":  # there exec returns to the shell at once
             signal.signal(signal.SIGINT, lambda *_: None)
             return subprocess.call(command, env=environment)
@@ -58,6 +60,15 @@ def launch(words: list[str]) -> int:
         os.execve(command[0], command, environment)
     except OSError as error:
         raise CompatfixError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _checked(command: list[str], environment: dict[str, str]) -> int:
+    with tempfile.TemporaryDirectory(prefix="compatfix-") as scratch:
+        proof = Path(scratch, "checked")
+        status = subprocess.call(command, env={**environment, declarations.CHECKED: str(proof)})
+        if status == 0 and not proof.exists():
+            raise CompatfixError("nothing was checked: the command ended without calling Trainer.train()")
+    return status if status >= 0 else 128 - status
 
 
 def _environment(settings: dict[str, str], unpatched: bool, packages: str = "") -> dict[str, str]:

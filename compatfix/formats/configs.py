@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+import json
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from compatfix.formats import renamed, weight_files
-from compatfix.formats.folder import DIFFERS, FAILS, SAME, Change, Conflict, Folder
+from compatfix.formats.folder import DIFFERS, EVERY_RELEASE, FAILS, SAME, Change, Conflict, Folder
 from compatfix.formats.json_files import Json
 from compatfix.formats.renamed import ROPE
 
 FILE = "config.json"
 _ABSENT: Any = object()
+_TAG, _NOT_FINITE = "__float__", ("Infinity", "-Infinity", "NaN")
 
 
 def nodes(config: Json, path: str = "") -> Iterator[tuple[str, Json]]:
@@ -22,9 +26,12 @@ def nodes(config: Json, path: str = "") -> Iterator[tuple[str, Json]]:
     yield path, config
 
 
-def translate(folder: Folder, is_upstreams: bool = True) -> None:
-    """A class of the user's own may mean something else by an older key, so there one is only ever added."""
-    config = folder.json(FILE) or {}
+def translate(folder: Folder, is_upstreams: bool = True, part: Json | None = None) -> None:
+    """The whole file, or one `part` of it.
+
+    A class of the user's own may mean something else by an older key, so there one is only ever added.
+    """
+    config = part or folder.json(FILE) or {}
     is_upstreams = is_upstreams and "auto_map" not in config
     for path, node in list(nodes(config)):
         translate_rope(folder, path, node, is_upstreams)
@@ -41,7 +48,11 @@ def translate(folder: Folder, is_upstreams: bool = True) -> None:
 
 def translate_rope(folder: Folder, path: str, node: Json, is_upstreams: bool = True) -> None:
     """One node's rotary settings."""
-    if isinstance(node.get(ROPE), dict):
+    if not isinstance(node.get(ROPE), dict):
+        return
+    # In transformers 5, a flat key replaces the settings of every kind of layer, unless the class knows it from 4.
+    is_flat = not any(isinstance(setting, dict) for setting in node[ROPE].values())
+    if is_flat or folder.for_reader or node.get("model_type") in renamed.ROPE_BY_LAYER:
         _rename(folder, path, node, is_upstreams, of_rope=True)
         _scaling(folder, path, node)
 
@@ -71,7 +82,14 @@ def _rename(folder: Folder, path: str, node: Json, is_upstreams: bool, of_rope: 
             _refuse(folder, path + ".".join(row.new), value, f"all layers have the same {row.old}")
             continue
         change = Change(FILE, path + row.old, value, row.default, SAME if row.default is None else DIFFERS, row.since)
-        folder.set(node, change, path + ".".join(row.new), is_upstreams)
+        if not row.lingers or _is_needed(folder, node, change):
+            folder.set(node, change, path + ".".join(row.new), is_upstreams)
+
+
+def _is_needed(folder: Folder, node: Json, change: Change) -> bool:
+    """For a key that lingers."""
+    is_idle = change.effect == SAME or change.value == change.instead
+    return folder.for_reader or not is_idle or change.key.rpartition(".")[2] in node
 
 
 def _scaling_in(parameters: object) -> Json | None:
@@ -140,31 +158,93 @@ def _layers(folder: Folder, path: str, node: Json) -> None:
         full = [at for at, one in enumerate(types) if one == "full_attention"]
         fitting = (n for n in (node.get(key), default, *range(1, len(types) + 1)) if type(n) is int and n > 0)
         if every := next((n for n in fitting if full == list(range(0, len(types), n))), None):
-            folder.set(node, Change(FILE, path + key, every, default, DIFFERS), f"{path}layer_types")
+            if _is_needed(folder, node, change := Change(FILE, path + key, every, default, DIFFERS)):
+                folder.set(node, change, f"{path}layer_types")
         else:
             _refuse(folder, f"{path}layer_types", types, "full attention comes at regular intervals")
 
 
+def _with_floats(value: Any, convert: Callable[[Any], Any]) -> Any:
+    return [_with_floats(item, convert) for item in value] if isinstance(value, list) else convert(value)
+
+
+def _untagged(value: Any) -> Any:
+    return float(value[_TAG]) if isinstance(value, dict) and value.get(_TAG) in _NOT_FINITE else value
+
+
+def _tagged(value: Any) -> Any:
+    return {_TAG: json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _floats(folder: Folder, path: str, node: Json) -> None:
-    """From 5.0 infinity is written as {"__float__": "Infinity"}."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict) and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
-            return float(value["__float__"])
-        return [plain(one) for one in value] if isinstance(value, list) else value
-
+    """From 5.0 infinity is written as {"__float__": "Infinity"}. The bare word of earlier releases is not JSON."""
     for key, value in list(node.items()):
-        if isinstance(value, (dict, list)) and repr(plain(value)) != repr(value):
-            folder.replace(node, Change(FILE, path + key, plain(value), value, FAILS))
+        if isinstance(value, (dict, list)) and (plain := _with_floats(value, _untagged)) != value:
+            change = Change(FILE, path + key, plain, value, FAILS)
+            if folder.for_reader:
+                folder.replace(node, change)
+            else:
+                folder.leave_to_reader(change, "a number that is not finite was written in a form that is not JSON")
 
 
 def _flatten(folder: Folder, config: Json) -> None:
+    """In transformers 5, a key at the top level would win over a later edit of `text_config`."""
     text, since = config.get("text_config"), renamed.FLAT_TEXT.get(str(config.get("model_type")))
-    if since and isinstance(text, dict):
+    if not since or not isinstance(text, dict):
+        return
+    if folder.for_reader:
         skipped = (ROPE, "model_type", "architectures", "layer_types", "tie_word_embeddings", "dtype", "torch_dtype")
         for key, value in text.items():
             if key not in skipped and not key.startswith("_") and value is not None:
                 folder.set(config, Change(FILE, key, value, "its default", DIFFERS, since), f"text_config.{key}")
+    elif "hidden_size" not in config:
+        folder.leave_to_reader(Change(FILE, "text_config", text, None, DIFFERS, since), "these lay at the top level")
+
+
+def _appended(node: Json) -> list[str]:
+    """The keys that were added after the save, as upstream sorts its own. transformers 5 saves no `rope_scaling`."""
+    keys = list(node)
+    first = next((at for at in range(1, len(keys)) if keys[at] < keys[at - 1]), len(keys))
+    return [key for at, key in enumerate(keys) if at >= first or key == "rope_scaling"]
+
+
+def duplicates(config: Json, as_written: bool = False) -> dict[str, Json]:
+    """By path, the node of each older key that was added to a file of transformers 5, and only repeats a newer one.
+
+    With `as_written`, only those that a save is given today. compatfix 1.4.0 wrote more.
+    """
+    added = {path + key: node for path, node in nodes(config) for key in _appended(node)}
+    if not added or "auto_map" in config or not is_from_5(config):
+        return {}
+    bare = copy.deepcopy(config)
+    for _, node in list(nodes(bare)):
+        for key in _appended(node):
+            del node[key]
+    folder = Folder.of(FILE, bare)
+    folder.for_reader = not as_written
+    translate(folder)
+    derived = {change.key: change.value for change in folder.changes if not change.obstacle}
+    return {path: node for path, node in added.items() if derived.get(path, _ABSENT) == node[path.rpartition(".")[2]]}
+
+
+def undo_harm(folder: Folder) -> None:
+    """Take back what compatfix 1.4.0 wrote, and a save no longer gets."""
+    config = folder.json(FILE) or {}
+    kept = duplicates(config, as_written=True)
+    for path, node in duplicates(config).items():
+        if path not in kept:
+            key = path.rpartition(".")[2]
+            effect = FAILS if key == "rope_scaling" else SAME
+            folder.replace(node, Change(FILE, path, None, node[key], effect, EVERY_RELEASE, is_removal=True))
+    for path, node in nodes(config) if is_from_5(config) else ():
+        for key, value in node.items():
+            if not isinstance(value, dict) and (tagged := _with_floats(value, _tagged)) != value:
+                folder.replace(node, Change(FILE, path + key, tagged, value, SAME, EVERY_RELEASE))
+
+
+def is_from_5(config: Json) -> bool:
+    """Whether transformers 5 saved it."""
+    return str(config.get("transformers_version")).startswith("5.")
 
 
 def needs_tied_head(config: Json) -> bool:
@@ -177,7 +257,7 @@ def needs_tied_head(config: Json) -> bool:
 def _tying(folder: Folder, config: Json) -> None:
     """transformers 5 keeps a head that differs from the embeddings, whatever the config says. 4 ties by the config."""
     text, untie = config.get("text_config"), Change(FILE, "tie_word_embeddings", False, True, DIFFERS)
-    if not str(config.get("transformers_version", "")).startswith("5."):
+    if not is_from_5(config):
         return
     head = weight_files.head(folder.path) if folder.path and config.get("tie_word_embeddings") is True else None
     if needs_tied_head(config) and head is not None:
@@ -193,7 +273,12 @@ def _tying(folder: Folder, config: Json) -> None:
     if not isinstance(text, dict) or not isinstance(tied, bool) or text.get("tie_word_embeddings") == tied:
         return
     if "tie_word_embeddings" not in text:
-        folder.replace(text, Change(FILE, "text_config.tie_word_embeddings", tied, None, SAME))
+        # It is not saved: in transformers 5, some classes prefer it to a later edit of the outer key.
+        change = Change(FILE, "text_config.tie_word_embeddings", tied, None, SAME)
+        if folder.for_reader:
+            folder.replace(text, change)
+        elif tied and head == weight_files.NO_HEAD and "ForConditionalGeneration" in str(config.get("architectures")):
+            folder.leave_to_reader(change._replace(effect=DIFFERS), "the head is tied by this key, which is missing")
     elif head == (
         weight_files.NO_HEAD if tied else weight_files.OWN_HEAD
     ):  # transformers 4 goes by the language model's config

@@ -12,7 +12,9 @@ from compatfix.formats.json_files import Json
 
 # What an earlier release does without a change.
 DIFFERS, FAILS, SAME = "differs", "fails", "same"
+EVERY_RELEASE = ""  # as `since`
 _BRIEF = 90  # characters
+_UTF8 = ("tokenizer_config.json",)  # upstream writes the other files in ASCII
 
 
 def brief(value: object) -> str:
@@ -51,7 +53,12 @@ class Conflict(NamedTuple):
 
 
 class Folder:
-    """`find` gives the path of a file, or None. In one that `is_fresh` from a save, the newer spelling is right."""
+    """`find` gives the path of a file, or None. In one that `is_fresh` from a save, the newer spelling is right.
+
+    One that is `for_reader` is only read, by this process. It also gets the keys that would do harm in a saved file.
+    """
+
+    for_reader = False
 
     def __init__(self, find: Callable[[str], Path | None], is_fresh: bool = False, path: Path | None = None) -> None:
         self.find, self.is_fresh, self.path = find, is_fresh, path
@@ -69,7 +76,7 @@ class Folder:
     def of(cls, name: str, document: Json) -> Folder:
         """For one file that is in memory."""
         folder = cls(lambda name: None)
-        folder._documents[name] = document
+        folder._documents[name], folder.for_reader = document, True
         return folder
 
     def json(self, name: str) -> Json | None:
@@ -98,12 +105,18 @@ class Folder:
         node.pop(name) if change.is_removal else node.update({name: change.value})
         self.changes.append(change)
 
+    def leave_to_reader(self, change: Change, reason: str) -> None:
+        """Note a change that no saved file can have, and that `apply()` makes where it is loaded."""
+        advice = "Call compatfix.apply() where it is loaded"
+        self.changes.append(change._replace(obstacle=f"before {change.since}, {reason}. {advice}"))
+
     def contents(self) -> dict[str, bytes]:
         """Each file that has changed. New files come first, since a key may have been moved into one."""
         changed = dict.fromkeys(
             one.file for one in self.changes if not one.obstacle and one.file not in self._new_files
         )
-        return {**self._new_files, **{name: json_files.dumps(self._documents[name] or {}) for name in changed}}
+        texts = {name: json_files.dumps(self._documents[name] or {}, name not in _UTF8) for name in changed}
+        return {**self._new_files, **texts}
 
     def write(self) -> None:
         """Replace each of those in one step."""

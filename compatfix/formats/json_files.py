@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import tempfile
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +28,23 @@ def read(file: Path) -> Json:
     return content
 
 
-def dumps(content: Json) -> bytes:
-    """In the layout that the libraries use."""
-    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+def dumps(content: Json, is_ascii: bool = True) -> bytes:
+    """In the layout that the libraries use. PEFT reads its file in the locale's encoding, so that must be ASCII."""
+    return (json.dumps(content, indent=2, ensure_ascii=is_ascii) + "\n").encode(errors="backslashreplace")
 
 
 def replace(file: Path, content: bytes) -> None:
-    """Write a file in one step, so that a crash leaves the old one or the new one. It keeps its permissions."""
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".compatfix-") as scratch:
-        (new := Path(scratch, file.name)).write_bytes(content)
+    """Write a file in one step, so that a crash leaves the old one or the new one. It keeps its permissions.
+
+    The draft lies beside it: on Windows, a file from a temporary folder would keep that folder's owner-only rights.
+    """
+    draft = file.with_name(f".compatfix-{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
         if file.exists():
-            shutil.copymode(file, new)
-        os.replace(new, file)
+            with suppress(OSError):  # a bucket mount has no permissions
+                shutil.copymode(file, draft)
+        os.replace(draft, file)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise

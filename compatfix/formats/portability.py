@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from compatfix.errors import CompatfixError
-from compatfix.formats import adapters, configs, processors, tokenizers
+from compatfix.formats import adapters, architectures, configs, processors, tokenizers
 from compatfix.formats.folder import Folder
 
 FILES = (configs.FILE, tokenizers.FILE, processors.FILE, *processors.PART_FILES, adapters.FILE)
@@ -17,17 +17,26 @@ def holds_a_model(path: Path) -> bool:
     return any((path / name).is_file() for name in FILES)
 
 
+def _translate_config(folder: Folder) -> None:
+    """Nothing can read the result back here, so only an architecture that the table was checked on is changed."""
+    if architectures.is_shared((folder.json(configs.FILE) or {}).get("model_type")):
+        configs.translate(folder)
+
+
 def examine(path: Path) -> Folder:
     """The folder with its changes, none of which is written yet. Raises CompatfixError for a damaged file."""
     folder = Folder.at(path)
-    steps: dict[str, Callable[[Folder], None]] = {
-        configs.FILE: configs.translate,
-        tokenizers.FILE: tokenizers.translate,
-        tokenizers.RULES: tokenizers.add_vocabulary,
-        processors.FILE: processors.translate,
-        adapters.FILE: adapters.translate,
-    }
-    for name, step in steps.items():
+    steps: list[tuple[str, Callable[[Folder], None]]] = [
+        (configs.FILE, configs.undo_harm),
+        (configs.FILE, _translate_config),
+        (tokenizers.FILE, tokenizers.undo_harm),
+        (tokenizers.FILE, tokenizers.translate),
+        (tokenizers.RULES, tokenizers.add_vocabulary),
+        (tokenizers.RULES, tokenizers.list_added_tokens),
+        (processors.FILE, processors.translate),
+        (adapters.FILE, adapters.translate),
+    ]
+    for name, step in steps:
         try:
             step(folder)
         except CompatfixError:

@@ -12,7 +12,8 @@ class Renamed(NamedTuple):
     """A key of config.json. `new` is its path from release `since` on, and `old` its name before that.
 
     Without `old`, an earlier release takes `default`. The row holds for the model types in `only`, or else for those
-    that have no row of their own for `new`.
+    that have no row of their own for `new`. An `old` key that `lingers` stays on a config that transformers 5 loads,
+    where it would go stale. It is saved only if an earlier release needs it.
     """
 
     new: tuple[str, ...]
@@ -20,6 +21,7 @@ class Renamed(NamedTuple):
     default: object = None
     only: tuple[str, ...] = ()
     since: str = "5.0.0"
+    lingers: bool = False
 
 
 ROPE = "rope_parameters"
@@ -56,10 +58,11 @@ CONFIG = (
     Renamed(_THETA, "rope_theta", 1e4),
     *(Renamed(_THETA, "rope_theta", default, tuple(types.split())) for default, types in _THETAS.items()),
     Renamed(_THETA, "rotary_emb_base", 1e4, _NEOX),
-    Renamed(_THETA, "rope_theta", None, _NEOX),  # which their rotary embedding reads
+    Renamed(_THETA, "rope_theta", None, _NEOX, lingers=True),  # which their rotary embedding reads
     Renamed(_THETA, "memory_attention_rope_theta", 1e4, ("sam2_video", "edgetam_video")),
     Renamed(_SHARE, "partial_rotary_factor", 1.0),
     *(Renamed(_SHARE, "partial_rotary_factor", default, tuple(types.split())) for default, types in _SHARES.items()),
+    Renamed(_SHARE, "partial_rotary_factor", 1.0, ("phi3", "phi4_multimodal"), lingers=True),
     Renamed(_SHARE, "rotary_pct", 0.25, _NEOX[:1]),
     Renamed(_SHARE, "rotary_pct", 1.0, _NEOX[1:]),
     Renamed(_GLOBAL, "rope_theta", 1e6, _GEMMA3),
@@ -73,7 +76,7 @@ CONFIG = (
         ("num_local_experts",), "num_experts", 128, ("qwen3_moe", "qwen3_omni_moe_talker_text", "qwen3_omni_moe_text")
     ),
     Renamed(("num_local_experts",), "num_experts", 60, ("qwen3_vl_moe_text",)),
-    Renamed(("_sliding_window_pattern",), "sliding_window_pattern", 6, _GEMMA3[:1], "4.53.0"),
+    Renamed(("_sliding_window_pattern",), "sliding_window_pattern", 6, _GEMMA3[:1], "4.53.0", lingers=True),
     Renamed(("vision_feature_layer",), "vision_feature_layers", [-2, -5, -8, -11, 6], ("vipllava",)),
     Renamed(("qv_bias",), "qkv_bias", True, ("videomae",)),
     *(
@@ -84,6 +87,7 @@ CONFIG = (
 
 # The rest of `rope_parameters` was `rope_scaling`.
 NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+ROPE_BY_LAYER = (*_GEMMA3, *_MODERNBERT, "olmo3")  # the types whose settings by kind of layer had older keys
 NEEDS_SCALING = ("mllama_text_model",)  # even at its default
 THREE_SCALING_KEYS = ("phi3", "phi4_multimodal")  # these refuse any but "type" and the two lists of factors
 SCALES_EVERY_LAYER = _MODERNBERT  # where other types scale only their layers with full attention

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 from compatfix.errors import CompatfixError
 from compatfix.formats import renamed, vocabularies
-from compatfix.formats.folder import DIFFERS, FAILS, SAME, Change, Folder
+from compatfix.formats.folder import DIFFERS, EVERY_RELEASE, FAILS, SAME, Change, Folder
 from compatfix.formats.json_files import Json
 
 FILE, RULES, TEMPLATE = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
@@ -92,9 +93,38 @@ def _special_tokens(folder: Folder, config: Json) -> None:
             ),
         )
         folder.replace(config, Change(FILE, "extra_special_tokens", None, extra, FAILS, is_removal=True))
+    # In transformers 5 that dict would win over a keyword of `from_pretrained`, so it is not saved.
+    if (named := _named_tokens(config)) and "extra_special_tokens" not in config:
+        change = Change(FILE, "extra_special_tokens", named, None, DIFFERS)
+        if folder.for_reader:
+            folder.replace(config, change)
+        else:
+            folder.leave_to_reader(change, "a tokenizer has such tokens as attributes only if they are under this key")
+
+
+def _named_tokens(config: Json) -> Json:
     keys = (key for key, value in config.items() if key.endswith("_token") and isinstance(value, str))
-    if (named := {key: config[key] for key in keys if key not in _STANDARD}) and "extra_special_tokens" not in config:
-        folder.replace(config, Change(FILE, "extra_special_tokens", named, None, DIFFERS))
+    return {key: config[key] for key in keys if key not in _STANDARD}
+
+
+def undo_harm(folder: Folder) -> None:
+    """Take back what compatfix 1.4.0 wrote, and a save no longer gets."""
+    config, key = folder.json(FILE) or {}, "extra_special_tokens"
+    if is_from_5(config) and config.get(key) and config[key] == _named_tokens(config):
+        folder.replace(config, Change(FILE, key, None, config[key], SAME, EVERY_RELEASE, is_removal=True))
+
+
+def list_added_tokens(folder: Folder, tokens: Callable[[], Json] | None = None) -> None:
+    """A converter prefers a SentencePiece model to tokenizer.json, and then takes the added tokens from this key."""
+    config, key = folder.json(FILE) or {}, "added_tokens_decoder"
+    has_model = folder.path and any(folder.path.glob("*.model"))
+    if has_model and is_from_5(config) and key not in config and folder.find(RULES):
+        listed = tokens() if tokens else _added_tokens(folder.json(RULES) or {})
+        folder.replace(config, Change(FILE, key, listed, None, SAME))
+
+
+def _added_tokens(rules: Json) -> Json:
+    return {str(token["id"]): {key: token[key] for key in token if key != "id"} for token in rules["added_tokens"]}
 
 
 def _plain_class(folder: Folder, config: Json) -> None:
@@ -105,11 +135,6 @@ def _plain_class(folder: Folder, config: Json) -> None:
         folder.replace(config, Change(FILE, "model_input_names", names, [*names, "token_type_ids"], DIFFERS))
 
 
-def _refuse(folder: Folder, change: Change, reason: str) -> None:
-    advice = "Call compatfix.apply() where it is loaded"
-    folder.changes.append(change._replace(obstacle=f"before {change.since}, {reason}. {advice}"))
-
-
 def _prefix_space(folder: Folder, config: Json, has_sentencepiece: bool) -> None:
     """Given this key, these classes of 4 ignore tokenizer.json. It can go where 5 builds the same without it."""
     name, prefix = family(config), config.get(_PREFIX)
@@ -118,7 +143,7 @@ def _prefix_space(folder: Folder, config: Json, has_sentencepiece: bool) -> None
     if prefix or name in renamed.IGNORES_PREFIX:
         folder.replace(config, Change(FILE, _PREFIX, None, prefix, FAILS, is_removal=True))
     elif not folder.find(model := renamed.NEEDS_SLOW_FOR_PREFIX[name]) or not has_sentencepiece:
-        _refuse(folder, Change(FILE, _PREFIX, prefix, None, FAILS), f"that needs {model}")
+        folder.leave_to_reader(Change(FILE, _PREFIX, prefix, None, FAILS), f"that needs {model}")
 
 
 def _ends(folder: Folder, config: Json) -> None:
@@ -144,7 +169,7 @@ def _ends(folder: Folder, config: Json) -> None:
     if (single, pair) != ([*bos, "A", *eos], [*bos, "A", *eos, *bos, "B", *eos]):
         given = {"single": " ".join(single), "pair": " ".join(pair)}
         reason = f"{config['tokenizer_class']} can only put bos_token and eos_token around each text"
-        _refuse(folder, Change(RULES, "post_processor", given, None, DIFFERS), reason)
+        folder.leave_to_reader(Change(RULES, "post_processor", given, None, DIFFERS), reason)
 
 
 def _content(token: object) -> object:

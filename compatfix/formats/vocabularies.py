@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from compatfix.formats.json_files import Json
 
 _PIECES, _TEXT, _TYPE, _NORMAL = 1, 1, 3, 1  # numbers from sentencepiece_model.proto
+_FIRST_ORDINARY, _SAMPLES, _BETWEEN = 4, 64, 12  # converters move the first pieces; bytes from one text to the next
 _FIXED_SIZES = {1: 8, 5: 4}  # in bytes, by protobuf's wire type
 
 
@@ -34,6 +36,27 @@ def belongs_to(rules: bytes, name: str, content: bytes) -> bool:
         return bool(json.loads(content) == json.loads(made)) if name.endswith(".json") else content == made.encode()
     except (LookupError, TypeError, ValueError, AttributeError):
         return False
+
+
+def has_pieces_of(tokenizer: Any, model: bytes) -> bool:
+    """Whether a SentencePiece model has a sample of a `tokenizers.Tokenizer`'s pieces, in pairs and in order.
+
+    It takes a millisecond where `belongs_to` takes a second, and may only decide whether to add a file.
+    """
+    size, added, start = tokenizer.get_vocab_size(False), tokenizer.get_added_tokens_decoder(), 0
+    sampled = [
+        at for at in range(_FIRST_ORDINARY, size - 1, size // _SAMPLES + 1) if added.keys().isdisjoint((at, at + 1))
+    ]
+    for at in sampled:
+        first, second = (b"\n%c%s" % (len(text), text) for text in map(_short_piece, (tokenizer,) * 2, (at, at + 1)))
+        start = model.find(first, start)
+        if start < 0 or second not in model[start + len(first) : start + len(first) + len(second) + _BETWEEN]:
+            return False
+    return bool(sampled)
+
+
+def _short_piece(tokenizer: Any, index: int) -> bytes:
+    return str(tokenizer.id_to_token(index)).encode()[:255]
 
 
 def _has_the_pieces(rules: Json, model: bytes) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import zipfile
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -40,8 +41,8 @@ def header(file: Path) -> Header | None:
             return None
         try:
             entries = {name: entry for name, entry in json.loads(stream.read(length)).items() if name != "__metadata__"}
-            shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
-            offsets = {name: entry["data_offsets"] for name, entry in entries.items()}
+            shapes = {name: tuple(map(operator.index, entry["shape"])) for name, entry in entries.items()}
+            offsets = {name: map(operator.index, entry["data_offsets"]) for name, entry in entries.items()}
             places = {name: (8 + length + start, 8 + length + end) for name, (start, end) in offsets.items()}
             return Header(shapes, places, max((end for _, end in places.values()), default=8 + length))
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -59,6 +60,9 @@ def head(folder: Path) -> str | None:
     """Whether a model's files hold an `lm_head`, and if it differs from the embeddings. None without safetensors."""
     headers = {file: found for file in folder.glob("model*.safetensors") if (found := header(file))}
     tensors = {name: (one.shapes[name], file, one.places[name]) for file, one in headers.items() for name in one.shapes}
+    for file, found in headers.items():
+        if not all(0 <= start <= end <= file.stat().st_size for start, end in found.places.values()):
+            raise DamagedWeightsError(f"{file} is shorter than its header says")
     own = next((tensors[name] for name in tensors if f".{name}".endswith(".lm_head.weight")), None)
     if own is None:
         return NO_HEAD if headers else None

@@ -91,7 +91,7 @@ class _Attributes:
             if name in rows and not hasattr(super(holder, arguments), "__getattr__") and not self._is_own(cls, name):
                 from compatfix.runtime import introspection
 
-                if cls.__getattr__ is read and introspection.is_plain_read():
+                if cls.__getattr__ is read and introspection.would_raise():
                     return _old_value(arguments, rows[name])
             return as_stock(holder, arguments, name)
 

@@ -17,6 +17,8 @@ from compatfix.runtime.patching import Patcher
 if TYPE_CHECKING:
     from compatfix.legacy.names import Name
 
+_UNKNOWN = object()
+
 
 def _row(path: str) -> Name | None:
     from compatfix.legacy import names
@@ -48,17 +50,20 @@ def _say(row: Name) -> None:
     messages.say_once(f"{row.package} {row.since} removed {name}, and compatfix {how} it. New code uses {row.instead}.")
 
 
-def _answer(module: str, name: str, error: AttributeError) -> Any:
-    """The value of a name that the module does not have."""
+def _answer(module: str, name: str) -> Any:
+    """The value of a name that the module does not have, or _UNKNOWN.
+
+    The caller raises its error again by itself: handed in here, it would keep every frame alive through a cycle.
+    """
     row = None if name.startswith("__") else _row(f"{module}:{name}") or _row(f"{module}.{name}")
     if row is None:
-        raise error
+        return _UNKNOWN
     if row.fate == "gone":
         raise AttributeError(_refusal(row)) from None
     try:
         value = _resolve(row.target if ":" in row.old else row.old)
-    except ImportError as cause:  # `hasattr` must not raise
-        raise error from cause
+    except ImportError:  # `hasattr` must not raise
+        return _UNKNOWN
     _say(row)
     return value
 
@@ -66,10 +71,10 @@ def _answer(module: str, name: str, error: AttributeError) -> Any:
 def _lazy_lookup(package: str, stock: Callable[..., Any], module: ModuleType, name: str) -> Any:
     try:
         return stock(module, name)
-    except AttributeError as error:
-        if module.__name__.partition(".")[0] != package:
+    except AttributeError:
+        if module.__name__.partition(".")[0] != package or (value := _answer(module.__name__, name)) is _UNKNOWN:
             raise
-        return _answer(module.__name__, name, error)
+        return value
 
 
 def _lookup(patcher: Patcher, module: str, earlier: Callable[[str], Any] | None, name: str) -> Any:
@@ -77,10 +82,10 @@ def _lookup(patcher: Patcher, module: str, earlier: Callable[[str], Any] | None,
         if earlier is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return earlier(name)
-    except AttributeError as error:
-        if not patcher.on:
+    except AttributeError:
+        if not patcher.on or (value := _answer(module, name)) is _UNKNOWN:
             raise
-        return _answer(module, name, error)
+        return value
 
 
 class _Finder:

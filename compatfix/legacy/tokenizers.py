@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,17 +26,25 @@ def _is_5() -> bool:
     return loaded_in("transformers", Span("5.0.0"))
 
 
-def _is_written_for_4(cls: type, keywords: dict[str, Any]) -> bool:
-    """transformers 5 writes a `backend` into the file that names the class."""
-    if "auto_map" in keywords and "backend" not in keywords:
-        return True
-    lost = ("max_model_input_sizes", "pretrained_vocab_files_map")
-    return any(evidence.owner(cls, name) for name in lost) or _lacks_padding_side(cls)
+def _is_saved_by_4(keywords: dict[str, Any]) -> bool:
+    """transformers 4 wrote this key into every file from 4.27. transformers 5 writes a `backend` too."""
+    return "clean_up_tokenization_spaces" in keywords and "auto_map" in keywords and "backend" not in keywords
 
 
-def _lacks_padding_side(cls: type) -> bool:
-    home = evidence.owner(cls, "_pad")
-    return home is not None and not functions.takes(vars(home)["_pad"], "padding_side")
+def _ships_with_old_model(keywords: dict[str, Any]) -> bool:
+    """Whether it lies beside a checkpoint that transformers 4 wrote, of a model with code of its own."""
+    from transformers.utils import cached_file
+
+    with suppress(OSError, ValueError, TypeError):
+        if "auto_map" in keywords and "backend" not in keywords:
+            file = cached_file(keywords.get("name_or_path"), "config.json", local_files_only=True)
+            config = json.loads(Path(file).read_bytes())
+            return "auto_map" in config and str(config.get("transformers_version")).startswith("4.")
+    return False
+
+
+def _lacks_padding_side(cls: Any) -> bool:
+    return evidence.owner(cls, "_pad") is not None and not functions.takes(cls._pad, "padding_side")
 
 
 def _init(stock: Callable[..., None], tokenizer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -51,18 +60,21 @@ def _init(stock: Callable[..., None], tokenizer: Any, /, *args: Any, **kwargs: A
         messages.acted(FIX_ID)
         add()
     with fail_safe(FIX_ID):
-        if _is_5() and (waiting or _is_written_for_4(type(tokenizer), kwargs)):
-            _treat_as_before(tokenizer, kwargs)
+        is_old = _is_5() and (waiting or _lacks_padding_side(type(tokenizer)) or _ships_with_old_model(kwargs))
+        if is_old or (_is_5() and _is_saved_by_4(kwargs)):
+            vars(tokenizer)[_EARLIER] = True
+            tokenizer.init_kwargs.pop("backend", None)  # so that a saved copy is recognized too
+        if is_old:  # otherwise it may serve one of today's models, which refuse token types
+            _return_token_types(tokenizer, kwargs)
     return None
 
 
-def _treat_as_before(tokenizer: Any, keywords: dict[str, Any]) -> None:
-    vars(tokenizer)[_EARLIER] = True
-    tokenizer.init_kwargs.pop("backend", None)  # so that a saved copy is recognized too
+def _return_token_types(tokenizer: Any, keywords: dict[str, Any]) -> None:
     home: Any = next(one for one in type(tokenizer).__mro__ if "model_input_names" in vars(one))
     is_default = tokenizer.model_input_names == home.model_input_names and "model_input_names" not in keywords
     if is_default and home.__name__ == "PreTrainedTokenizerBase":
         tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
 
 
 def _deferred(stock: Callable[..., int], tokenizer: Any, /, *args: Any, **kwargs: Any) -> int:
@@ -128,11 +140,6 @@ def _batch_decode(
     return [tokenizer.decode(one, **kwargs) for one in sequences]
 
 
-def _apply_chat_template(stock: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """It returned the ids alone, which the `chat` method of the tokenizer's model expects."""
-    return stock(tokenizer, *args, **({"return_dict": False} if _EARLIER in vars(tokenizer) else {}) | kwargs)
-
-
 def install(patcher: Patcher, base: Any) -> None:
     """For the base class of Python tokenizers, and its subclasses from outside the libraries."""
     done = weakref.WeakSet[type]()
@@ -160,7 +167,6 @@ def install(patcher: Patcher, base: Any) -> None:
             "tokenize": _tokenize,
             "_decode": _decode,
             "batch_decode": _batch_decode,
-            "apply_chat_template": _apply_chat_template,
         }.items():
             patcher.wrap(base, name, wrapper)  # type: ignore[arg-type]
     adapt(base)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextvars import ContextVar
 from typing import Any
 
 from compatfix.core.versions import Span, loaded_in
-from compatfix.legacy.models import configs, evidence
+from compatfix.legacy.models import evidence
 from compatfix.runtime import functions, messages
 from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Module
+from compatfix.runtime.tensors import is_whole
 
 _FIX_ID, _ALL = "old-model-classes", "all_tied_weights_keys"
 _SHARED = "_shared_weights_keys"  # what the model shares by itself, whatever its config says
 _IGNORED = ("_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_load_missing")
+_in_post_init: ContextVar[bool] = ContextVar("in post_init", default=False)
 
 
 def _embeddings(model: Module) -> dict[str, str]:
@@ -51,24 +55,32 @@ def _tied_by_hooks(model: Module) -> list[str]:
     return [f"^{re.escape(name)}$" for name, weight in after if before.get(name) is not weight]
 
 
-def _as_mapping(model: Any, reason: str) -> None:
+def _as_mapping(model: Any, reason: str, ties_head: bool = True) -> None:
     """Give this one model the mapping that upstream wants. It is plain data, so a pickle of it needs no compatfix."""
     config = getattr(model, "config", None)
-    tied = _embeddings(model) if getattr(config, "tie_word_embeddings", True) else {}
+    tied = _embeddings(model) if ties_head and getattr(config, "tie_word_embeddings", True) else {}
     if tied and config is not None:
         config.tie_word_embeddings = True  # which was the default, and so is missing from old files
-        configs.keep(config, "tie_word_embeddings")
     shared = _shared(model, [*(model._tied_weights_keys or ()), *_tied_by_hooks(model)])
     vars(model).update({_SHARED: shared, "_tied_weights_keys": {**shared, **tied}})
-    messages.acted(_FIX_ID)
-    messages.say_once(f"{type(model).__name__} {reason}, so compatfix ties its weights as transformers 4 did.")
+    if shared or tied:
+        messages.acted(_FIX_ID)
+        messages.say_once(f"{type(model).__name__} {reason}, so compatfix ties its weights as transformers 4 did.")
 
 
 def _convert_list(model: Any) -> None:
     # Saving asks every module, and a module's failed lookup is slow.
     keys = vars(model).get("_tied_weights_keys", getattr(type(model), "_tied_weights_keys", None))
-    if isinstance(getattr(model, "_tied_weights_keys", None) if isinstance(keys, property) else keys, (list, tuple)):
-        _as_mapping(model, "has a list as _tied_weights_keys")
+    keys = model._tied_weights_keys if isinstance(keys, property) else keys
+    if not isinstance(keys, (list, tuple)):
+        return
+    # Upstream raises here if the config says tied. Otherwise only the list itself can ask for a tied head.
+    raises = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+    if keys:
+        is_listed = any(re.search(pattern, head) for head in _embeddings(model) for pattern in keys)
+        _as_mapping(model, "has a list as _tied_weights_keys", ties_head=raises or is_listed)
+    elif raises:
+        vars(model)["_tied_weights_keys"] = {}
 
 
 class _WithoutPostInit:
@@ -77,6 +89,8 @@ class _WithoutPostInit:
     def __get__(self, model: Any, owner: type | None = None) -> Any:
         if model is None:
             return self
+        if _in_post_init.get():  # a parent asks, and takes no answer for none
+            return model.get_expanded_tied_weights_keys(all_submodels=True)
         if loaded_in("transformers", Span("5.9.0")):
             vars(model).update({name: set(getattr(model, name) or ()) for name in _IGNORED})
         if model._tied_weights_keys is None:
@@ -84,23 +98,53 @@ class _WithoutPostInit:
         return vars(model).setdefault(_ALL, model.get_expanded_tied_weights_keys(all_submodels=True))
 
 
+def _post_init(stock: Callable[..., None], model: Module, /) -> None:
+    token = _in_post_init.set(True)
+    try:
+        stock(model)
+    finally:
+        _in_post_init.reset(token)
+
+
 def _expanded(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
     _convert_list(model)
-    if model._tied_weights_keys is None and _ties_without_saying(model):
+    if model._tied_weights_keys is None and _shares_its_head(model):  # upstream could not save it
         _as_mapping(model, "has no _tied_weights_keys")
     return {**vars(model).get(_SHARED, {}), **stock(model, *args, **kwargs)}
 
 
-def _ties_without_saying(model: Module) -> bool:
-    """Before 4.31 `get_output_embeddings` was all that a class needed to have its head tied."""
-    cls = type(model)
-    if evidence.owner(cls, "_tie_weights"):
-        return True
-    if not evidence.owner(cls, "get_output_embeddings") or not getattr(model.config, "tie_word_embeddings", True):
-        return False
-    pairs = _embeddings(model).items()
-    is_shared = any(model.get_parameter(head) is model.get_parameter(table) for head, table in pairs)
-    return is_shared or (bool(pairs) and evidence.is_too_old_for_5(cls))
+def _shares_its_head(model: Module) -> bool:
+    pairs = _embeddings(model).items() if evidence.owner(type(model), "get_output_embeddings") else ()
+    return any(model.get_parameter(head) is model.get_parameter(table) for head, table in pairs)
+
+
+def tie_as_saved(model: Module, missing: Container[str]) -> None:
+    """Once the weights are read. Before 4.31 `get_output_embeddings` was all that a class needed for a tied head.
+
+    The proof is a checkpoint of this very code, which holds no head; or, from transformers 4, a copy of the embeddings.
+    """
+    if not evidence.has_saved(type(model), model.config):
+        return
+    is_from_4, base = evidence.is_saved_by_4(model.config), sys.modules["transformers"].PreTrainedModel
+    for path, part in model.named_modules():
+        if not isinstance(part, base) or not evidence.is_foreign(type(part)) or part._tied_weights_keys:
+            continue
+        start, is_tied = f"{path}." if path else "", getattr(part.config, "tie_word_embeddings", is_from_4)
+        has_hooks = any(evidence.owner(type(module), "_tie_weights") for module in part.modules())
+        lacks_weights = any(start + name in missing for name, _ in part.named_parameters())
+        ties_head = is_tied and any(
+            (start + head in missing) != (start + table in missing)
+            or (is_from_4 and start + head not in missing and _are_equal(part, head, table))
+            for head, table in _embeddings(part).items()
+        )
+        if ties_head or (has_hooks and lacks_weights):
+            _as_mapping(part, "was saved with tied weights", ties_head)
+            getattr(model, _ALL).update({start + a: start + b for a, b in part._tied_weights_keys.items()})
+
+
+def _are_equal(model: Module, *names: str) -> bool:
+    head, table = map(model.get_parameter, names)
+    return is_whole(head) and is_whole(table) and bool(head.equal(table.to(head)))
 
 
 def _tied_keys(stock: Callable[..., Any], module: Module) -> Any:
@@ -132,6 +176,7 @@ def install(patcher: Patcher, modeling: Any) -> None:
         stock(model, *args, **kwargs)
 
     patcher.wrap(base, "__init__", init)
+    patcher.wrap(base, "post_init", _post_init)
     patcher.wrap(base, "get_expanded_tied_weights_keys", _expanded, takes=("all_submodels",))
     patcher.wrap(modeling, "_get_tied_weight_keys", _tied_keys, takes=("module",))
     if _ALL not in vars(base):

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Translated:
     def __init__(self, cleanup: ExitStack[Any]) -> None:
         self._cleanup = cleanup
         self._copies: dict[tuple[str, str, str], str | None] = {}
+        self._found: dict[tuple[str, str], dict[str, Path | None]] = {}  # by repository, and then by name
         self.has_acted = False
 
     def path(
@@ -34,12 +35,18 @@ class Translated:
         key = str(source), options.get("subfolder") or "", name
         if key not in self._copies:
             self._copies[key] = None
-            if (content := self._content(_folder(cached_file, source, options), name)) is not None:
+            folder = _folder(cached_file, source, options, self._found.setdefault(key[:2], {}))
+            if (content := self._content(folder, name)) is not None:
                 self._copies[key] = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory()), name)
                 Path(str(self._copies[key])).write_bytes(content)
         return self._copies[key]
 
+    def with_commit(self, source: str, options: dict[str, Any]) -> dict[str, Any]:
+        """Upstream takes the commit from the path of its first file, which a copy does not have."""
+        return _with_commit(options, self._found.get((str(source), options.get("subfolder") or ""), {}))
+
     def _content(self, folder: Folder, name: str) -> bytes | None:
+        folder.for_reader = True
         if name == tokenizers.FILE:
             utils = sys.modules["transformers.utils"]
             tokenizers.translate(
@@ -65,7 +72,16 @@ def _is_needed(change: Change) -> bool:
     return loaded_in(change.package, Span(fixed=change.since))
 
 
-def _folder(cached_file: Callable[..., str | None], source: str, options: dict[str, Any]) -> Folder:
+def _with_commit(options: dict[str, Any], found: dict[str, Path | None]) -> dict[str, Any]:
+    """With the commit of one file, upstream answers for the others from its cache, without a request."""
+    known = next((str(file) for file in found.values() if file), None)
+    commit = sys.modules["transformers.utils"].extract_commit_hash(known, options.get("_commit_hash"))
+    return {**options, "_commit_hash": commit} if commit else options
+
+
+def _folder(
+    cached_file: Callable[..., str | None], source: str, options: dict[str, Any], found: dict[str, Path | None]
+) -> Folder:
     if os.path.isdir(source):
         return Folder.at(Path(source, options.get("subfolder") or ""))
     location = {name: options[name] for name in _LOCATION if name in options}
@@ -74,10 +90,11 @@ def _folder(cached_file: Callable[..., str | None], source: str, options: dict[s
     }
 
     def find(name: str) -> Path | None:
-        try:
-            found = cached_file(source, name, **location, **quietly)
-        except (OSError, ValueError):  # upstream's own request will report it
-            return None
-        return Path(found) if found else None
+        if name not in found:
+            found[name] = None
+            with suppress(OSError, ValueError):  # upstream's own request will report it
+                file = cached_file(source, name, **_with_commit(location, found), **quietly)
+                found[name] = Path(file) if file else None
+        return found[name]
 
     return Folder(find)

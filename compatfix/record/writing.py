@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import compatfix
 from compatfix.core import versions
+from compatfix.formats import json_files
 from compatfix.record import NAME, RECORD, SCHEMA, privacy, reading
 from compatfix.runs.loop import Loop
 from compatfix.runtime import messages, models
@@ -96,11 +96,8 @@ def write_private(loop: Loop, history: History, folder: Path) -> None:
 
 
 def _replace(folder: Path, record: dict[str, Any]) -> None:
-    text = json.dumps(record, indent=1) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".compatfix-") as scratch:
-        Path(scratch, NAME).write_text(text, encoding="utf-8")
-        os.replace(Path(scratch, NAME), folder / NAME)
+    json_files.replace(folder / NAME, (json.dumps(record, indent=1) + "\n").encode())
 
 
 @contextmanager

@@ -18,7 +18,10 @@ from compatfix.runtime import functions
 
 
 def words(function: Any) -> frozenset[str]:
-    """The attributes, globals, variables and keys that a callable names, also in its wrappers and inner functions."""
+    """The attributes, globals, parameters and keys that a callable names, also in its wrappers and inner functions.
+
+    What it calls a local variable says nothing.
+    """
     own = [layer for layer in functions.layers(function) if functions.package_of(layer) != "compatfix"] or [
         *functions.layers(function)
     ][-1:]
@@ -30,7 +33,8 @@ def _words(code: CodeType) -> frozenset[str]:
     constants = [part for one in code.co_consts for part in (one if isinstance(one, tuple) else (one,))]
     keys = (one for one in constants if isinstance(one, str) and one.isidentifier())
     inner = (_words(one) for one in constants if isinstance(one, CodeType))
-    return frozenset((*code.co_names, *code.co_varnames, *code.co_freevars, *keys)).union(*inner)
+    named = frozenset((*code.co_names, *inspect.getargs(code).args, *code.co_freevars, *keys))
+    return named | frozenset().union(*inner) - {*code.co_cellvars}
 
 
 def numbers(function: Any) -> list[float]:

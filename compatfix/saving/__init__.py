@@ -5,6 +5,7 @@ A model's own method calls its config's, and a processor's calls its tokenizer's
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Save(Call):
 
     saved: Any  # the model, adapter, config, tokenizer or processor
     notes: dict[str, Any] = field(default_factory=dict)  # by fix id: what its first stage leaves for its second
+    added_files: list[str] = field(default_factory=list)  # a tokenizer's method returns these with its own
     is_finished: bool = False
     outer: Save | None = None  # the save that this one is part of
 
@@ -64,7 +66,7 @@ def _save_pretrained(kind: Hook, stock: Callable[..., Any], saved: Any, /, *args
         BEFORE.run(save)
         result = stock(saved, *save.args, **save.kwargs)
         _finish(save)
-        return result
+        return (*result, *filter(os.path.isfile, save.added_files)) if isinstance(result, tuple) else result
 
 
 def _finish(save: Save | None) -> None:

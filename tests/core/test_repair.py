@@ -143,3 +143,27 @@ def test_an_empty_weight_file_is_named(tmp_path, command):
     (tmp_path / "model.safetensors").touch()
     status, _, errors = command("doctor", tmp_path)
     assert status == 2 and "model.safetensors has a damaged header" in errors and "adapter" not in errors
+
+
+@pytest.mark.parametrize("name", ["doctor", "repair"])
+def test_offsets_past_the_end_of_a_weight_file_are_named(name, tmp_path, command):
+    saved(tmp_path, config={**LLAMA, **rope(), "tie_word_embeddings": True})
+    entry = {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 2**60]}
+    header = json.dumps({"lm_head.weight": entry, "embed.weight": entry}).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    status, _, errors = command(name, tmp_path)
+    assert status == 2 and "shorter than its header says" in errors
+
+
+def test_text_that_is_not_ascii_survives(tmp_path, command):
+    texts = {"_name_or_path": "é\ud800"}
+    saved(tmp_path, config={**LLAMA, **rope(), **texts}, tokenizer_config={**TOKENIZER, **texts})
+    assert command("repair", tmp_path)[0] == 0 and (tmp_path / "config.json").read_bytes().isascii()
+    assert all(json.loads(file.read_bytes()).items() >= texts.items() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "a-users-own"])
+def test_an_architecture_that_the_table_was_not_checked_on_is_left_alone(model_type, tmp_path, command):
+    saved(tmp_path, config={**LLAMA, **rope(), "model_type": model_type})
+    before = contents(tmp_path)
+    assert command("repair", tmp_path)[0] == 0 and contents(tmp_path) == before

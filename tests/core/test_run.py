@@ -57,3 +57,8 @@ def test_a_signal_reaches_the_command(tmp_path):
 def test_bad_usage(tmp_path, words, environment, message):
     done = run(*words, folder=tmp_path, **environment)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_check_that_meets_no_trainer_fails():
+    done = subprocess.run([sys.executable, "-m", "compatfix", "run", "--check", "-c", "pass"], capture_output=True)
+    assert done.returncode == 2 and b"nothing was checked" in done.stderr

@@ -33,8 +33,8 @@ def checkout(tmp_path):
 
 def test_only_a_test_that_passes_stock_and_asserts_no_fault_counts_as_harm(checkout, tmp_path, monkeypatch):
     monkeypatch.setitem(suites.ASSERT_A_FAULT, "::test_the_fault", "watch")
-    fetching.tests("trl", "1.0.0", str(checkout), tmp_path / "run")
-    suite = suites.Suite("test_*.py", "test", False)
+    suite = suites.Suite("trl", "test_*.py", "test", False)
+    fetching.tests(suite, "1.0.0", str(checkout), tmp_path / "run")
     sides = (comparing.outcomes(sys.executable, tmp_path / "run", suite, patched) for patched in (False, True))
     found = comparing.compare(*sides)
     assert (found.passing, found.mended) == (4, {"tests.test_a::test_the_fault[1]": "watch"})
@@ -47,10 +47,10 @@ def test_only_a_test_that_passes_stock_and_asserts_no_fault_counts_as_harm(check
 def test_a_git_directory_gives_the_tests_of_the_releases_tag(checkout, tmp_path):
     for words in ("init", "add .", "-c user.name=a -c user.email=a@example.org commit -m a", "tag v1.0.0"):
         subprocess.run(["git", "-C", checkout, *words.split()], check=True, capture_output=True)
-    fetching.tests("trl", "1.0.0", str(checkout / ".git"), tmp_path / "run")
+    fetching.tests(suites.SUITES["trl"], "1.0.0", str(checkout / ".git"), tmp_path / "run")
     assert (tmp_path / "run/tests/test_a.py").read_text() == SUITE
     with pytest.raises(CompatfixError, match=r"git failed.*v2\.0\.0"):
-        fetching.tests("trl", "2.0.0", str(checkout / ".git"), tmp_path / "run")
+        fetching.tests(suites.SUITES["trl"], "2.0.0", str(checkout / ".git"), tmp_path / "run")
 
 
 def test_each_listed_test_names_a_fix():

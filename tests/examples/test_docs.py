@@ -1,4 +1,7 @@
-"""Every `console` block of the docs is run, and must print what it shows. `...` stands for any text."""
+"""Every `console` block of the docs is run, and must print what it shows. `...` stands for any text.
+
+A command must exit with 0, unless `echo $?` follows it.
+"""
 
 import os
 import re
@@ -33,9 +36,16 @@ def test_an_example_prints_what_the_docs_show(name, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = {**os.environ, "COLUMNS": "80", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     environment.update(CUDA_VISIBLE_DEVICES="", HF_HUB_VERBOSITY="error", PYTHONWARNINGS="ignore")
+    status = 0
     for step in re.split(r"^\$ ", BLOCKS[name], flags=re.M)[1:]:
         command, _, shown = step.partition("\n")
+        assert status == (int(shown) if command == "echo $?" else 0), f"before $ {command}"
+        if command == "echo $?":
+            status = 0
+            continue
         program, *words = shlex.split(command)
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        printed = subprocess.run([*PROGRAMS[program], *words], cwd=tmp_path, env=environment, **options).stdout
-        assert pattern(shown).fullmatch(printed) and "Traceback" not in printed, f"$ {command}\n{printed}"
+        done = subprocess.run([*PROGRAMS[program], *words], cwd=tmp_path, env=environment, **options)
+        assert pattern(shown).fullmatch(done.stdout) and "Traceback" not in done.stdout, f"$ {command}\n{done.stdout}"
+        status = done.returncode
+    assert status == 0

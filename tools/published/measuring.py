@@ -75,6 +75,8 @@ class Subject:
         folder.mkdir(exist_ok=True)
         for path in (*self.source.glob("tokenizer_config.json"), *self.source.glob("*.tiktoken")):
             shutil.copy(path, folder)
+        config = json.loads((self.saved / "config.json").read_text())  # a published folder holds both
+        (folder / "config.json").write_text(json.dumps({**config, "auto_map": {"AutoModel": self.family.model}}))
         if any(folder.glob("*.tiktoken")):
             return
         with open(folder / "tokenizer.model", "wb") as file:

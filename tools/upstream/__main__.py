@@ -36,21 +36,23 @@ def _source(text: str) -> tuple[str, str]:
     return package, place
 
 
-def _is_unharmed(options: argparse.Namespace, python: str, package: str) -> bool:
-    version, source = STACKS[options.stack][package], dict(options.source).get(package)
-    folder = HOME / options.stack / f"{package}-{'given' if source else version}"
-    fetching.tests(package, version, source, folder)
-    suite = SUITES[package]._replace(chosen=options.k) if options.k else SUITES[package]
+def _is_unharmed(options: argparse.Namespace, python: str, name: str) -> bool:
+    suite, source = SUITES[name], dict(options.source).get(name)
+    version = STACKS[options.stack][suite.package]
+    folder = HOME / options.stack / f"{name}-{'given' if source else version}"
+    fetching.tests(suite, version, source, folder)
+    if chosen := options.k or (options.quick and suite.quick):
+        suite = suite._replace(chosen=f"({suite.chosen}) and ({chosen})")
     stock, patched = (comparing.outcomes(python, folder, suite, side) for side in (False, True))
     found = comparing.compare(stock, patched)
     if not found.passing:
-        raise CompatfixError(f"no test of {package} passes stock: see {folder / 'stock.log'}")
+        raise CompatfixError(f"no test of {name} passes stock: see {folder / 'stock.log'}")
     print(
-        f"{package} {version}: {found.passing} of {len(stock)} pass stock. Patched, {len(found.mended)} of those "
-        f"assert a mended fault, and {len(found.harmed)} fail."
+        f"{name}, {suite.package} {version}: {found.passing} of {len(stock)} pass unpatched. Patched, "
+        f"{len(found.mended)} of those assert a bug that is fixed, and {len(found.harmed)} fail."
     )
-    lines = [f"  {name}: {fix_id}" for name, fix_id in found.mended.items()]
-    lines += [f"  FAILS {name}: {failure}" for name, failure in found.harmed.items()]
+    lines = [f"  {test}: {fix_id}" for test, fix_id in found.mended.items()]
+    lines += [f"  FAILS {test}: {failure}" for test, failure in found.harmed.items()]
     print("".join(f"{line}\n" for line in lines), end="", flush=True)
     return not found.harmed
 
@@ -59,20 +61,24 @@ def main(words: list[str] | None = None) -> int:
     """0, 1 for a new failure, or 2 where the tests could not be run."""
     parser = argparse.ArgumentParser(prog="python -m tools.upstream", description=__doc__)
     parser.add_argument("stack", nargs="?", default="newest", choices=list(STACKS))
-    parser.add_argument("--only", action="append", choices=list(SUITES), help="only this package's tests")
+    parser.add_argument("--only", action="append", choices=list(SUITES), help="only this suite")
     parser.add_argument(
         "--source",
         action="append",
         default=[],
         type=_source,
-        metavar="PACKAGE=FOLDER[@REVISION]",
+        metavar="SUITE=FOLDER[@REVISION]",
         help="take its tests from a checkout, or from a git directory at the release's tag or this revision",
     )
     parser.add_argument("-k", metavar="EXPRESSION", help="choose the tests as pytest does")
+    parser.add_argument("--quick", action="store_true", help="the part that CI runs, in this environment")
     options = parser.parse_args(words)
+    chosen = options.only or [name for name, suite in SUITES.items() if suite.quick or not options.quick]
+    if options.stack != "newest":
+        chosen = [name for name in chosen if not SUITES[name].driver]  # it is written for the newest mixins
     try:
-        python = _environment(options.stack)
-        return int(False in [_is_unharmed(options, python, package) for package in options.only or SUITES])
+        python = sys.executable if options.quick else _environment(options.stack)
+        return int(False in [_is_unharmed(options, python, name) for name in chosen])
     except CompatfixError as error:
         print(f"upstream: {error}", file=sys.stderr)
         return 2

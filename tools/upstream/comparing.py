@@ -35,11 +35,12 @@ def outcomes(python: str, folder: Path, suite: Suite, patched: bool) -> dict[str
         raise CompatfixError(f"{folder} has none of the chosen files of tests")
     options = ["-q", "--continue-on-collection-errors", f"--junitxml={report}", "-k", suite.chosen]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("COMPATFIX_")}
+    variables |= {**_OFFLINE, "HF_HUB_OFFLINE": str(int(not suite.driver))}
     with log.open("w") as output:
         subprocess.run(
             [python, *["-m", "compatfix", "run"] * patched, "-m", "pytest", *options, *files],
             cwd=folder,
-            env={**variables, **_OFFLINE, "PYTHONPATH": str(_ROOT)},
+            env={**variables, "PYTHONPATH": str(_ROOT)},
             stdout=output,
             stderr=subprocess.STDOUT,
         )

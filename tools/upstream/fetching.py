@@ -11,7 +11,15 @@ from pathlib import Path
 
 from compatfix.errors import CompatfixError
 
-from .suites import SUITES
+from .suites import Suite
+
+# What transformers' mixins import, and its source distribution lacks. None of their tests that run here uses it.
+_LEFT_OUT = {
+    "exporters/test_export.py": "ExportTesterMixin = type('Absent', (), {})",
+    "generation/test_utils.py": "GenerationTesterMixin = type('Absent', (), {})",
+    "utils/test_configuration_utils.py": "config_common_kwargs = {}",
+    "fixtures/sample_text.txt": "A tokenizer's tests want some lines of text, with 1 or 2 numbers.\n" * 30,
+}
 
 
 def run(*words: object) -> None:
@@ -24,10 +32,19 @@ def run(*words: object) -> None:
         raise CompatfixError(f"{Path(str(words[0])).name} failed: {error.stderr.strip()[-400:]}") from None
 
 
-def tests(package: str, version: str, source: str | None, folder: Path) -> None:
+def tests(suite: Suite, version: str, source: str | None, folder: Path) -> None:
     """Fill `folder`/tests. `source` is a checkout, or a git directory with `@REVISION` if that is not the tag."""
-    if source is None and (folder / "tests").is_dir():
-        return
+    if source or not (folder / "tests").is_dir():
+        _fetch(suite, version, source, folder)
+    if suite.driver:
+        shutil.copy(Path(__file__).with_name("common_tests.py"), folder / "tests" / suite.files)
+        for name, text in _LEFT_OUT.items():
+            (folder / "tests" / name).parent.mkdir(exist_ok=True)
+            (folder / "tests" / name).write_text(text)
+
+
+def _fetch(suite: Suite, version: str, source: str | None, folder: Path) -> None:
+    package = suite.package
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         place, _, revision = (source or "").partition("@")
@@ -35,7 +52,7 @@ def tests(package: str, version: str, source: str | None, folder: Path) -> None:
             shutil.copytree(Path(place, "tests"), scratch / "tests")
         elif source:
             run("git", "-C", place, "archive", "-o", scratch / "tests.tar", revision or f"v{version}", "tests")
-        elif SUITES[package].in_sdist:
+        elif suite.in_sdist:
             download = ("pip", "download", "--no-deps", "--no-binary", package, "--dest", scratch)
             run(sys.executable, "-m", *download, f"{package}=={version}")
         else:

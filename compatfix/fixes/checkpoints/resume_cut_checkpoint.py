@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -39,8 +40,9 @@ class _Saves:
         renamed_later = loaded_in("transformers", Span(fixed="4.39.0")) and not any(folder.glob("*"))
         if folder.is_dir() or not (renamed_later or own_method(self.trainer)):
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / checkpoint.INCOMPLETE).touch()
-            (folder / checkpoint.STATE).unlink(missing_ok=True)
+            with suppress(OSError):
+                (folder / checkpoint.INCOMPLETE).touch()
+                (folder / checkpoint.STATE).unlink(missing_ok=True)
 
     def save_state(self, stock: Callable[..., None], /, json_path: str) -> None:
         """Wraps TrainerState's `save_to_json`, which is to come after every rank's files."""
@@ -52,7 +54,8 @@ class _Saves:
         if not self.trainer.args.save_only_model:
             self.awaited = [name for name in self.awaited if weight_files.is_complete(folder / name)]
         stock(json_path)
-        (folder / checkpoint.INCOMPLETE).unlink(missing_ok=True)
+        with suppress(OSError):  # some bucket mounts delete nothing. A folder with its state is whole all the same
+            (folder / checkpoint.INCOMPLETE).unlink()
 
 
 def _start(run: runs.Run) -> None:

@@ -7,9 +7,12 @@ A subclass with its own `torch_call` is left alone.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
+from compatfix import runs
 from compatfix.core.record import Fix, Hook, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.data import collating
@@ -19,6 +22,7 @@ from compatfix.runtime.patching import Patcher
 from compatfix.runtime.protocols import Tensor
 
 _ID = "collator-labels"
+_on_empty: dict[str, Callable[[], None]] = {}
 
 
 def _masked(row: Any) -> list[int] | None:
@@ -59,7 +63,7 @@ def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
         messages.acted(_ID)
     places = collating.places(collator, examples, batch["labels"].shape[1])
     labels = batch["labels"]
-    before = labels.tolist()
+    had_labels = (labels[:, 1:] != -100).any()  # the loss skips the first column
     for line, place, mask in zip(labels, places, masks):
         if mask and (line[place][mask] != -100).any():
             line[place][mask] = -100
@@ -68,24 +72,35 @@ def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
                 "the collator would have dropped the -100 from your labels",
                 "masked tokens now stay out of the loss",
             )
-    if not (labels[:, 1:] != -100).any():  # the loss skips the first column
-        _keep_one(labels, before)
+    if had_labels and not (labels[:, 1:] != -100).any():
+        _on_empty["install"]()
+        messages.say_once(
+            f"every label of a batch is -100, so it has a loss of 0 and no gradient ({_ID}).\n"
+            "  Drop the examples that have no label, or raise the length limit that cuts their answers off."
+        )
     return batch
 
 
-def _keep_one(labels: Tensor, before: list[list[int]]) -> None:
-    """The mean over no label is NaN, which the unpatched collator's labels did not give."""
-    counted = [(row, at) for row, line in enumerate(before) for at, label in enumerate(line) if at and label != -100]
-    for row, at in counted[-1:]:
-        labels[row, at] = before[row][at]
-        messages.say_once(
-            f"every label of a batch is -100, which would make its loss NaN ({_ID}).\n"
-            "  Its last token is counted in the loss instead.\n"
-            "  Drop the examples that have no label, or raise the length limit that cuts their answers off."
-        )
+def _without_nan(stock: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """The mean over no label is NaN, which the unpatched collator's labels did not give. Its gradient is zero."""
+    loss, target = stock(*args, **kwargs), args[1] if len(args) > 1 else kwargs["target"]
+    return loss if loss.ndim or target.is_floating_point() else loss.masked_fill((target == -100).all(), 0)
+
+
+def _start(run: runs.Run) -> None:
+    """This process does not see what a worker's collator does."""
+    collator = getattr(run.trainer.data_collator, "torch_call", None)
+    if run.trainer.args.dataloader_num_workers and getattr(getattr(collator, "__self__", None), "mlm", None) is False:
+        _on_empty["install"]()
 
 
 def _patch(patcher: Patcher, collators: Any) -> None:
+    def guard_losses() -> None:
+        losses = {"torch.nn.functional": "cross_entropy", "transformers.loss.loss_utils": "fixed_cross_entropy"}
+        for module in losses.keys() & sys.modules.keys():
+            patcher.wrap(sys.modules[module], losses[module], _without_nan, traced=True)
+
+    patcher.set(_on_empty, "install", cache(guard_losses))
     for name in ("torch_call", "numpy_call"):
         patcher.wrap(collators.DataCollatorForLanguageModeling, name, _collate, takes=("examples",))
 
@@ -100,7 +115,7 @@ FIX = Fix(
     upstream=issue(26357),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["causal-model", "own-labels"]],
-    hooks=(Hook("transformers.data.data_collator", _patch),),
+    hooks=(Hook("transformers.data.data_collator", _patch), *runs.subscribe(_ID, _start)),
     changes_numbers=True,
     only_if="you give that collator examples whose labels mask a prompt",
 )

@@ -47,15 +47,15 @@ def _renamed(model: Module, tensors: Tensors, adapter: str) -> Tensors | None:
 
 def _set_state_dict(
     stock: Callable[..., Any],
-    model: Module,
-    tensors: Tensors,
     /,
+    model: Module,
+    peft_model_state_dict: Tensors,
     adapter_name: str = "default",
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     """PEFT goes first, so an adapter that fits costs nothing."""
-    result, error, renamed = None, None, None
+    tensors, result, error, renamed = peft_model_state_dict, None, None, None
     try:
         result = stock(model, dict(tensors), adapter_name, *args, **kwargs)
     except KeyError as missing:  # for a key of `modules_to_save`, or of a prompt

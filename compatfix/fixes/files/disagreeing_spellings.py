@@ -41,6 +41,9 @@ def _read_config(stock: Callable[..., dict[str, Any]], cls: type, /, json_file: 
         from compatfix.formats import configs
         from compatfix.formats.folder import Folder
 
+        if loaded_in("transformers", Span("5.0.0")):  # where they would stay on the config, or replace a newer key
+            for path, node in configs.duplicates(config).items():
+                del node[path.rpartition(".")[2]]
         if "auto_map" not in config:  # code of the user's own may mean something else by either key
             configs.translate(folder := Folder.of(configs.FILE, copy.deepcopy(config)))
             _report(folder)

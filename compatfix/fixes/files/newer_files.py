@@ -140,6 +140,7 @@ def _cached_file(
                 if load.notes[_ID].has_acted:
                     messages.acted(_ID)
                 return str(translated)
+            options = load.notes[_ID].with_commit(path_or_repo_id, options)
     return stock(path_or_repo_id, filename, **options)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from compatfix.runtime import messages
 
 if TYPE_CHECKING:
     from compatfix.formats.folder import Folder
+    from compatfix.formats.json_files import Json
 
 _ID = "older-spellings"
 
@@ -28,12 +31,12 @@ def _note_earlier(save: saving.Save) -> None:
     save.notes[_ID] = _read(save.folder / tokenizers.RULES), _read(save.folder / tokenizers.FILE)
 
 
-def _remove_stale(save: saving.Save, rules: bytes, new_names: tuple[str, ...], original: Path | None) -> None:
+def _remove_stale(save: saving.Save, new_names: tuple[str, ...], original: Path | None) -> None:
     """The vocabulary files that are shown to be those of the tokenizer that this save has replaced."""
     from compatfix.formats import tokenizers, vocabularies
 
     earlier_rules, earlier_config = save.notes.get(_ID, (b"", b""))
-    if not earlier_rules or earlier_rules == rules:
+    if not earlier_rules or earlier_rules == (rules := _read(save.folder / tokenizers.RULES)):
         return
     could_be_ours = b'"backend"' in earlier_config  # transformers 5 itself writes no such file
     for file in [*(save.folder / name for name in tokenizers.VOCABULARY_FILES), *save.folder.glob("*.model")]:
@@ -60,50 +63,71 @@ def _write_vocabulary(save: saving.Save, folder: Folder) -> None:
     tokenizer, path, config = save.saved, save.folder, folder.json(tokenizers.FILE) or {}
     if not tokenizers.is_from_5(config) or not hasattr(tokenizer, "backend_tokenizer"):
         return
-    rules, names = _read(path / tokenizers.RULES), tokenizers.vocabulary_files(config)
+    backend, names = tokenizer.backend_tokenizer, tokenizers.vocabulary_files(config)
     loaded_from, name = str(vars(tokenizer).get("vocab_file")), tokenizer.vocab_files_names.get("vocab_file", "")
     original = Path(loaded_from) if loaded_from.endswith(".model") else None
     # `train_new_from_iterator` keeps the `vocab_file` of the tokenizer that it started from.
     model = _read(original)
-    has_model = bool(model) and name.endswith(".model") and vocabularies.belongs_to(rules, name, model)
-    _remove_stale(save, rules, (name,) if has_model else names, original)
+    has_model = bool(model) and name.endswith(".model") and vocabularies.has_pieces_of(backend, model)
+    _remove_stale(save, (name,) if has_model else names, original)
     if any(map(folder.find, names)):
         tokenizers.add_vocabulary(folder)
-    elif names and type(tokenizer.backend_tokenizer.model).__name__ in ("BPE", "WordPiece"):
-        tokenizer.backend_tokenizer.model.save(str(path))
+    elif names and type(backend.model).__name__ in ("BPE", "WordPiece"):
+        backend.model.save(str(path))
     if has_model and not folder.find(name):
         json_files.replace(path / name, model)
     if spellings := vars(tokenizer).get("english_spelling_normalizer"):  # Whisper's
         json_files.replace(path / "normalizer.json", json.dumps(spellings, indent=2).encode())
+        names = (*names, "normalizer.json")
+    added = tokenizer.added_tokens_decoder
+    tokenizers.list_added_tokens(folder, lambda: {str(at): token.__getstate__() for at, token in added.items()})
+    save.added_files += [os.path.join(path, file) for file in (*names, *[name] * has_model)]
 
 
 def _translate(save: saving.Save) -> None:
     from compatfix.formats import adapters, configs, processors, tokenizers
-    from compatfix.formats.folder import SAME, Folder
+    from compatfix.formats.folder import Folder
+    from compatfix.saving import reading_back
 
     is_main = save.argument(1, "is_main_process") if save.kind is saving.MODEL else save.kwargs.get("is_main_process")
     by_model = (
         save.kind is saving.CONFIG and save.outer and save.outer.kind is saving.MODEL
-    )  # once the weights are there
+    )  # that waits for the weights
     if is_main is False or by_model or save.argument(2, "filename_prefix") and save.kind is saving.TOKENIZER:
         return
-    folders = [Folder.at(save.folder, is_fresh=True)]
+    folder = Folder.at(save.folder, is_fresh=True)
     if save.kind is saving.ADAPTER or getattr(save.saved, "_hf_peft_config_loaded", False):
-        folders += [Folder.at(save.folder / name, is_fresh=True) for name in save.saved.peft_config]
-        for folder in folders:
-            adapters.translate(folder)
+        for adapter in (folder, *(Folder.at(save.folder / name, is_fresh=True) for name in save.saved.peft_config)):
+            adapters.translate(adapter)
+            _write(adapter, reading_back.adapter)
     elif save.kind is saving.TOKENIZER:
-        _write_vocabulary(save, folders[0])
-        tokenizers.translate(folders[0], templates=bool(save.saved.chat_template))
+        _write_vocabulary(save, folder)
+        tokenizers.translate(folder, templates=bool(save.saved.chat_template))
+        _write(folder, reading_back.tokenizer)
     elif save.kind is saving.PROCESSOR:
-        processors.translate(folders[0])
-    else:
+        processors.translate(folder)
+        _write(folder, partial(reading_back.processor, save.saved))
+    elif saved := folder.json(configs.FILE):
         config = save.saved.config if save.kind is saving.MODEL else save.saved
-        configs.translate(folders[0], type(config).__module__.startswith("transformers."))
-    for folder in folders:
-        folder.write()
-        if any(one.effect != SAME and not one.obstacle for one in folder.changes):
-            messages.acted(_ID)
+        for part, _ in reading_back.shared_parts(config, saved):
+            configs.translate(folder, type(config).__module__.startswith("transformers."), part)
+        _write(folder, partial(reading_back.config, config))
+
+
+def _write(folder: Folder, read: Callable[[Path], Json]) -> None:
+    """Only if this release reads the result as it reads its own files."""
+    from compatfix.formats.folder import SAME
+    from compatfix.saving import reading_back
+
+    if problem := reading_back.difference(folder, read):
+        messages.say_once(
+            f"the files are saved without the keys that earlier releases read ({_ID}), since with them {problem}. "
+            "To load them on an earlier release, call compatfix.apply() there."
+        )
+        return
+    folder.write()
+    if any(change.effect != SAME and not change.obstacle for change in folder.changes):
+        messages.acted(_ID)
 
 
 FIX = Fix(

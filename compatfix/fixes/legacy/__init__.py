@@ -27,6 +27,7 @@ MODULES = (
     "trl_warnings_issued",
     "unwrap_keep_compile",
     "accelerator_loader_arguments",
+    "peft_cache_keyword",
     "peft_hybrid_cache",
     "peft_missing_names",
 )

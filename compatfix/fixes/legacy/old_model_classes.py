@@ -10,18 +10,22 @@ from compatfix.core.versions import Span
 from compatfix.legacy import tying
 from compatfix.legacy.models import evidence
 from compatfix.runtime import functions
+from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
 
 def _load_weights(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The loader of 5.0 makes every parameter trainable, also one that `__init__` froze."""
     model = {**dict(zip(functions.parameters(stock), args)), **kwargs}["model"]
-    is_old = evidence.is_written_for_4(type(model))
-    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad} if is_old else ()
+    is_own = evidence.is_foreign(type(model))
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad} if is_own else ()
     result = stock(*args, **kwargs)
     for name in frozen:
         with contextlib.suppress(AttributeError):  # a quantizer may have replaced its module
             model.get_parameter(name).requires_grad_(False)
+    if is_own:
+        with fail_safe(FIX.id):
+            tying.tie_as_saved(model, (result if hasattr(result, "missing_keys") else result[0]).missing_keys)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from compatfix.core.record import OLD_CODE, Fix, Hook, issue
@@ -24,12 +25,14 @@ def _without_positions(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> 
 def _patch(patcher: Patcher, modeling: Any) -> None:
     from compatfix.legacy.models import evidence, first_use
 
+    earlier = weakref.WeakSet[type]()
+
     def adapt(cls: Any) -> None:
         if loaded_in("transformers", Span("4.46.0")):
             if evidence.generates_as_before(cls):
                 from compatfix.legacy.models import generating
 
-                generating.adapt(patcher, cls)
+                generating.adapt(patcher, cls, earlier)
         elif evidence.extends_architecture(cls) and evidence.owner(cls, "forward") and cls.can_generate():
             patcher.wrap(cls, evidence.PREPARE, _without_positions)
 

@@ -78,9 +78,12 @@ def _save(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
         return stock(trainer, *args, **kwargs)
 
 
-def _load_adapter(stock: Any, model: Module, tensors: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    with nullcontext() if any(INNER in name for name in tensors) else compiled.without_wrappers(model):
-        return stock(model, tensors, *args, **kwargs)
+def _load_adapter(
+    stock: Any, /, model: Module, peft_model_state_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    is_wrapped = any(INNER in name for name in peft_model_state_dict)
+    with nullcontext() if is_wrapped else compiled.without_wrappers(model):
+        return stock(model, peft_model_state_dict, *args, **kwargs)
 
 
 def _patch_models(patcher: Patcher, modeling: Any) -> None:

@@ -1,16 +1,19 @@
 """The attributes that every config had in transformers 4, for a config or a model that was written then.
 
-A default is put on the one config object, and is left out of its saved file for as long as it keeps its value.
+A config does not gain them. They are answered only where reading one would raise, so `hasattr` and `getattr` are as
+they are unpatched.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from compatfix.legacy.models import evidence
-from compatfix.runtime import messages
+from compatfix.runtime import functions, introspection, messages
 from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
 
@@ -31,39 +34,48 @@ GENERATION_DEFAULTS: dict[str, object] = {
     **{"min_length": 0, "no_repeat_ngram_size": 0, "length_penalty": 1.0, "repetition_penalty": 1.0, "max_length": 20},
 }
 _BASE = ("rope_theta", "partial_rotary_factor")  # the part of `rope_parameters` that is not scaling
-_SUPPLIED = "_supplied_defaults"  # on a config that is treated as in transformers 4
-_DROPPED = "_dropped_settings"  # on a config that may yet turn out to be
+_DROPPED = "_dropped_settings"  # on a user's config: the settings for generation that upstream took from its keywords
+_NAMES = frozenset(
+    (
+        *DEFAULTS,
+        *GENERATION_DEFAULTS,
+        *_BASE,
+        "tie_word_embeddings",
+    )
+)
+
+_of_old_models: set[int] = set()  # the ids of the configs that a model of transformers 4 was given
 
 
-def is_treated_as_before(config: Any) -> bool:
-    """Whether the config, or a model that was given it, has shown that it was written for transformers 4."""
-    return _SUPPLIED in vars(config)
+def _earlier_values(config: Any) -> dict[str, Any]:
+    """Upstream's own classes have lost the saved settings for generation, so a default would be wrong there."""
+    parameters = vars(config).get("rope_parameters")
+    values = {name: parameters[name] for name in _BASE if isinstance(parameters, dict) and name in parameters}
+    if evidence.is_foreign(type(config)):
+        values |= {"tie_word_embeddings": True, **GENERATION_DEFAULTS, **vars(config).get(_DROPPED, {})}
+    return {**DEFAULTS, **values}
 
 
-def keep(config: Any, name: str) -> None:
-    """Have an attribute saved with the config, even if it is a default that compatfix supplied."""
-    if _SUPPLIED in vars(config):
-        vars(config)[_SUPPLIED] = {one: value for one, value in vars(config)[_SUPPLIED].items() if one != name}
+def _is_compiling() -> bool:
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo is not None and bool(dynamo.is_compiling())
 
 
-def _without_supplied(values: dict[str, Any]) -> dict[str, Any]:
-    values.pop(_DROPPED, None)
-    for name, default in values.pop(_SUPPLIED, {}).items():
-        if name in values and type(values[name]) is type(default) and values[name] == default:
-            del values[name]
-    return values
+@functions.compile_time
+def _note_answer() -> None:
+    messages.acted(FIX_ID)
 
 
-def _supply(config: Any, defaults: Mapping[str, object]) -> None:
-    values = vars(config)
-    values.update({name: one for name, one in values.pop(_DROPPED, {}).items() if not hasattr(config, name)})
-    missing = {name: value for name, value in defaults.items() if not _has(config, name)}
-    values[_SUPPLIED] = {**values.get(_SUPPLIED, {}), **missing}
-    values.update(copy.deepcopy(missing))
-
-
-def _has(config: Any, name: str) -> bool:
-    return name in vars(config) or name in config.attribute_map or hasattr(type(config), name)
+def _read(config: Any, name: str) -> Any:
+    """The base class's `__getattr__`. torch.compile cannot trace a look at the caller, so there it needs proof."""
+    is_known = name in _NAMES or name in vars(config).get(_DROPPED, ())
+    if is_known and (id(config) in _of_old_models if _is_compiling() else introspection.would_raise()):
+        if name in vars(config).get(_DROPPED, ()):  # the code uses it, so it is saved again
+            vars(config)[name] = vars(config)[_DROPPED][name]
+        if name in (values := _earlier_values(config)):
+            _note_answer()
+            return copy.deepcopy(values[name])
+    raise AttributeError(f"{type(config).__name__!r} object has no attribute {name!r}")
 
 
 def _takes_rope_scaling(cls: type) -> bool:
@@ -85,35 +97,26 @@ def _note_keywords(config: Any, keywords: dict[str, Any]) -> None:
     dropped = GenerationConfig._get_default_generation_params().keys() & keywords.keys() - vars(config).keys()
     if dropped:
         vars(config)[_DROPPED] = {name: keywords[name] for name in dropped}
-    # In transformers 4 a config handed these to the base class. Now it assigns them itself.
-    handed_on = evidence.parameters(type(config), "__init__") & keywords.keys()
-    if handed_on & GENERATION_DEFAULTS.keys():
-        _supply(config, DEFAULTS | GENERATION_DEFAULTS)
-    elif handed_on & {*_TOKENS, "tie_word_embeddings"} or _takes_rope_scaling(type(config)):
-        _supply(config, DEFAULTS)
+        # The class declares these itself, and counts on the base class to assign them.
+        vars(config).update({name: keywords[name] for name in dropped & evidence.parameters(type(config), "__init__")})
 
 
 def _model_made(stock: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
     config = args[0] if args else kwargs.get("config")
     with fail_safe(FIX_ID):
-        if evidence.is_written_for_4(type(model)) and hasattr(config, "attribute_map"):
-            _adopt(config, type(model))
+        if evidence.is_foreign(type(model)) and evidence.is_proved_old(type(model), config):
+            _adopt(config)
     stock(model, *args, **kwargs)
 
 
-def _adopt(config: Any, model_class: type) -> None:
-    defaults = dict(DEFAULTS)
-    if evidence.is_too_old_for_5(model_class):
-        defaults["tie_word_embeddings"] = True
-        defaults |= GENERATION_DEFAULTS if evidence.is_foreign(type(config)) else {}
-    parameters = vars(config).get("rope_parameters")
-    if isinstance(parameters, dict):
-        defaults |= {name: parameters[name] for name in _BASE if name in parameters}
-    _supply(config, defaults)
-    messages.acted(FIX_ID)
-    for part in list(vars(config).values()):
-        if hasattr(part, "attribute_map") and not type(part).__module__.startswith("transformers.models."):
-            _adopt(part, model_class)
+def _adopt(config: Any) -> None:
+    if hasattr(config, "attribute_map") and id(config) not in _of_old_models:
+        _of_old_models.add(id(config))
+        weakref.finalize(config, _of_old_models.discard, id(config))
+        for name, value in vars(config).get(_DROPPED, {}).items():
+            vars(config).setdefault(name, value)
+        for part in list(vars(config).values()):
+            _adopt(part)
 
 
 def _scaling(stock: Callable[[Any], Any], config: Any) -> Any:
@@ -122,7 +125,7 @@ def _scaling(stock: Callable[[Any], Any], config: Any) -> Any:
     if values.get("rope_scaling") is not None:
         return values["rope_scaling"]
     parameters = stock(config)
-    if (_SUPPLIED in values or "rope_scaling" in values) and isinstance(parameters, dict):
+    if ("rope_scaling" in values or id(config) in _of_old_models) and isinstance(parameters, dict):
         kind = parameters.get("rope_type", parameters.get("type", "default"))
         if kind == "default" and parameters.keys() <= {"rope_type", *_BASE}:
             return None
@@ -138,7 +141,7 @@ def _set_scaling(stock: Callable[[Any, Any], None], config: Any, value: Any) -> 
 
 def _serialized(stock: Callable[..., None], config: Any, values: dict[str, Any]) -> None:
     """A class that keeps its own `rope_scaling` is saved with that spelling alone, which every release reads."""
-    _without_supplied(values)
+    values.pop(_DROPPED, None)
     scaling, parameters = values.get("rope_scaling"), values.get("rope_parameters") or {}
     is_derived = scaling and parameters and all(parameters.get(key) == value for key, value in scaling.items())
     if is_derived and _takes_rope_scaling(type(config)):
@@ -149,7 +152,11 @@ def _serialized(stock: Callable[..., None], config: Any, values: dict[str, Any])
 
 def _refused(stock: Callable[[Any], dict[str, Any]], config: Any) -> dict[str, Any]:
     """Upstream refuses to save a config with settings for generation, and to generate with one."""
-    return {} if is_treated_as_before(config) and evidence.is_foreign(type(config)) else stock(config)
+    refused = stock(config)
+    if refused and evidence.is_foreign(type(config)):
+        own = {*vars(config).get(_DROPPED, ()), *evidence.parameters(type(config), "__init__")}
+        return {name: value for name, value in refused.items() if name not in own and id(config) not in _of_old_models}
+    return refused
 
 
 def install(patcher: Patcher, configuration: Any) -> None:
@@ -158,6 +165,7 @@ def install(patcher: Patcher, configuration: Any) -> None:
     patcher.wrap(base, "__post_init__" if "__post_init__" in vars(base) else "__init__", _made)
     patcher.wrap(base, "_remove_keys_not_serialized", _serialized)
     patcher.wrap(base, "_get_generation_parameters", _refused)
+    patcher.set(base, "__getattr__", _read)
     stock = vars(base)["rope_scaling"]
     getter, setter = patcher.switched(stock.fget, _scaling, traced=True), patcher.switched(stock.fset, _set_scaling)
     patcher.set(base, "rope_scaling", property(getter, setter))

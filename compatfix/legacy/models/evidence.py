@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import enum
+import sys
+import weakref
 from typing import Any
 
+from compatfix.core.versions import Span
 from compatfix.runtime import functions
 
 PREPARE = "prepare_inputs_for_generation"
 _LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers", "huggingface_hub", "torch", "compatfix.legacy")
 _PYTHON = ("builtins", "abc", "typing")
-_ONLY_4 = ("_supports_cache_class", "_supports_flash_attn_2", "_prune_heads", "_tie_weights")
 _ONLY_5 = {"cache", "next_sequence_length", "is_first_iteration"}
+given_generation = weakref.WeakSet[type]()  # the classes that got GenerationMixin from compatfix
 
 
 class Caching(enum.Enum):
@@ -69,7 +72,8 @@ def _asks_for_generation(cls: type) -> bool:
     """PreTrainedModel brought GenerationMixin along until 4.52. Auto classes add it to a copy of a remote class."""
     return any(
         "GenerationMixin" in (base.__name__ for base in one.__bases__)
-        and one.__name__ not in (one.__bases__[0].__name__, "PreTrainedModel", "EarlierGenerationMixin")
+        and one.__name__ not in (one.__bases__[0].__name__, "PreTrainedModel")
+        and one not in given_generation
         for one in cls.__mro__[:-1]
     )
 
@@ -93,18 +97,26 @@ def _is_annotated_as_tuples(cls: Any) -> bool:
     return "cache" not in annotation and ("tuple" in annotation or "list" in annotation)
 
 
-def is_written_for_4(cls: type) -> bool:
-    """Whether a model class has a mark of transformers 4. Code for an early 5.x can have these too."""
-    marks = {"past_key_values", "cache_position"} | (set() if extends_architecture(cls) else {"return_dict"})
-    return bool(marks & parameters(cls, "forward")) or is_too_old_for_5(cls) or generates_as_before(cls)
+def has_tied_list(thing: Any) -> bool:
+    """Whether a model or its class lists tied keys as transformers 4 did. transformers 5 cannot save such a model."""
+    keys = getattr(thing, "_tied_weights_keys", None)
+    return isinstance(keys, (list, tuple)) and bool(keys)
 
 
-def is_too_old_for_5(cls: type) -> bool:
-    """Whether a model class has a mark that transformers 5 has no use for."""
-    if not is_foreign(cls):
-        return False
-    if isinstance(getattr(cls, "_tied_weights_keys", None), (list, tuple)) or any(owner(cls, one) for one in _ONLY_4):
-        return True
-    if "head_mask" in parameters(cls, "forward") or "value" in parameters(cls, "_set_gradient_checkpointing"):
-        return True
-    return bool(owner(cls, PREPARE)) and not _asks_for_generation(cls)
+def is_saved_by_4(config: Any) -> bool:
+    """Whether the config comes from a file that transformers 4 or earlier wrote."""
+    return bool(Span(fixed="5.0.0").covers(getattr(config, "transformers_version", None)))
+
+
+def has_saved(cls: type, config: Any) -> bool:
+    """Whether the config comes from a checkpoint of this class, or of one that is defined beside it."""
+    beside = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    names = getattr(config, "architectures", None) or ()
+    return any(
+        name == cls.__name__ or isinstance(beside.get(name), type) and is_foreign(beside[name]) for name in names
+    )
+
+
+def is_proved_old(cls: type, config: Any) -> bool:
+    """Only this may change a result that upstream would have returned. A class's looks are no proof."""
+    return has_tied_list(cls) or is_saved_by_4(config) and has_saved(cls, config)

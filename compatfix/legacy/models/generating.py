@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,9 +11,9 @@ from transformers import Cache, GenerationMixin
 
 from compatfix.legacy.models import evidence, mixin
 from compatfix.legacy.models.evidence import PREPARE, Caching
-from compatfix.legacy.models.mixin import NAME, OLD_NAME, EarlierGenerationMixin, Keywords
+from compatfix.legacy.models.mixin import NAME, OLD_NAME, Keywords
 from compatfix.legacy.restored import caches
-from compatfix.runtime import functions, messages
+from compatfix.runtime import code, functions, messages
 from compatfix.runtime.patching import Patcher
 
 FIX_ID = "old-model-generation"
@@ -26,7 +27,13 @@ class _Adapter:
         self.cls = cls
         self.is_own = bool(evidence.owner(cls, PREPARE))
         self.starts_without_cache = self.is_own and evidence.caching(cls) is not Caching.OBJECTS
-        self.name = NAME if NAME in functions.signature(cls.forward).parameters else OLD_NAME
+        # One that does not read the old name gets the cache as it does unpatched, among its other keywords.
+        takes_new = NAME in functions.signature(cls.forward).parameters
+        is_passed_on = functions.takes(cls.forward, NAME) and not code.reads(cls.forward, OLD_NAME)
+        self.name = NAME if takes_new or is_passed_on else OLD_NAME
+        # An architecture's own preparation suits upstream's loop, and so does an override that only adds to it.
+        self.needs_earlier_steps = not evidence.extends_architecture(cls) or (self.is_own and not _only_adds(cls))
+        self.starts_without_cache &= self.needs_earlier_steps or code.reads(getattr(cls, PREPARE), OLD_NAME)
         self.not_for_prepare = [name for name in _FOR_THE_LOOP if not functions.takes(getattr(cls, PREPARE), name)]
         self.not_for_forward = set(_FOR_THE_LOOP) - functions.signature(cls.forward).parameters.keys()
         if mixin.HAS_POSITIONS and functions.takes(cls.forward, "cache_position"):
@@ -37,7 +44,7 @@ class _Adapter:
             return stock(model, *args, **kwargs)
         messages.acted(FIX_ID)
         kwargs = {name: value for name, value in kwargs.items() if name not in self.not_for_prepare}
-        if self.is_own and NAME in kwargs:
+        if self.is_own and NAME in kwargs and (self.needs_earlier_steps or code.reads(stock, OLD_NAME)):
             kwargs[OLD_NAME] = kwargs.pop(NAME)
         empty = None
         if self.starts_without_cache and isinstance(cache := kwargs.get(OLD_NAME), Cache):
@@ -49,6 +56,16 @@ class _Adapter:
         if named or empty is not None:
             inputs[self.name] = next((cache for cache in named if cache is not None), empty)
         return {name: value for name, value in inputs.items() if name not in self.not_for_forward}
+
+
+def _only_adds(cls: Any) -> bool:
+    """Whether the class's method hands its keywords on to its parent's, and names none that the loop has lost."""
+    method = getattr(cls, PREPARE)
+    return (
+        PREPARE in code.words(method)
+        and functions.takes_any_keyword(method)
+        and not code.reads(method, "cache_position")
+    )
 
 
 def _reorder(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -73,14 +90,17 @@ def _update(
     return state
 
 
-def adapt(patcher: Patcher, cls: Any) -> None:
-    """Call this once for a class, before its first instance is initialized."""
+def adapt(patcher: Patcher, cls: Any, earlier: weakref.WeakSet[type]) -> None:
+    """Call this once for a class, before its first instance is initialized. `earlier` has those that came before."""
     adapter = _Adapter(cls)
-    if not issubclass(cls, EarlierGenerationMixin):
-        bases = cls.__bases__
-        place = bases.index(GenerationMixin) if GenerationMixin in bases else len(bases)
-        cls.__bases__ = (*bases[:place], EarlierGenerationMixin, *bases[place:])
+    if not issubclass(cls, GenerationMixin):
+        bases, cls.__bases__ = cls.__bases__, (*cls.__bases__, GenerationMixin)
+        evidence.given_generation.add(cls)
         patcher.on_undo(partial(setattr, cls, "__bases__", bases))
+    if adapter.needs_earlier_steps:
+        if not earlier:
+            mixin.install(patcher, earlier)
+        earlier.add(cls)
     patcher.wrap(cls, PREPARE, adapter.prepare)
     for name, wrapper in (("_reorder_cache", _reorder), ("_update_model_kwargs_for_generation", _update)):
         if home := evidence.owner(cls, name):

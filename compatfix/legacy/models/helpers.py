@@ -75,8 +75,8 @@ def install_on_models(patcher: Patcher, modeling: Any) -> None:
 def rename_flags(patcher: Patcher, cls: Any) -> None:
     """Upstream reads `_supports_flash_attn` from 4.54."""
     old, new = "_supports_flash_attn_2", "_supports_flash_attn"
-    if evidence.owner(cls, old) and hasattr(cls, new) and not evidence.owner(cls, new):
-        patcher.set(cls, new, getattr(cls, old))
+    if evidence.owner(cls, old) and getattr(cls, old) and hasattr(cls, new) and not evidence.owner(cls, new):
+        patcher.set(cls, new, True)
 
 
 def _rotary(stock: Callable[..., None], module: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from compatfix.probes import Finding, any_of
+from compatfix.probes import Finding, crash
 from compatfix.probes.kit import published
 
 
 def probe() -> Finding:
-    config = published.OldDecoder(published.OldConfig()).config
-    wanted = {"rope_scaling": None, "pad_token_id": None, "max_length": 20, "is_decoder": False}
-    found = {name: getattr(config, name, "missing") for name in wanted}
-    wrong = {name: None if value == wanted[name] else str(value) for name, value in found.items()}
-    return any_of(wrong, "each attribute has the value that it had in transformers 4")
+    config, found = published.OldDecoder(published.OldConfig()).config, []
+
+    def read() -> None:
+        found.extend([config.rope_scaling, config.pad_token_id, config.max_length, config.is_decoder])
+
+    error = crash(read, "has no attribute")
+    return Finding(
+        found != [None, None, 20, False], error or f"rope_scaling, pad_token_id, max_length, is_decoder: {found}"
+    )

@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 import compatfix
-from compatfix.probes.kit import data, ranks, scoring
+from compatfix.probes.kit import data, models, ranks, scoring, training
 from compatfix.resuming import checkpoint
 
 from . import small
@@ -285,3 +285,14 @@ def test_a_finished_checkpoint_that_the_user_stripped_is_neither_saved_over_nor_
     os.truncate(several / "checkpoint-2" / "optimizer.pt", 0)
     small.trained(ROWS, True, output_dir=str(several), save_total_limit=3, max_steps=4)
     assert steps_in(several) == [2, 3, 4]
+
+
+def test_a_marker_that_cannot_be_deleted_ends_no_run(tmp_path, monkeypatch):
+    def refuse(file, **options):
+        raise PermissionError(file)
+
+    compatfix.apply(strict=True)
+    monkeypatch.setattr(Path, "unlink", refuse)
+    saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    training.trainer_for(models.llama(), ROWS, output_dir=str(tmp_path), **saving).train()
+    assert [verdict(tmp_path / f"checkpoint-{step}") for step in (1, 2)] == [checkpoint.WHOLE] * 2

@@ -44,23 +44,33 @@ def test_what_a_rows_labels_mask_stays_masked_in_rows_of_several_lengths(side):
 
 
 @pytest.mark.parametrize("kind", ["pt", "np"])
-def test_a_batch_keeps_one_label_if_it_would_have_none(kind, said):
+def test_a_batch_without_labels_gets_none(kind, said):
     compatfix.apply(strict=True)
     collate = collator(pad="<s>", return_tensors=kind)
     empty, first_only, labelled = (
         {"input_ids": [5, 6, 7], "labels": one} for one in ([NO] * 3, [5, NO, NO], [NO, 6, 7])
     )
-    assert collate([empty, labelled])["labels"].tolist() == [[NO] * 3, [NO, 6, 7]] and not said("NaN")
-    assert collate([empty, first_only])["labels"].tolist() == [[NO] * 3, [5, NO, 7]] and said("NaN")
+    assert collate([empty, labelled])["labels"].tolist() == [[NO] * 3, [NO, 6, 7]] and not said("no gradient")
+    assert collate([empty, first_only])["labels"].tolist() == [[NO] * 3, [5, NO, NO]] and said("no gradient")
 
 
-def test_an_example_without_labels_brings_no_nan_to_training_or_evaluation():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_example_without_labels_brings_no_nan_to_training_or_evaluation(workers):
     compatfix.apply(strict=True)
     rows = [{name: one.tolist() for name, one in row.items()} for row in data.tokens(2, prompt=4)]
     rows[0]["labels"] = [NO] * data.WIDTH
     options = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "logging_nan_inf_filter": False}
+    options["dataloader_num_workers"] = workers
     trainer = training.trainer_for(models.llama(), rows, parts={"data_collator": collator()}, max_steps=2, **options)
     assert torch.tensor([trainer.train().training_loss, trainer.evaluate(rows)["eval_loss"]]).isfinite().all()
+
+
+def test_a_batch_without_labels_has_no_gradient_in_a_plain_loop():
+    compatfix.apply(strict=True)
+    model = models.llama()
+    loss = model(**collator()([{"input_ids": [5, 6, 7], "labels": [NO] * 3}])).loss
+    loss.backward()
+    assert loss == 0 and not any(weight.grad.any() for weight in model.parameters())
 
 
 def test_labels_that_counted_on_the_collator_are_as_before():

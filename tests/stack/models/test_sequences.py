@@ -43,7 +43,7 @@ class World:
 
     def load(self, dtype):
         self.model = transformers.LlamaForCausalLM.from_pretrained(self.base, torch_dtype=dtype)
-        self.dtype, self.words, self.is_merged = dtype, None, False
+        self.dtype, self.words, self.is_merged = self.model.dtype, None, False
 
     @property
     def is_adapted(self):
@@ -121,7 +121,7 @@ class Sequences(RuleBasedStateMachine):
         super().__init__()
         self.stock, self.done, self.is_right = World(self.base), [], False
 
-    @initialize(dtype=DTYPES)
+    @initialize(dtype=st.none() | DTYPES)
     def begin(self, dtype):
         self.is_right = True
         self.do("load", dtype)
@@ -131,9 +131,9 @@ class Sequences(RuleBasedStateMachine):
             self.done.append((action, arguments, *self.stock.do(action, arguments)))
             self.is_right = self.done[-1][2] is not None
 
-    @rule(action=st.sampled_from(["load", "cast"]), dtype=DTYPES)
+    @rule(action=st.sampled_from(["load", "cast"]), dtype=st.none() | DTYPES)
     def load_or_cast(self, action, dtype):
-        self.do(action, dtype)
+        self.do(action if dtype else "load", dtype)
 
     @precondition(lambda self: not self.stock.is_adapted)
     @rule(words=st.sampled_from([data.WORDS - 2, data.WORDS + 2, None]))

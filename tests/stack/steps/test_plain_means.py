@@ -29,8 +29,14 @@ class Criterion(torch.nn.Module):
         return (each(logits, labels) * self.scale[labels] * (self.gradient_accumulation_steps == 4)).mean()
 
 
+def with_a_local_name(logits, labels):
+    accumulated = ce(logits, labels)
+    return accumulated
+
+
 STEPS, CRITERION = 4, Criterion()
 MEANS = {
+    "a local variable's name": with_a_local_name,
     "class weights": lambda x, y: ce(x, y, weight=WEIGHTS),
     "smoothed": lambda x, y: ce(x, y, weight=WEIGHTS, label_smoothing=0.1),
     "soft labels": lambda x, y: ce(x, F.one_hot(y, 3) * 0.9 + 0.1 / 3),

@@ -88,6 +88,22 @@ def test_grpo_is_watched_in_silence_and_can_be_checked():
     trainer.train()
 
 
+@pytest.mark.on(trl=("1.20.0",))
+def test_a_trainer_that_generates_without_advantages_can_be_checked():
+    import datasets
+    import trl
+
+    from compatfix.probes.kit import preferences
+
+    compatfix.apply(strict=True)
+    options = {"max_completion_length": 6, "bf16": False, "gradient_checkpointing": False}
+    arguments = training.arguments(cls=trl.DistillationConfig, gradient_accumulation_steps=2, max_steps=1, **options)
+    prompts = datasets.Dataset.from_list([{"prompt": f"t{4 + n} t9"} for n in range(8)])
+    teacher, tokenizer = models.llama(initializer_range=0.5), preferences.tokenizer()
+    trainer = trl.DistillationTrainer(models.llama(), teacher, arguments, prompts, processing_class=tokenizer)
+    assert (verdict := compatfix.check(trainer)).ok, verdict
+
+
 def with_peft(kind):
     import peft
 

@@ -5,7 +5,9 @@ Many folders name the class of another family, which transformers 4 never minded
 
 from __future__ import annotations
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 from compatfix.core.record import Fix, Hook, issue
@@ -25,8 +27,20 @@ def _normalizes(cls: Any, options: dict[str, Any]) -> bool:
     return any(name not in _NOT_OF_THE_TEXT and not name.endswith(("_token", "_tokens", "_file")) for name in own)
 
 
+def _with_named_tokens(files: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """A token such as `image_token` under `extra_special_tokens` in the file would win over the caller's keyword."""
+    given = {name: token for name, token in options.items() if name.endswith("_token")}
+    if given and "extra_special_tokens" not in options and (file := files.get("tokenizer_config_file")):
+        named = json.loads(Path(file).read_bytes()).get("extra_special_tokens")
+        if isinstance(named, dict) and (lost := {name: given[name] for name in named if given.get(name)}):
+            return {**options, "extra_special_tokens": {**named, **lost}}
+    return options
+
+
 def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     path = kwargs.get("tokenizer_file") or files.get("tokenizer_file")
+    with fail_safe(_ID):
+        kwargs = _with_named_tokens(files, kwargs)
     tokenizer = stock(cls, files, *args, **kwargs)
     # A user's class means the pipeline that it builds, and `fix_mistral_regex` asks for another than the file's.
     rebuilt = cls.__module__.startswith("transformers.models.") and hasattr(tokenizer, "backend_tokenizer")
