@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-GROUPS = ("startup", "commands", "loading", "saving", "resume", "predicting", "steps")
+GROUPS = ("startup", "commands", "loading", "saving", "resume", "predicting", "steps", "precision")
 
 
 def main() -> int:
@@ -24,4 +24,5 @@ def main() -> int:
     return int(missed)
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -148,6 +148,7 @@ _BOUNDARIES = [
     *_with("peft", "0.22.0", "5.27.1", "adapter-omissions", "merge-tied-head"),
     *_with("peft", "0.10.0", "4.40.2", "adapter-keys", "newer-adapter-config"),
     *_with("peft", "0.21.3 0.22.0", "5.27.1", "adapter-keys", "newer-adapter-config"),
+    *_around("half-precision-default", "4.48.3 4.49.0"),
     *_around("old-config-attributes", "4.57.6 5.0.0"),
     *_around("old-model-generation", "4.37.2 4.38.0 4.45.2 4.46.0"),
     *_around("old-model-helpers", "4.47.1 4.48.0"),
@@ -189,16 +190,10 @@ def _files(names: str) -> str:
 
 SUITE, PROBES, CORE = "tests/stack", _files("probes"), "tests/core"
 _OLD_TRL = _files("old_trl")
-_PRECISION_WITH_PEFT = (
-    "an_adapter_and_its_head_are_float32_on_a_base_that_stays",
-    "an_adapter_with_other_trained_layers_merges_into_a_model_of_one_dtype",
-    "a_policy_agrees_with_its_reference_at_the_start",
-)
 _WITH_PEFT = " ".join(
     [
         f"{_files('doctor_runs')}::test_an_adapter_takes_its_model_from_the_base",
-        *(f"{_files('precision')}::test_{name}" for name in _PRECISION_WITH_PEFT),
-        _files("diverting"),
+        _files("precision_adapters diverting"),
     ]
 )
 # For a stack that is there for another package: the probes that depend on transformers alone run elsewhere.
@@ -229,7 +224,7 @@ _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
-    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv"),
+    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv lightning"),
     _env("examples", _NEWEST, "tests/examples"),
     _env("upstream", _NEWEST, "", f"peft==0.22.0 pip {' '.join(NEEDS)}")._replace(command=_UPSTREAM),
     # An earlier release gets the tests of what it does in its own way.

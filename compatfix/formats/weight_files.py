@@ -31,6 +31,12 @@ class Header(NamedTuple):
     places: dict[str, tuple[int, int]]
     size: int
 
+    @property
+    def wide_values(self) -> int:
+        """How many of its values take four bytes."""
+        sizes = ((math.prod(self.shapes[name]), end - start) for name, (start, end) in self.places.items())
+        return sum(values for values, size in sizes if size == 4 * values)
+
 
 def header(file: Path) -> Header | None:
     """None for a file of another format, such as a Git LFS pointer. Raises ValueError for a damaged header."""

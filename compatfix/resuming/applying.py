@@ -92,7 +92,7 @@ class Resume(Call):
 
 
 BEFORE_WEIGHTS: Stages[Resume] = Stages(
-    "half-precision-default",  # casts the model to float32, so that the checkpoint is not rounded
+    "half-precision-default",  # casts the model if the checkpoint is float32, so that it is not rounded
     "resume-reference",  # needs the initial weights
     "resume-config",
 )

@@ -10,6 +10,8 @@ from typing import Any
 from compatfix.runtime import code, functions, source, stock_loss
 from compatfix.runtime.protocols import Module
 
+# On each PreTrainedModel in half precision: whether no dtype was named. It is plain data, so copies keep it.
+WITHOUT_DTYPE = "_loaded_without_dtype"
 _SHIFTS = ("labels[..., 1:]", "labels[:, 1:]")
 
 

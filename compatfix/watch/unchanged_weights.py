@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import torch
 
+from compatfix.runtime import models
 from compatfix.runtime.protocols import Tensor
+from compatfix.runtime.state import process
 from compatfix.watch.sample import StepSample, Values, listed
 from compatfix.watch.seen import Breach, Seen, need
 
@@ -25,14 +27,16 @@ def breach(seen: Seen) -> Breach | None:
     sampled = [values for step in steps for values in step.values.values()]
     can_tell = any(one.after is not None or one.before.element_size() < 4 for one in sampled)
     need(can_tell, "it needs a real optimizer step, or weights in half precision")
-    found = [_in_step(step) for step in steps]
+    is_unnamed = any(vars(part).get(models.WITHOUT_DTYPE) for part in seen.loop.model.modules())
+    is_stochastic = is_unnamed and "half-precision-default" in process.applied  # then a rare change is right
+    found = [_in_step(step, is_stochastic) for step in steps]
     return found[-1] if all(found) else None
 
 
-def _in_step(step: StepSample) -> Breach | None:
+def _in_step(step: StepSample, is_stochastic: bool) -> Breach | None:
     held = {name: values for name, values in step.values.items() if name not in step.unheld and values.gradient.any()}
     halves = {name: values for name, values in held.items() if values.before.element_size() < 4}
-    if halves and (warning := _rounded_away(step, halves)):
+    if halves and not is_stochastic and (warning := _rounded_away(step, halves)):
         return warning
     due = {name: values for name, values in held.items() if values.after is not None and _must_move(step, values)}
     if due and all(torch.equal(one.before, one.after) for one in due.values()):

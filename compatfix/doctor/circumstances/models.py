@@ -125,7 +125,8 @@ def _trainer(*names: str) -> Callable[[SavedRun, str], Answer]:
 def _half_precision(run: SavedRun, _: str) -> Answer:
     """The folder shows the dtype of what was trained, and not whether the script named it."""
     saved = run.folder.config.get("dtype") or run.folder.config.get("torch_dtype")
-    return at_most(not run.folder.adapter and saved != "float32")
+    is_from_4 = str(run.folder.config.get("transformers_version")).startswith("4.")  # a fine-tune named its dtype then
+    return at_most(not run.folder.adapter and saved != "float32" and not is_from_4)
 
 
 _C = Circumstance

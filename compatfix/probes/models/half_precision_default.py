@@ -1,4 +1,4 @@
-"""Fine-tune a bfloat16 checkpoint at a usual learning rate, without a dtype and in float32."""
+"""Train a model from the config of a bfloat16 checkpoint at a usual learning rate, without a dtype and in float32."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from compatfix.probes.kit import data, folders, models, training
 
 
 def probe() -> Finding:
-    def update(**options: Any) -> Any:
-        model = transformers.LlamaForCausalLM.from_pretrained(folder, **options)
-        before = model.lm_head.weight.detach().float().clone()
-        training.trainer_for(model, data.tokens(8), max_steps=2, learning_rate=2e-5, optim="adamw_torch").train()
-        return model.lm_head.weight.detach().float() - before
+    def update(model: Any) -> Any:
+        model.load_state_dict(original.state_dict())
+        training.trainer_for(model, data.tokens(8), max_steps=4, learning_rate=2e-5, optim="adamw_torch").train()
+        return torch.cat([(new.float() - old).flatten() for new, old in zip(model.parameters(), original.parameters())])
 
-    folder = folders.saved(models.llama().bfloat16())
-    wanted = update(torch_dtype=torch.float32)
-    error = float((update() - wanted).norm() / wanted.norm())
-    return Finding(error > 0.01, f"the update is {error:.0%} off that in float32")
+    original = models.llama(hidden_size=64, initializer_range=0.1).bfloat16()
+    config = transformers.AutoConfig.from_pretrained(folders.saved(original))
+    got = update(transformers.AutoModelForCausalLM.from_config(config))
+    wanted = update(transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.float32))
+    share = (got @ wanted / (wanted @ wanted)).item()
+    return Finding(share < 0.8, f"{share:.0%} of the update in float32 is kept")

@@ -1,10 +1,9 @@
-"""A script that names no dtype trains in float32, whatever its checkpoint is stored in."""
+"""A model that is trained without a dtype learns as in float32, in any loop, and stays as it was loaded."""
 
 import copy
-import math
-import pickle
+import io
+from functools import partial
 
-import psutil
 import pytest
 import torch
 import transformers
@@ -14,198 +13,290 @@ import compatfix
 from compatfix.probes.kit import data, folders, models, ranks, training
 
 pytestmark = pytest.mark.on(transformers=("5.0.0",))
-with_peft = pytest.mark.on(peft=("0.18.0",))
-ROWS, load = data.tokens(8), transformers.AutoModelForCausalLM.from_pretrained
-ADAM = {"max_steps": 3, "learning_rate": 2e-5, "optim": "adamw_torch"}
+load = transformers.AutoModelForCausalLM.from_pretrained
+ROWS, RATE = data.tokens(16), 2e-5
+BATCHES = [data.collate(ROWS[start : start + 2]) for start in range(0, 16, 2)]
 
 
 def stored(dtype=torch.bfloat16):
-    compatfix.apply()
-    return folders.saved(models.llama().to(dtype))
+    return folders.saved(models.llama(hidden_size=64, intermediate_size=256, initializer_range=0.05).to(dtype))
 
 
-def trained(model, resume=None, **options):
-    trainer = training.trainer_for(model, ROWS, **{**ADAM, **options})
+def flat(model):
+    whole = (getattr(weight, "full_tensor", weight.detach)() for weight in model.parameters())
+    return torch.cat([weight.detach().float().flatten() for weight in whole if weight.ndim == 2])
+
+
+def share(train, folder=None, make=load):
+    """Of the update in float32."""
+
+    def update(model):
+        before = flat(model)
+        train(model)
+        return flat(model) - before
+
+    folder = folder or stored()
+    got, wanted = update(make(folder)), update(load(folder, dtype="float32"))
+    return (got @ wanted / (wanted @ wanted)).item()
+
+
+def matrices(model):
+    return [weight for weight in model.parameters() if weight.ndim == 2]
+
+
+class Signs(torch.optim.Optimizer):
+    """A user's own, with a moment and a counter."""
+
+    def __init__(self, params, lr=RATE):
+        super().__init__(params, {"lr": lr})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls += 1
+        with torch.enable_grad():
+            loss = closure and closure()
+        for group in self.param_groups:
+            for weight in group["params"]:
+                moment = self.state[weight].setdefault("moment", torch.zeros_like(weight)).lerp_(weight.grad, 0.1)
+                weight.sub_(moment.sign(), alpha=group["lr"])
+        return loss
+
+
+class WithMasters(Signs):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            weight.copy_(self.state[weight].setdefault("master", weight.float()).sub_(weight.grad.sign(), alpha=RATE))
+
+
+class WithItsOwnList(Signs):
+    def __init__(self, params):
+        super().__init__(params)
+        self.mine = list(params)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.mine:
+            weight.sub_(weight.grad.sign(), alpha=0.01)
+
+
+OPTIMIZERS = {
+    "adam": partial(torch.optim.Adam, lr=RATE, amsgrad=True, weight_decay=0.01),
+    "adamw-foreach": partial(torch.optim.AdamW, lr=RATE, foreach=True),
+    "adamw-fused": partial(torch.optim.AdamW, lr=RATE, fused=True),
+    "sgd": partial(torch.optim.SGD, lr=2e-3),
+    "sgd-foreach": partial(torch.optim.SGD, lr=1e-3, momentum=0.9, nesterov=True, foreach=True),
+    "sgd-fused": partial(torch.optim.SGD, lr=1e-3, momentum=0.9, fused=True),
+    "adafactor": partial(transformers.Adafactor, lr=RATE, relative_step=False, scale_parameter=False),
+    "muon": lambda weights: torch.optim.Muon(weights, lr=3e-4),
+    "own": Signs,
+}
+
+
+def by_hand(make, model, batches=BATCHES, optimizer=None, with_closure=False):
+    optimizer = optimizer or make(matrices(model))
+
+    @torch.enable_grad()
+    def closure(batch):
+        optimizer.zero_grad()
+        (loss := model(**batch).loss).backward()
+        return loss
+
+    for batch in batches:
+        loss = optimizer.step(partial(closure, batch)) if with_closure else (closure(batch), optimizer.step())[0]
+        assert loss.isfinite()
+    return optimizer
+
+
+def by_trainer(model, resume=None, **options):
+    trainer = training.trainer_for(model, ROWS, **{"max_steps": 8, "learning_rate": RATE, **options})
     trainer.train(resume)
     return trainer
 
 
-def dtypes(model):
-    return {one.dtype for one in model.parameters()}
+def form(optimizer):
+    saved = optimizer.state_dict()
+    held = {(at, name): value for at, state in saved["state"].items() for name, value in state.items()}
+    return saved["param_groups"], {
+        key: (getattr(value, "shape", 0), getattr(value, "dtype", 0)) for key, value in held.items()
+    }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("frozen", [False, True], ids=["all", "frozen-embeddings"])
-def test_the_run_is_that_in_float32(dtype, frozen, said):
-    folder = stored(dtype)
-    both = load(folder), load(folder, dtype=torch.float32)
-    for model in both:
-        model.get_input_embeddings().requires_grad_(not frozen)
-        trained(model)
-    assert not folders.changed(*both) and len(said('dtype="auto"')) == 1 and not said("unchanged-weights")
-    assert load(folders.saved(both[0])).dtype == torch.float32 and b"compatfix" not in pickle.dumps(both[0])
-    assert both[0].bfloat16()(inputs_embeds=torch.ones(1, 2, 16).bfloat16()).logits.dtype == torch.bfloat16
+@pytest.mark.parametrize("with_closure", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimizer_learns_as_in_float32_and_its_state_keeps_its_form(name, with_closure):
+    train = partial(by_hand, OPTIMIZERS[name], with_closure=with_closure)
+    assert share(train) < 0.8
+    unpatched = form(train(load(stored())))
+    compatfix.apply(strict=True)
+    assert share(train) == pytest.approx(1, abs=0.1)
+    assert form(train(model := load(stored()))) == unpatched and model.dtype == torch.bfloat16
 
 
-CHOSEN = {
-    "named": lambda folder: load(folder, dtype=torch.bfloat16),
-    "auto": lambda folder: load(folder, torch_dtype="auto"),
-    "in the config": lambda folder: load(
-        folder, config=transformers.AutoConfig.from_pretrained(folder, dtype="bfloat16")
-    ),
-    "cast": lambda folder: load(folder).to(torch.bfloat16),
-    "cast with a parent": lambda folder: torch.nn.Sequential(load(folder)).bfloat16()[0],
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_resume_by_hand_is_exact_and_draws_no_random_numbers(name):
+    compatfix.apply(strict=True)
+    folder, make = stored(), OPTIMIZERS[name]
+    whole, first, resumed = (load(folder) for _ in range(3))
+    generator = torch.get_rng_state()
+    by_hand(make, whole)
+    torch.save(by_hand(make, first, BATCHES[:3]).state_dict(), file := io.BytesIO())
+    resumed.load_state_dict(first.state_dict())
+    (optimizer := make(matrices(resumed))).load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    by_hand(make, resumed, BATCHES[3:], optimizer)
+    assert torch.equal(flat(whole), flat(resumed)) and torch.equal(generator, torch.get_rng_state())
+
+
+def test_a_constant_update_is_not_lost_in_a_large_or_a_transposed_tensor():
+    compatfix.apply(strict=True)
+    model = load(stored())
+    model.large = torch.nn.Parameter(torch.ones(700, 500, dtype=torch.bfloat16).T)
+    optimizer = torch.optim.SGD([model.large], lr=1e-4, momentum=0.5)
+    for _ in range(200):
+        model.large.grad = torch.ones_like(model.large)
+        optimizer.step()
+    fallen = 1 - model.large.float()
+    assert fallen.mean().item() == pytest.approx(0.0398, rel=0.02) and fallen.std() < 0.015
+
+
+def test_hooks_see_one_step_with_the_gradients_in_place():
+    compatfix.apply(strict=True)
+    model, seen = load(stored()), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        register(lambda held, *_: seen.append(held.param_groups[0]["params"][0].grad.dtype))
+    by_hand(None, model, BATCHES[:1], optimizer)
+    assert seen == [torch.bfloat16] * 2
+
+
+LEFT_ALONE = {
+    "named": (partial(load, dtype="bfloat16"), OPTIMIZERS["adam"]),
+    "auto": (partial(load, dtype="auto"), OPTIMIZERS["adam"]),
+    "cast": (lambda folder: load(folder).to(torch.bfloat16), OPTIMIZERS["adam"]),
+    "master weights": (load, WithMasters),
+    "its own list": (load, WithItsOwnList),
 }
 
 
-@pytest.mark.parametrize("how", CHOSEN)
-def test_a_dtype_that_the_user_chose_stays(how):
-    assert dtypes(trained(CHOSEN[how](stored())).model) == {torch.bfloat16}
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_a_choice_of_the_users_gives_the_unpatched_weights(name):
+    def trained():
+        by_hand(LEFT_ALONE[name][1], model := LEFT_ALONE[name][0](stored()))
+        return flat(model)
 
-
-def test_a_move_a_copy_and_a_loaded_config_choose_no_dtype():
-    folder = stored()
-    model = copy.deepcopy(load(folder, config=transformers.AutoConfig.from_pretrained(folder)).to("cpu"))
-    assert dtypes(trained(model).model) == {torch.float32}
-
-
-def test_evaluating_and_checking_leave_the_model_as_it_is():
-    trainer = training.trainer_for(load(stored()), ROWS, **ADAM)
-    trainer.evaluate(ROWS)
-    verdict = compatfix.check(trainer)
-    assert verdict.ok and not verdict.warnings and dtypes(trainer.model) == {torch.bfloat16}
-
-
-def test_a_resume_is_exact():
-    folder = stored()
-    whole = trained(load(folder), save_strategy="steps", save_steps=2)
-    assert not folders.changed(whole.model, trained(load(folder), f"{whole.args.output_dir}/checkpoint-2").model)
-
-
-def test_a_frozen_model_beside_the_trained_one_stays_and_feeds_it():
-    class Stacked(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lower, self.upper = transformers.AutoModel.from_pretrained(folder).requires_grad_(False), load(folder)
-
-        def forward(self, input_ids, labels):
-            return self.upper(inputs_embeds=self.lower(input_ids).last_hidden_state, labels=labels)
-
-    folder = stored()
-    model = trained(Stacked()).model
-    assert (dtypes(model.lower), dtypes(model.upper)) == ({torch.bfloat16}, {torch.float32})
-
-
-@pytest.mark.parametrize("order", ["together", "apart", "two ranks"])
-def test_a_loop_of_ones_own_trains_in_float32(order):
-    def loop(**options):
-        accelerator, model, teacher = Accelerator(cpu=True), load(folder, **options), load(folder)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
-        parts = (model, teacher, optimizer)
-        model, teacher, optimizer = map(accelerator.prepare, parts) if order == "apart" else accelerator.prepare(*parts)
-        accelerator.backward(model(**data.collate(ROWS)).loss)
-        optimizer.step()
-        assert dtypes(teacher) == {torch.bfloat16}
-        return model
-
-    def same():
-        return not folders.changed(loop(), loop(dtype=torch.float32))
-
-    folder = stored()
-    assert ranks.on_two_ranks(same) if order == "two ranks" else same()
-
-
-def test_without_room_bfloat16_stays_and_float16_is_refused(said, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda found=psutil.virtual_memory(): found._replace(available=1000))  # noqa: B008
-    assert dtypes(trained(load(stored())).model) == {torch.bfloat16}
-    assert said("does not fit") and said("unchanged-weights")
-    with pytest.raises(compatfix.HalfPrecisionError, match="NaN"):
-        trained(load(stored(torch.float16)))
-
-
-@with_peft
-@pytest.mark.parametrize("own", [False, True], ids=["PeftModel", "add_adapter"])
-def test_an_adapter_and_its_head_are_float32_on_a_base_that_stays(own):
-    import peft
-
-    model, config = load(stored(torch.float16)), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
-    model = model.add_adapter(config) or model if own else peft.get_peft_model(model, config)
-    trained(model)
-    assert {(one.requires_grad, one.dtype) for one in model.parameters()} == {
-        (True, torch.float32),
-        (False, torch.float16),
-    }
-    later = copy.deepcopy(model) if own else copy.deepcopy(model).merge_and_unload()
-    for one in (later, copy.deepcopy(later).float(), copy.deepcopy(later).bfloat16()):
-        assert one(**data.collate(ROWS)).loss.isfinite()
-
-
-@with_peft
-def test_an_adapter_with_other_trained_layers_merges_into_a_model_of_one_dtype():
-    import peft
-
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
-    model = peft.get_peft_model(load(stored()), config)
-    model.get_base_model().model.norm.requires_grad_()
-    trained(model)
-    assert all((one.dtype == torch.float32) == one.requires_grad for one in model.parameters())
-    merged = pickle.loads(pickle.dumps(model.merge_and_unload()))
-    merged.resize_token_embeddings(data.WORDS + 8, mean_resizing=False)
-    assert dtypes(merged) == {torch.bfloat16} and merged(**data.collate(ROWS)).logits.isfinite().all()
-
-
-@pytest.mark.on(trl=("1.0.0",))
-@pytest.mark.parametrize("reference", ["given", "loaded by TRL", "precomputed", "of a named dtype"])
-def test_a_policy_agrees_with_its_reference_at_the_start(reference, tmp_path):
-    import datasets
-    import trl
-
-    from compatfix.probes.kit import preferences
-
+    unpatched = trained()
     compatfix.apply(strict=True)
-    folder = folders.saved(models.llama(initializer_range=0.5).bfloat16())
-    pairs = datasets.Dataset.from_dict({"prompt": ["t4 "] * 2, "chosen": ["t5 t6 t7"] * 2, "rejected": ["t8 t9"] * 2})
-    options = {"max_steps": 1, "bf16": False, "use_cpu": True, "precompute_ref_log_probs": reference == "precomputed"}
-    given = {"given": load(folder), "of a named dtype": load(folder, dtype=torch.bfloat16)}.get(reference)
-    arguments = trl.DPOConfig(tmp_path, report_to=[], **options)
-    trainer = trl.DPOTrainer(
-        load(folder), given, arguments, train_dataset=pairs, processing_class=preferences.tokenizer()
-    )
-    loss = trainer.train().training_loss
-    assert dtypes(trainer.model) == {torch.float32}
-    if reference == "of a named dtype":
-        assert dtypes(given) == {torch.bfloat16}
-    else:
-        assert loss == pytest.approx(math.log(2), abs=1e-6)
+    load(stored())  # so that there is a model to act on
+    assert torch.equal(trained(), unpatched)
 
 
-def test_a_copy_for_averaging_and_a_head_in_the_models_dtype_follow_it():
-    accelerator, model = Accelerator(cpu=True), transformers.AutoModel.from_pretrained(stored())
-    average, head = copy.deepcopy(model), torch.nn.Linear(16, 2).to(model.dtype)
-    optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()])
-    model, head, optimizer = accelerator.prepare(model, head, optimizer)
-    accelerator.backward(head(model(data.collate(ROWS)["input_ids"]).last_hidden_state).sum())
-    assert dtypes(model) == dtypes(head) == dtypes(average) == {torch.float32}
+def from_config(folder):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    model.load_state_dict(load(folder).state_dict())
+    return model
 
 
-def test_a_teacher_keeps_its_weights_and_gives_float32_during_the_run():
-    class Distilling(transformers.Trainer):
-        def compute_loss(self, model, inputs, **_):
-            return (model(**inputs).logits @ teacher(**inputs).logits.mT).mean()
+@pytest.mark.parametrize(
+    "make", [from_config, lambda folder: copy.deepcopy(load(folder).to("cpu"))], ids=["config", "copy"]
+)
+def test_trainer_trains_a_model_from_a_config_and_a_copy(make, said):
+    compatfix.apply(strict=True)
+    assert share(by_trainer, make=make) == pytest.approx(1, abs=0.1) and not said("rounded away")
 
+
+def by_accelerate(model):
+    model, optimizer = Accelerator(cpu=True).prepare(model, OPTIMIZERS["adam"](model.parameters()))
+    by_hand(None, model, optimizer=optimizer)
+
+
+def by_lightning(model):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), RATE)
+
+    (module := Module()).model = model
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_epochs=1, accelerator="cpu", gradient_clip_val=1.0, **quiet).fit(module, iter(BATCHES))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "train", [by_trainer, by_accelerate, pytest.param(by_lightning, marks=pytest.mark.on(lightning=()))]
+)
+def test_any_loop(train, dtype):
+    compatfix.apply(strict=True)
+    other = load(folder := stored(dtype))
+    assert share(train, folder) == pytest.approx(1, abs=0.1) and other.dtype == dtype
+
+
+def test_checking_leaves_a_float16_model_as_it_is():
+    compatfix.apply(strict=True)
+    model = load(stored(torch.float16))
+    assert compatfix.check(training.trainer_for(model, ROWS)).ok and model.dtype == model.config.dtype == torch.float16
+
+
+@pytest.mark.parametrize("dtype", ["float32", None])
+def test_a_checkpoint_resumes_exactly_and_in_its_dtype(dtype, tmp_path):
+    """Those of 1.4.0 are float32."""
+    compatfix.apply(strict=True)
     folder = stored()
-    teacher = load(folder).requires_grad_(False)
-    plain = training.trainer_for(load(folder), ROWS, **ADAM)
-    Distilling(plain.model, plain.args, plain.data_collator, ROWS).train()
-    assert dtypes(teacher) == {teacher(**data.collate(ROWS)).logits.dtype} == {torch.bfloat16}
+    by_trainer(whole := load(folder, dtype=dtype), output_dir=str(tmp_path), save_strategy="steps", save_steps=3)
+    by_trainer(resumed := load(folder), str(tmp_path / "checkpoint-3"))
+    assert torch.equal(flat(whole), flat(resumed)) and resumed.dtype == whole.dtype
 
 
-def test_an_encoder_takes_inputs_that_were_made_in_the_former_dtype():
-    compatfix.apply()
-    config = transformers.T5Config(vocab_size=data.WORDS, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
-    config.decoder_start_token_id = 0
-    folder = folders.saved(transformers.T5ForConditionalGeneration(config).bfloat16())
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    inputs = torch.ones(1, 2, 16, dtype=model.dtype)
-    trained(model)
-    assert model.get_encoder()(inputs_embeds=inputs).last_hidden_state.dtype == torch.float32
+def test_a_float32_state_of_accelerate_resumes_in_float32(tmp_path):
+    compatfix.apply(strict=True)
+    folder, results = stored(), []
+    for dtype in ("float32", None):
+        accelerator, model = Accelerator(cpu=True), load(folder, dtype=dtype)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), RATE))
+        if dtype:
+            by_hand(None, model, BATCHES[:3], optimizer)
+        (accelerator.save_state if dtype else accelerator.load_state)(tmp_path)
+        by_hand(None, model, BATCHES[3:], optimizer)
+        results.append(flat(model))
+    assert torch.equal(*results)
+
+
+def distributed(kind, folder, **options):
+    from torch.distributed import fsdp
+
+    if kind == "tensor parallel":
+        return load(folder, distributed_config=transformers.distributed.DistributedConfig(tp_size=2), **options)
+    model = load(folder, **options)
+    if kind == "FSDP2":
+        return fsdp.fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    if kind.startswith("FSDP"):
+        return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params="own" in kind)
+    return torch.nn.parallel.DistributedDataParallel(model)
+
+
+@pytest.mark.on(transformers=("5.27.1",))
+@pytest.mark.parametrize(
+    "kind", ["DDP", "DDP in float16", "FSDP", "FSDP with its own parameters", "FSDP2", "tensor parallel"]
+)
+def test_ranks_agree_and_shards_learn(kind):
+    def run():
+        torch.distributed.init_process_group("gloo")
+        rank, before, weights = torch.distributed.get_rank(), flat(load(folder)), []
+        for options in ({}, {"dtype": "float32"}):
+            model = distributed(kind, folder, **options)
+            optimizer = torch.optim.AdamW(model.parameters(), RATE, foreach=False)
+            by_hand(None, model, BATCHES if kind == "tensor parallel" else BATCHES[rank:] + BATCHES[:rank], optimizer)
+            with torch.distributed.fsdp.FullyShardedDataParallel.summon_full_params(model):
+                weights.append(flat(model) - before)
+                own = [weight.float().tolist() for weight in model.parameters() if not hasattr(weight, "full_tensor")]
+                first, second = ranks.from_both((own, weights[-1].tolist()))
+                assert first == second
+        return (weights[0] @ weights[1] / (weights[1] @ weights[1])).item()
+
+    folder = stored(torch.float16 if "float16" in kind else torch.bfloat16)
+    compatfix.apply(strict=True)
+    assert ranks.on_two_ranks(run) == pytest.approx(1, abs=0.1)

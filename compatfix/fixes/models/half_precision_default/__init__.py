@@ -1,6 +1,7 @@
-"""From 5.0, `from_pretrained` without a dtype keeps the checkpoint's, which is mostly bfloat16 or float16.
+"""From 5.0 `from_pretrained`, and from 4.49 `from_config`, keep the checkpoint's dtype unless one is named.
 
-Such a model is marked when it is loaded, and any cast takes the mark off. `upcasting` acts when training begins.
+The optimizer then rounds each new weight to the nearest bfloat16, which is mostly the old one. Such a model is marked
+when it is made, and any cast takes the mark off. Only the optimizer's write changes: see `optimizers`.
 """
 
 from __future__ import annotations
@@ -8,120 +9,153 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from itertools import count
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 from compatfix import loading, runs
 from compatfix.core.record import Fix, Hook, source
 from compatfix.core.versions import Span
-from compatfix.fixes.models.half_precision_default import boundaries, references, upcasting
-from compatfix.fixes.models.half_precision_default.upcasting import ID, MARK
+from compatfix.fixes.models.half_precision_default import marks
+from compatfix.fixes.models.half_precision_default.marks import ID, MARK
 from compatfix.resuming import applying
-from compatfix.runs.loop import innermost
-from compatfix.runtime import models
+from compatfix.runtime import messages
 from compatfix.runtime.guard import fail_safe
 from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Accelerator, Module, Trainer
+from compatfix.runtime.protocols import Module, Trainer
 from compatfix.runtime.state import process
 
-_loads = count(1)
 _saved_dtypes: dict[int, object] = {}  # by the id of each config that was loaded without a dtype: that of its file
+_on_first: dict[str, Callable[[], None]] = {}
 
 
-def _names_a_dtype(load: loading.Load) -> bool:
-    return load.kwargs.get("dtype") is not None or load.kwargs.get("torch_dtype") is not None
+def _names_a_dtype(keywords: dict[str, Any]) -> bool:
+    return keywords.get("dtype") is not None or keywords.get("torch_dtype") is not None
+
+
+def _dtype_in(config: object) -> object:
+    settings = getattr(config, "__dict__", {})
+    return settings.get("dtype") or settings.get("torch_dtype")
+
+
+def _is_named(config: object, keywords: dict[str, Any]) -> bool:
+    return _names_a_dtype(keywords) or _dtype_in(config) not in (None, _saved_dtypes.get(id(config)))
 
 
 def _note_config(load: loading.Load) -> None:
     parts = (getattr(load.result, name, None) for name in load.result.sub_configs)
-    for config in () if _names_a_dtype(load) else (load.result, *filter(None, parts)):
-        _saved_dtypes[id(config)] = getattr(config, "dtype", None)
+    for config in () if _names_a_dtype(load.kwargs) else (load.result, *filter(None, parts)):
+        _saved_dtypes[id(config)] = _dtype_in(config)
         weakref.finalize(config, _saved_dtypes.pop, id(config), None)
+
+
+def _mark(model: Module, is_named: bool) -> None:
+    torch = sys.modules["torch"]
+    if any(weight.dtype in (torch.bfloat16, torch.float16) for weight in model.parameters()):
+        marks.put(model, not is_named)
+        if not is_named:
+            _on_first["install"]()
 
 
 def _note(load: loading.Load) -> None:
     if load.kind is not loading.MODEL:
         return _note_config(load)
-    config, model = load.kwargs.get("config"), load.result
-    named_in_config = getattr(config, "dtype", None) not in (None, _saved_dtypes.get(id(config)))
-    if not (_names_a_dtype(load) or named_in_config) and upcasting.is_half(model.config.dtype):
-        number = next(_loads)
-        for part in models.pretrained_parts(model):
-            vars(part).setdefault(MARK, number)
-            upcasting.marked_models.add(part)
-    return None
+    return _mark(load.result, _is_named(load.kwargs.get("config"), load.kwargs))
+
+
+def _from_config(stock: Callable[..., Module], cls: type, /, config: Any, **kwargs: Any) -> Module:
+    is_named, model = _is_named(config, kwargs), stock(cls, config, **kwargs)
+    if not loading.current():  # that of a part, whose model is marked as a whole
+        with fail_safe(ID):
+            _mark(model, is_named)
+    return model
 
 
 def _copied(stock: Callable[..., None], model: Module, /, state: dict[str, Any]) -> None:
     stock(model, state)
-    if vars(model).get(MARK):
-        upcasting.marked_models.add(model)
-
-
-def _merged(stock: Callable[..., Module], /, *args: Any, **kwargs: Any) -> Module:
-    """A merged model has one dtype, as it does unpatched. LoRA's update is rounded to it too."""
-    model = stock(*args, **kwargs)
-    with fail_safe(ID):
-        boundaries.dissolve(model)
-    return model
+    if MARK in vars(model):
+        marks.alive.add(model)
+        _on_first["install"]()
 
 
 def _apply(
-    stock: Callable[..., Module], model: Module, fn: Callable[[Any], Any], /, *args: Any, **kwargs: Any
+    stock: Callable[..., Module], model: Module, /, fn: Callable[[Any], Any], *args: Any, **kwargs: Any
 ) -> Module:
     """`to` and `half` of the model or a parent end here. A cast to the present dtype would show in no weight."""
     if vars(model).get(MARK):
         torch = sys.modules["torch"]
         with fail_safe(ID):
             if fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype != torch.float32:
-                vars(model)[MARK] = None
+                vars(model)[MARK] = False
     return stock(model, fn, *args, **kwargs)
 
 
-def _before_training(trainer: Trainer, run: runs.Run | None = None) -> None:
-    """The trial steps of `check` leave the model as it was."""
-    undo = upcasting.upcast_for(trainer)
-    if run and process.facts.trial:
-        run.callback(undo)
-    if run and upcasting.is_upcast(trainer.model):
-        for hook in upcasting.adapt_teachers(trainer.model):
-            run.callback(hook.remove)
+def _may_be_cast(trainer: Trainer) -> bool:
+    if not marks.alive or trainer.model_wrapped is not trainer.model:  # DDP and FSDP fix the dtype
+        return False
+    from compatfix.fixes.models.half_precision_default import float32
+
+    return not float32.has_master_weights(trainer.accelerator)
 
 
-def _upcast_all(accelerator: Accelerator, given: list[Module], optimizers: list[Any]) -> None:
-    wrapped = accelerator._models if accelerator.num_processes > 1 else []
-    free = [one for one in given if one not in wrapped and not upcasting.has_reducer(one)]
-    for model in free:
-        upcasting.upcast(upcasting.OwnLoop(accelerator), model, optimizers)
-    if any(map(upcasting.is_upcast, given)):
-        for head in (one for one in free if not models.pretrained_parts(one)):
-            upcasting.upcast_head(head, optimizers)
+def _start(run: runs.Run) -> None:
+    if _may_be_cast(run.trainer):
+        from compatfix.fixes.models.half_precision_default import float32
+
+        undo = float32.cast_if_float16(run.trainer.model)
+        if process.facts.trial:  # `check` leaves the model as it was
+            run.callback(undo)
 
 
-def _prepare(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
-    """A model counts as trained once an optimizer that holds its weights is prepared, with it or apart."""
-    torch = sys.modules["torch"]
-    optimizers = [one for one in (*args, *accelerator._optimizers) if isinstance(one, torch.optim.Optimizer)]
-    if optimizers and not process.running:
-        given = [one for one in (*args, *accelerator._models) if isinstance(one, torch.nn.Module)]
-        with fail_safe(ID):
-            _upcast_all(accelerator, list(dict.fromkeys(given)), list(map(innermost, optimizers)))
-    return stock(accelerator, *args, **kwargs)
+def _before_weights(resume: applying.Resume) -> None:
+    if _may_be_cast(resume.trainer):
+        from compatfix.fixes.models.half_precision_default import float32
+
+        if float32.is_saved_wider(resume.trainer.model, str(resume.argument(0, "resume_from_checkpoint"))):
+            float32.cast_for_checkpoint(resume.trainer.model)
+
+
+def _load_state(stock: Callable[..., Any], /, input_dir: str, models: list[Module], *args: Any, **kwargs: Any) -> Any:
+    with fail_safe(ID):
+        if marks.alive and models:
+            from compatfix.fixes.models.half_precision_default import float32
+
+            if (is_wider := float32.is_saved_wider(models[0], input_dir)) and hasattr(models[0], "reducer"):
+                messages.alarm(f'{ID}: the saved weights are float32, and are rounded. Load with dtype="float32".')
+            elif is_wider:
+                float32.cast_for_checkpoint(models[0])
+    return stock(input_dir, models, *args, **kwargs)
+
+
+def _merge(stock: Callable[..., Module], tuner: Module, /, *args: Any, **kwargs: Any) -> Module:
+    if not marks.unnamed_in(tuner):
+        return stock(tuner, *args, **kwargs)
+    from compatfix.fixes.models.half_precision_default import merging
+
+    with merging.stochastically(tuner):
+        return stock(tuner, *args, **kwargs)
 
 
 def _patch_models(patcher: Patcher, modeling: ModuleType) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "_apply", _apply)
-    patcher.wrap(modeling.PreTrainedModel, "__setstate__", _copied)
+    def install() -> None:
+        from compatfix.fixes.models.half_precision_default import optimizers
+
+        optimizers.install(patcher)
+
+    patcher.set(_on_first, "install", cache(install))
+    for name, wrapper in (("_from_config", _from_config), ("_apply", _apply), ("__setstate__", _copied)):
+        patcher.wrap(modeling.PreTrainedModel, name, wrapper)
+    if marks.alive:  # `apply()` has installed the fixes anew
+        _on_first["install"]()
 
 
-def _patch_peft(patcher: Patcher, tuners: ModuleType) -> None:
-    if hasattr(tuners.BaseTuner, "_unload_and_optionally_merge"):  # from 0.18, which transformers 5 needs
-        patcher.wrap(tuners.BaseTuner, "_unload_and_optionally_merge", _merged)
+def _patch_peft(class_name: str, patcher: Patcher, module: ModuleType) -> None:
+    if "merge_and_unload" in vars(cls := getattr(module, class_name)):  # which class has it depends on the release
+        patcher.wrap(cls, "merge_and_unload", _merge)
 
 
 def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module.Accelerator, "prepare", _prepare)
+    patcher.wrap(module, "load_accelerator_state", _load_state, takes=("input_dir", "models"))
 
 
 FIX = Fix(
@@ -131,20 +165,20 @@ FIX = Fix(
     symptom="No message is printed. In bfloat16 the loss hardly falls. In float16 it becomes NaN, or the run stops "
     'with "Attempting to unscale FP16 gradients".',
     errors=["Attempting to unscale FP16 gradients"],
-    remedy="The weights that the optimizer updates are trained in float32, as before 5.0, if they fit the device. A "
-    'dtype that you name, also dtype="auto", or a cast that you make is kept.',
+    remedy="In any loop, bfloat16 weights and moments are rounded stochastically, and so is merge_and_unload. A "
+    'float16 model is trained in float32. A dtype that you name, also dtype="auto", or a cast of yours is left alone.',
     upstream=source("transformers", "5.0.0", "modeling_utils.py"),
-    affects=({"transformers": Span("5.0.0")},),
+    affects=({"transformers": Span("4.49.0")},),
     bites_if=[["half-precision-weights"]],
     hooks=(
         Hook(loading.MODEL.module, _patch_models),
         *loading.AFTER.add(ID, _note, loading.MODEL, loading.CONFIG, loading.AUTO_CONFIG),
-        *applying.BEFORE_WEIGHTS.add(ID, lambda resume: _before_training(resume.trainer), applying.HOOK),
-        *runs.subscribe(ID, lambda run: _before_training(run.trainer, run)),
+        *applying.BEFORE_WEIGHTS.add(ID, _before_weights, applying.HOOK),
+        *runs.subscribe(ID, _start),
         Hook("accelerate.accelerator", _patch_accelerate),
-        Hook("peft.tuners.tuners_utils", _patch_peft),
-        *references.HOOKS,
+        Hook("peft.tuners.tuners_utils", partial(_patch_peft, "BaseTuner")),
+        Hook("peft.tuners.lora.model", partial(_patch_peft, "LoraModel")),
     ),
     changes_numbers=True,
-    only_if="you fine-tune a checkpoint that is stored in bfloat16 or float16, and name no dtype",
+    only_if="you train a half-precision checkpoint and name no dtype; before 5.0, only through from_config",
 )
