@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-GROUPS = ("startup", "commands", "loading", "saving", "resume", "predicting", "steps", "precision")
+GROUPS = ("startup", "commands", "calls", "resume", "predicting", "steps", "precision")
 
 
 def main() -> int:

@@ -18,9 +18,9 @@ from typing import Any
 
 from . import Figure
 
-_RUNS = (("HuggingFaceTB/SmolLM2-135M-Instruct", 40, (2, 128)), ("distilbert/distilgpt2", 300, (2, 128)))
+_RUNS = (("HuggingFaceTB/SmolLM2-135M-Instruct", 40, (2, 64)), ("distilbert/distilgpt2", 300, (1, 64)))
 _WAYS = ("unpatched", "float32", "compatfix")
-_HELD_OUT = 8  # batches
+_HELD_OUT = 24  # batches
 
 
 def _store(name: str, folder: str) -> None:
@@ -57,9 +57,10 @@ def _train(pipe: Any, way: str, name: str, folder: str, steps: int, shape: tuple
         start = time.process_time()
         model.train()(batch, labels=batch).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        middle = time.process_time()
         optimizer.step()
         optimizer.zero_grad()
-        pipe.send(time.process_time() - start)
+        pipe.send((time.process_time() - start, time.process_time() - middle))
     after, peak = held_out_loss(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     model.bfloat16()
     pipe.send((before, after, held_out_loss(), peak))
@@ -81,12 +82,14 @@ def figures() -> Iterator[Figure]:
             results = {way: pipes[way][0].recv() for way in _WAYS}
         short = f"{name.partition('/')[2]}, {steps} steps"
         for way, (before, after, served, peak) in results.items():
-            step = statistics.median(seconds[way])
-            text = f"{before:.3f} to {after:.3f}, served {served:.3f}; {step:.2f} s; {peak:.2f} GB"
-            yield Figure(f"{short}, {way}", text, "none", True)
+            step, update = map(statistics.median, zip(*seconds[way]))
+            losses = f"{before:.3f} to {after:.3f}, served {served:.3f}"
+            yield Figure(f"{short}, {way}", f"{losses}; {step:.2f} s, of it {update:.2f}; {peak:.2f} GB", "none", True)
         gains = {way: before - after for way, (before, after, _, _) in results.items()}
         share, memory = gains["compatfix"] / gains["float32"], results["compatfix"][3] / results["unpatched"][3]
-        slower = statistics.median(ours / theirs for ours, theirs in zip(seconds["compatfix"], seconds["unpatched"]))
+        slower = statistics.median(
+            ours[0] / theirs[0] for ours, theirs in zip(seconds["compatfix"], seconds["unpatched"])
+        )
         yield Figure(f"{short}: share of float32's gain", f"{share:.1%}", "at least 95%", share >= 0.95)
         yield Figure(f"{short}: a step", f"{slower:.3f}×", "at most 1.15×", slower <= 1.15)
         yield Figure(f"{short}: peak memory", f"{memory:.3f}×", "at most 1.05×", memory <= 1.05)

@@ -21,7 +21,7 @@ for name in sys.argv[2:]:
 shared = time.process_time() - start
 start = time.process_time()
 import compatfix
-from compatfix.runtime import activation
+from compatfix.core import activation
 on_import, in_hooks = activation._on_import, []
 def timed(*args):
     began = time.process_time()
@@ -50,5 +50,5 @@ def figures() -> Iterator[Figure]:
     share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs)))
     result = f"{share:.2%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
     yield Figure(
-        "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 3%", share <= 0.03
+        "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 1%", share <= 0.01
     )

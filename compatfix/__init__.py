@@ -38,31 +38,35 @@ __all__ = [
 ]
 
 
-def apply(only: Iterable[str] | None = None, exclude: Iterable[str] | None = None, strict: bool = False) -> Report:
+def apply(
+    only: Iterable[str] | None = None, exclude: Iterable[str] | None = None, strict: bool | None = None
+) -> Report:
     """Patch the bugs that this stack has: now, or when the module that holds one is imported.
 
     Calls add up. `only` adds those fixes and the ones they require; without it every fix is added. `exclude` and
     COMPATFIX_EXCLUDE take fixes out, with those that require them, or silence an invariant of the watch. A patch that
     cannot be installed is rolled back and warned of; under `strict` it raises PatchError, here or from the import that
     triggers it. Under `strict` a broken invariant raises too.
-    """
-    from compatfix.runtime import activation
 
-    report = activation.apply(only, exclude, strict)
-    activation.announce(report)
+    What is not given comes from `[tool.compatfix]` in the nearest pyproject.toml. Child processes get the same fixes.
+    """
+    from compatfix.core import activation, settings
+
+    activation.apply(settings.choose(only, exclude, strict))
+    activation.announce(report := activation.status())
     return report
 
 
 def revert() -> None:
     """Restore unpatched behaviour, and cancel the fixes that are still pending."""
-    from compatfix.runtime import activation
+    from compatfix.core import activation
 
     activation.revert()
 
 
 def status() -> Report:
     """The state of every fix in this process."""
-    from compatfix.runtime import activation
+    from compatfix.core import activation
 
     return activation.status()
 
@@ -73,6 +77,6 @@ def check(trainer: Any) -> Verdict:
     Works with or without `apply()`. Weights, buffers, optimizer, random state, callbacks, logs and files are left
     as they were. On several ranks, call it on all of them.
     """
-    from compatfix import checking
+    from compatfix.training import check as checking
 
     return checking.check(trainer)

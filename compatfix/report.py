@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -15,18 +16,25 @@ DISPLACED = "displaced"
 
 @dataclass(frozen=True)
 class FixStatus:
-    """One fix in this process. `affected` is None where the versions do not tell."""
+    """One fix in this process. `affected` is None where the versions do not tell.
+
+    One that is applied is installed. It has `acted` once it has changed an outcome, where it may give its `proof`.
+    """
 
     id: str
     state: str
     affected: bool | None
     detail: str = ""
+    acted: bool = False
+    proof: str = ""
 
     def __str__(self) -> str:
-        return f"{self.id}: {self.state}" + (f" ({self.detail})" if self.detail else "")
+        return (
+            f"{self.id}: {self.state}" + ", and has acted" * self.acted + (f" ({self.detail})" if self.detail else "")
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """Every fix's status: iterate over it, or index it by fix id.
 
@@ -50,6 +58,17 @@ class Report:
     def ids(self, *states: str) -> list[str]:
         """The ids of the fixes that are in one of these states."""
         return [fix.id for fix in self.fixes if fix.state in states]
+
+    def __repr__(self) -> str:
+        counts = Counter(fix.state for fix in self.fixes)
+        lines = [
+            ", ".join(f"{name} {version}" for name, version in self.packages.items() if version),
+            ", ".join(f"{count} {state}" for state, count in counts.most_common()),
+            f"acted: {', '.join(fix.id for fix in self.fixes if fix.acted) or 'none'}",
+            *(str(fix) for fix in self.fixes if fix.state in (FAILED, DISPLACED) or fix.id == "watch"),
+            f"{len(self.warnings)} warnings. print() lists every fix",
+        ]
+        return "<Report: " + "\n  ".join(lines) + ">"
 
     def __str__(self) -> str:
         plan = [f"{name}: {text}" for name, text in (("plan", self.plan), ("resume", self.resume)) if text]

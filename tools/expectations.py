@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE, Fix
+from compatfix.core.fix import CHOICE, Fix
 from compatfix.core.releases import OLDEST_SUPPORTED
 from compatfix.core.versions import Span, Stack
 from compatfix.doctor.verification import BROKEN, FINE, PATCHED, UNPATCHED, Task
@@ -15,7 +15,7 @@ from compatfix.fixes.loss.labels_shifted_twice import MODELS
 def runnable(stack: Stack) -> list[Fix]:
     """The fixes whose probes must run: all whose packages are there, or on an unsupported stack those it has."""
     supported = Span(OLDEST_SUPPORTED["transformers"]).covers(stack["transformers"])
-    present = [fix for fix in catalogue.FIXES if all(stack.get(package) for package in fix.packages)]
+    present = [fix for fix in catalogue.records().values() if all(stack.get(package) for package in fix.packages)]
     return [fix for fix in present if supported or fix.affected(stack) or fix.id == "fsdp-bf16-autocast"]
 
 

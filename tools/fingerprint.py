@@ -95,4 +95,4 @@ def of_task(task: Task, root: Path = ROOT) -> str:
     """For a probe; and when patched, also for its fix, those that the fix requires, and their installation."""
     fixes = catalogue.with_requirements([task.fix_id]) if task.mode == PATCHED else set()
     modules = [catalogue.MODULES[fix_id] for fix_id in fixes]
-    return of_modules([task.probe, *modules, *(["compatfix.runtime.activation"] if fixes else [])], root)
+    return of_modules([task.probe, *modules, *(["compatfix.core.activation"] if fixes else [])], root)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SERVICE, SEVERITIES, Fix
+from compatfix.core.fix import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SERVICE, SEVERITIES, Fix
 
 PAGE = Path(__file__).parents[1] / "docs" / "fixes.md"
 _SECTIONS = {
@@ -27,7 +28,7 @@ def _row(fix: Fix) -> str:
 
 def text() -> str:
     """The page."""
-    fixes = sorted(catalogue.FIXES, key=lambda fix: list(SEVERITIES).index(fix.severity))
+    fixes = sorted(catalogue.records().values(), key=lambda fix: list(SEVERITIES).index(fix.severity))
     lines = ["# The fixes", "", "<!-- Written by `python -m tools.fix_table`. -->", ""]
     lines += ["`compatfix explain FIX_ID` prints a fix in full, with the error text. Each id links to upstream."]
     for kind, title in _SECTIONS.items():
@@ -47,5 +48,12 @@ def text() -> str:
     return "\n".join(lines) + "\n"
 
 
+def index() -> str:
+    """What `apply()` reads in place of the records, with a line for each fix."""
+    lines = (f"{json.dumps(fix.id)}: {json.dumps(catalogue.entry(fix))}" for fix in catalogue.records().values())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
 if __name__ == "__main__":
+    Path(catalogue.INDEX_FILE).write_text(index())
     PAGE.write_text(text())

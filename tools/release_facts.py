@@ -1,7 +1,7 @@
 """Writes what doctor must know of a release that is not installed: python -m tools.release_facts
 
 It reads the source of every supported transformers release, and imports none. `compatfix.doctor.folders.releases` and
-`compatfix.formats.architectures` describe the two files.
+`compatfix.files.formats.architectures` describe the two files.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 from compatfix.core.releases import RELEASES
 from compatfix.core.versions import Span
 from compatfix.doctor.folders.releases import COUNTED, FILE, MEAN, MEAN_WITH_KWARGS, UNCLEAR
-from compatfix.formats import architectures
+from compatfix.files.formats import architectures
 
 from .surface import unpacked
 

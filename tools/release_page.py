@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE, SERVICE, SEVERITIES
+from compatfix.core.fix import CHOICE, SERVICE, SEVERITIES
 
 from .stacks import BOUNDARIES, EVERY_RELEASE
 
@@ -18,13 +18,13 @@ Measured = dict[str, Any]
 
 
 def _broken(kept: Measured) -> list[str]:
-    faults = (fix for fix in catalogue.FIXES if fix.kind not in (CHOICE, SERVICE))
+    faults = (fix for fix in catalogue.records().values() if fix.kind not in (CHOICE, SERVICE))
     return [fix.id for fix in faults if kept["results"].get(f"{fix.id} unpatched", [""])[0] == "broken"]
 
 
 def _picture(releases: list[Measured]) -> str:
     faults = [set(_broken(kept)) for kept in releases]
-    fixes = [fix for fix in catalogue.FIXES if any(fix.id in found for found in faults)]
+    fixes = [fix for fix in catalogue.records().values() if any(fix.id in found for found in faults)]
     fixes.sort(key=lambda fix: list(SEVERITIES).index(fix.severity))
     width, height = _LEFT + _CELL * len(releases) + 12, _TOP + _ROW * (len(fixes) + 1) + 8
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
@@ -79,7 +79,7 @@ def _release_rows(releases: list[Measured]) -> list[str]:
 
 def _boundary_rows(boundaries: list[Measured]) -> list[str]:
     rows = []
-    for fix in catalogue.FIXES:
+    for fix in catalogue.records().values():
         for kept in boundaries:
             if f"{fix.id} unpatched" in kept["results"]:
                 stack = ", ".join(f"{name} {version}" for name, version in kept["stack"].items() if version)

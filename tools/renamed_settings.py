@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from compatfix.core.releases import RELEASES
-from compatfix.formats import configs
+from compatfix.files.formats import configs
 from tools.stacks import TORCH
 
 _ROOT = Path(__file__).parents[1]

@@ -212,12 +212,15 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
 _ON_4_46 = (
-    "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models portable"
+    "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models portable "
+    "every_fix"
 )
-_ON_4_40 = "probes accumulation epochs waste data old_code old_names old_models new_code"
+_ON_4_40 = "probes every_fix accumulation epochs waste data old_code old_names old_models new_code"
 _ON_4_57 = "engines models labels saving portable own_models old_models new_code"
 _REVERT = f"{_files('lifecycle')}::test_revert_restores_every_attribute_and_the_behaviour"
-_WITH_LIBRARIES = "saved_adapters resume_adapters sequences adapter_keys length_grouping old_models_in_libraries"
+_WITH_LIBRARIES = (
+    "saved_adapters resume_adapters sequences adapter_keys length_grouping old_models_in_libraries every_fix"
+)
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _UPSTREAM = "python -m tools.upstream --quick"
 _NEWEST = RELEASES["transformers"][-1]
@@ -240,7 +243,7 @@ ENVIRONMENTS = [
     _env(
         "trl0122",
         "4.46.1",
-        f"{_files('length_grouping tokenizers')} {_WITH_TRL}",
+        f"{_files('length_grouping tokenizers every_fix')} {_WITH_TRL}",
         f"trl==0.12.2 sentence-transformers==3.3.1 scikit-learn {_TRL_OF_2024}",
     ),
     _env(

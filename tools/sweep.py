@@ -51,7 +51,7 @@ def _install(pins: Pins, worker: int) -> tuple[str, dict[str, str | None]]:
 
 
 def _expected(pins: Pins, stack: Stack, only: list[str]) -> dict[verification.Task, str]:
-    fixes = [catalogue.find(one) for one in pins.only] or expectations.runnable(stack)
+    fixes = [catalogue.load(one) for one in pins.only] or expectations.runnable(stack)
     expected = expectations.expected([fix for fix in fixes if not only or fix.id in only], stack)
     # That a fix is inert where it is not needed is shown at the boundaries, and in the test matrix.
     inert = () if pins.only else {fix.id for fix in fixes if not fix.affected(stack)}

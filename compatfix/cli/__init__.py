@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from typing import TextIO
 
 from compatfix import __version__
-from compatfix.doctor.terminal import printable
+from compatfix.core.terminal import printable
 from compatfix.errors import CompatfixError
 
 _COMMANDS = {

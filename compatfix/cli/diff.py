@@ -7,11 +7,11 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compatfix.doctor.terminal import show
+from compatfix.comparing import causes, comparing, reading
+from compatfix.comparing.causes import Cause
+from compatfix.comparing.comparing import Difference, Part
+from compatfix.core.terminal import show
 from compatfix.errors import CompatfixError
-from compatfix.record import causes, comparing, reading
-from compatfix.record.causes import Cause
-from compatfix.record.comparing import Difference, Part
 
 _SHOWN = 5  # causes
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from compatfix.core.record import CHOICE, CLASH, SEVERITIES
+from compatfix.core.fix import CHOICE, CLASH, SEVERITIES
+from compatfix.core.terminal import show
 from compatfix.core.versions import Stack, caveats
-from compatfix.doctor import output, sources
+from compatfix.doctor import output, pins
 from compatfix.doctor.diagnosis import Diagnosis, diagnose, unsupported
 from compatfix.doctor.output import Proofs
 from compatfix.doctor.recommendation import is_damaged
-from compatfix.doctor.terminal import show
 from compatfix.errors import CompatfixError
 
 _PINS = (".txt", ".in", ".toml", ".lock", ".yml", ".yaml", ".cfg", ".md", ".sh", "dockerfile", "pipfile")
@@ -60,6 +60,12 @@ def register(commands: Any) -> None:
         help="take the versions from a requirements, project or lock file, a Dockerfile, a notebook, a model card, "
         "or the output of pip, conda or `transformers env`; - is standard input",
     )
+    parser.add_argument(
+        "--baseline",
+        metavar="OLD",
+        help="list the bugs that the change from these versions brings and removes, and exit 1 for a new one that "
+        "stays unfixed, or an untested release. OLD is a file as for -r, or git:REVISION for the same files then",
+    )
     parser.set_defaults(main=main)
 
 
@@ -68,11 +74,13 @@ def main(options: argparse.Namespace) -> int:
     if options.verify and (options.requirement or options.paths):
         other = "-r" if options.requirement else "a PATH"
         raise CompatfixError(f"--verify runs the installed releases, so it cannot be combined with {other}")
+    if options.baseline:
+        return _of_changes(options)
     if not options.paths:
         return _of_stack(options)
     from compatfix.doctor.folders import folder, sweep
-    from compatfix.doctor.scripts import model_folder
-    from compatfix.formats import portability
+    from compatfix.files.formats import portability
+    from compatfix.source import model_folder
 
     if options.paths[1:]:
         return _of_several(options, _named(options.paths))
@@ -93,7 +101,7 @@ def main(options: argparse.Namespace) -> int:
 def _given(options: argparse.Namespace) -> Stack:
     """The versions that -r names. They are kept, since standard input can be read only once."""
     if not hasattr(options, "given"):
-        options.given = sources.read_stack(options.requirement or ())
+        options.given = pins.read_stack(options.requirement or ())
     stack: Stack = options.given
     return stack
 
@@ -101,7 +109,7 @@ def _given(options: argparse.Namespace) -> Stack:
 def _stack(options: argparse.Namespace) -> tuple[Stack, list[str]]:
     if options.requirement:
         return _given(options), []
-    from compatfix.doctor.sources import environment
+    from compatfix.doctor.pins import environment
 
     return environment.read_stack()
 
@@ -125,16 +133,48 @@ def _of_stack(options: argparse.Namespace) -> int:
         output.as_text(stack, found, proofs, remarks, detail=options.all or options.verify)
     # The probes measure any release; only the ranges stop at the oldest supported one.
     groundless = any(map(is_damaged, stack.values())) or bool(unsupported(stack) and not proofs)
-    remains = any(one.affected and not one.mended for one in faults)
-    refused = _exceeds(options, (one.fix.severity for one in faults if one.affected is not False))
+    remains = any(fault.remains for fault in faults)
+    refused = _exceeds(
+        options, (one.fix.severity for one in faults if one.affected is not False and not one.is_declined)
+    )
     return int(groundless or remains or refused or any(proof["patched"][0] == "broken" for proof in proofs.values()))
+
+
+def _of_changes(options: argparse.Namespace) -> int:
+    """The files of -r describe one stack. Those that pre-commit passes as paths are judged each by itself."""
+    from compatfix.doctor import baseline
+    from compatfix.source import files
+
+    revision = options.baseline.removeprefix(baseline.GIT) if options.baseline.startswith(baseline.GIT) else None
+    if options.verify or (options.paths and (options.requirement or options.json or not revision)):
+        raise CompatfixError(
+            "--baseline takes the new versions from -r, and cannot be combined with --verify or a PATH"
+        )
+    if revision is not None and not (options.requirement or options.paths):
+        raise CompatfixError("--baseline git:REVISION needs the files to compare: add -r FILE")
+    has_failed = False
+    for paths in [[path] for path in options.paths] or [options.requirement]:
+        new = baseline.stack_of([files.read(paths[0])]) if options.paths else _stack(options)[0]
+        if not new:
+            continue
+        old = baseline.stack_of([baseline.in_git(revision, path) for path in paths]) if revision else None
+        change = baseline.between(pins.read_stack([options.baseline]) if old is None else old, new)
+        if options.json:
+            output.as_json(new, diagnose(new), {}, change.untested, baseline.as_json(change))
+        else:
+            if options.paths:
+                show(f"{paths[0]}:")
+            baseline.as_text(change, options.all)
+        is_refused = _exceeds(options, (bug.fix.severity for bug in change.brings if not bug.is_declined))
+        has_failed |= bool(change.unfixed or change.untested or is_refused or any(map(is_damaged, new.values())))
+    return int(has_failed)
 
 
 def _of_own_code(options: argparse.Namespace) -> int:
     """Whether the code that ships with a saved model runs on the stack."""
     from compatfix.doctor.folders import folder
-    from compatfix.doctor.scripts import model_folder
-    from compatfix.doctor.scripts import output as code_output
+    from compatfix.source import model_folder
+    from compatfix.source import output as code_output
 
     stack = _stack(options)[0]
     findings = model_folder.examine(options.path, stack, folder.is_trainers(options.path))
@@ -218,8 +258,8 @@ def _of_several(options: argparse.Namespace, folders: dict[str, str]) -> int:
 
 
 def _of_code(options: argparse.Namespace) -> int:
-    from compatfix.doctor.scripts import blockers, code
-    from compatfix.doctor.scripts import output as code_output
+    from compatfix.source import blockers, code
+    from compatfix.source import output as code_output
 
     stack, remarks = _stack(options)
     findings, found = blockers.find(code.read(options.path), stack), diagnose(stack)

@@ -6,9 +6,9 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from compatfix.core import catalogue
+from compatfix.core.fix import SEVERITIES, Fix
 from compatfix.core.invariants import INVARIANTS
-from compatfix.core.record import SEVERITIES, Fix
-from compatfix.doctor.terminal import show
+from compatfix.core.terminal import show
 from compatfix.errors import CompatfixError
 
 if TYPE_CHECKING:
@@ -32,20 +32,20 @@ def register(commands: Any) -> None:
 def main(options: argparse.Namespace) -> int:
     """Print what the text is about."""
     text = " ".join(options.words).strip()
-    if text.lower() in catalogue.BY_ID:
-        _show_record(catalogue.BY_ID[text.lower()])
+    if text.lower() in catalogue.INDEX:
+        _show_record(catalogue.load(text.lower()))
         return 0
     if (name := text.lower().replace("_", "-").removesuffix(":")) in INVARIANTS:
         show(name, colour="bold")
         show(f"This check runs in the first steps of training, and warns of this: {INVARIANTS[name]}")
         show(f'Its warning says what was seen, and the line that fixes it. apply(exclude=["{name}"]) silences it.')
         return 0
-    from compatfix.doctor.sources import files
+    from compatfix.source import files
 
     text = files.read("-").text.strip() if text == "-" else text
     if not show_known(text):
         if len(text.split()) == 1 and len(text) < 200:
-            catalogue.find(text)  # its error names the closest id
+            catalogue.checked(text)  # its error names the closest id
         raise CompatfixError("no known bug or removed name has this message")
     return 0
 
@@ -71,7 +71,7 @@ def show_known(text: str) -> bool:
 
 def _here(fix: Fix) -> str:
     from compatfix.doctor.diagnosis import affected
-    from compatfix.doctor.sources import environment
+    from compatfix.doctor.pins import environment
 
     return _HERE[affected(fix, environment.read_stack()[0])]
 

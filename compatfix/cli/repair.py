@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from compatfix.core.terminal import show
 from compatfix.doctor import portability as words
-from compatfix.doctor.terminal import show
 from compatfix.errors import CompatfixError
-from compatfix.formats import portability
-from compatfix.formats.folder import Folder
+from compatfix.files.formats import portability
+from compatfix.files.formats.folder import Folder
 
 
 def register(commands: Any) -> None:

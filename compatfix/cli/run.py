@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import signal
@@ -12,11 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compatfix.core import catalogue, declarations
+from compatfix.comparing import NAME, RECORD, capturing, diverting
+from compatfix.core import catalogue, declarations, settings
+from compatfix.core.declarations import SCRATCH
 from compatfix.errors import CompatfixError
-from compatfix.record import NAME, RECORD, SCRATCH, capturing, diverting
 
-_STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
 NO_STEP = "took no step with Trainer, or with an optimizer that an Accelerator prepared"
 _USAGE = (
@@ -43,12 +45,12 @@ def register(commands: Any) -> None:
 
 def launch(words: list[str]) -> int:
     """Become the command, so that its arguments, signals and exit status need no passing on."""
-    settings, words = _settings(words)
+    variables, words = _settings(words)
     command = command_of(words[1:] if words[:1] == ["--"] else words)
-    file, unpatched = settings.pop("--record", None), bool(settings.pop("--unpatched", None))
+    file, unpatched = variables.pop("--record", None), bool(variables.pop("--unpatched", None))
     if file is not None:
-        return _recorded(command, Path(file), unpatched, settings)
-    environment = _environment(settings, unpatched)
+        return _recorded(command, Path(file), unpatched, variables)
+    environment = _environment(variables, unpatched)
     try:
         if declarations.meaning(declarations.CHECK, environment.get(declarations.CHECK, ""), "--check"):
             return _checked(command, environment)
@@ -71,29 +73,31 @@ def _checked(command: list[str], environment: dict[str, str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _environment(settings: dict[str, str], unpatched: bool, packages: str = "") -> dict[str, str]:
+def _environment(variables: dict[str, str], unpatched: bool, packages: str = "") -> dict[str, str]:
     declarations.validate()
-    excluded = {*catalogue.excluded_by_environment()}  # a misspelt id stops here, not in each worker
-    excluded |= set(catalogue.BY_ID) - {RECORD} if unpatched else set()
-    if SCRATCH in settings:
-        settings, excluded = {**settings, "COMPATFIX_DISABLE": ""}, excluded - {RECORD}
+    choice = settings.choose()  # a misspelt id stops here, not in each worker
+    excluded = {*choice.excluded, *(catalogue.INDEX.keys() - {RECORD} if unpatched else ())}
+    if SCRATCH in variables:
+        variables, excluded = {**variables, "COMPATFIX_DISABLE": ""}, excluded - {RECORD}
+        choice = choice._replace(only=choice.only and [*choice.only, RECORD], excluded={})
+    if unpatched or SCRATCH in variables:
+        variables = {**variables, "COMPATFIX_EXCLUDE": ",".join(sorted(excluded))}
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _STARTUP]
     path = os.pathsep.join([_STARTUP, *filter(None, [packages]), *(paths if any(paths) else ())])
-    exclusion = {"COMPATFIX_EXCLUDE": ",".join(sorted(excluded))} if unpatched or SCRATCH in settings else {}
-    return {**os.environ, **settings, **exclusion, "PYTHONPATH": path}
+    return {**os.environ, **variables, settings.INHERIT: json.dumps(choice), "PYTHONPATH": path}
 
 
 def record(
     command: list[str],
     file: Path,
     unpatched: bool,
-    settings: dict[str, str],
+    variables: dict[str, str],
     packages: str = "",
     call: Callable[..., int] = subprocess.call,
 ) -> int | None:
     """Run the command for its first steps, and give its status: None if it ended well but took no step."""
     with tempfile.TemporaryDirectory(prefix="compatfix-") as scratch:
-        environment = _environment({**settings, **capturing.environment(scratch)}, unpatched, packages)
+        environment = _environment({**variables, **capturing.environment(scratch)}, unpatched, packages)
         try:
             status = call(command, env=environment)
             if status == 0 and Path(scratch, NAME).is_file():
@@ -106,12 +110,12 @@ def record(
     return status or None
 
 
-def _recorded(command: list[str], file: Path, unpatched: bool, settings: dict[str, str]) -> int:
-    if declarations.CHECK in settings:
+def _recorded(command: list[str], file: Path, unpatched: bool, variables: dict[str, str]) -> int:
+    if declarations.CHECK in variables:
         raise CompatfixError("--check takes the place of training, so it cannot be combined with --record")
     if file.suffix != ".json" or file.is_dir() or not file.parent.is_dir():
         raise CompatfixError(f"--record takes a .json file in a folder that exists, not {str(file)!r}")
-    status = record(command, file, unpatched, settings)
+    status = record(command, file, unpatched, variables)
     if status is None:
         raise CompatfixError(f"the command {NO_STEP}, so {file} was not written")
     return status if status >= 0 else 128 - status
@@ -119,7 +123,7 @@ def _recorded(command: list[str], file: Path, unpatched: bool, settings: dict[st
 
 def _settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
     """The leading flags, each under the variable that it stands for if it has one, and the words after them."""
-    settings, words = {}, words[:]
+    variables, words = {}, words[:]
     while words and (flag := words[0].partition("="))[0] in (*_FLAGS, "--record", "--unpatched"):
         variable, words = _FLAGS.get(flag[0], flag[0]), words[1:]
         if flag[1] and variable == "--unpatched":
@@ -128,8 +132,8 @@ def _settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
         value = (words.pop(0) if words else "") if takes_next else flag[2] if flag[1] else "yes"
         if flag[0] in _FLAGS:
             declarations.meaning(variable, value or "nothing", flag[0])
-        settings[variable] = value
-    return settings, words
+        variables[variable] = value
+    return variables, words
 
 
 def command_of(words: list[str]) -> list[str]:

@@ -16,9 +16,9 @@ from compatfix.cli import diff, explain, overlay, run
 from compatfix.cli.console import Console
 from compatfix.cli.overlay import Pin
 from compatfix.core import versions
-from compatfix.core.record import CLASH
+from compatfix.core.fix import CLASH
+from compatfix.core.terminal import printable, show
 from compatfix.doctor import diagnosis
-from compatfix.doctor.terminal import printable, show
 from compatfix.errors import CompatfixError
 
 _USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- SCRIPT.py [ARGS...]"

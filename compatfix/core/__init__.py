@@ -1,1 +1,1 @@
-"""The record of a bug, version ranges, the known releases and the catalogue."""
+"""The record of a fix, the catalogue and the settings; and the gate, through which every patch acts."""

@@ -7,6 +7,7 @@ import os
 from compatfix.errors import CompatfixError
 
 LOSS, SHIFTS, CHECK = "COMPATFIX_LOSS", "COMPATFIX_SHIFTS_LABELS", "COMPATFIX_CHECK"
+SCRATCH = "COMPATFIX_SCRATCH"  # a recording's own folder, where its record goes too
 CHECKED = "COMPATFIX_CHECKED"  # the file by which `run --check` learns that a trainer was checked
 _YES_OR_NO = {**dict.fromkeys(("yes", "1", "true", "on"), True), **dict.fromkeys(("no", "0", "false", "off"), False)}
 _MEANINGS = {LOSS: {"scaled": True, "mean": False}, SHIFTS: _YES_OR_NO, CHECK: _YES_OR_NO}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from compatfix.core import catalogue
-from compatfix.core.record import SERVICE, SEVERITIES, Fix
+from compatfix.core import catalogue, settings
+from compatfix.core.fix import SERVICE, SEVERITIES, Fix
 from compatfix.core.releases import OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import Span, Stack, Unpinned, caveats, parse, release
 
@@ -20,20 +20,28 @@ class Diagnosis:
     note: str
     fixed_in: dict[str, str]
     nearest: dict[str, str]
+    is_declined: bool = False  # the project's settings leave its fix out
+
+    @property
+    def remains(self) -> bool:
+        """Whether the bug is there after `apply()`, and the project has not chosen that."""
+        return bool(self.affected) and not self.mended and not self.is_declined
 
 
 def diagnose(stack: Stack) -> list[Diagnosis]:
     """Every fix, worst first."""
     excluded = _turned_off(stack)
-    found = [_diagnose(fix, stack, excluded) for fix in catalogue.FIXES if fix.kind != SERVICE]
+    found = [_diagnose(fix, stack, excluded) for fix in catalogue.records().values() if fix.kind != SERVICE]
     return sorted(found, key=lambda one: list(SEVERITIES).index(one.fix.severity))
 
 
 def _turned_off(stack: Stack) -> dict[str, str]:
-    """For each fix that a variable turns off, or that requires such a one, the reason."""
-    excluded = catalogue.excluded_by_environment()
-    needed = {one for one in excluded.keys() & catalogue.BY_ID if catalogue.BY_ID[one].affected(stack) is not False}
-    causes = {fix_id: sorted(needed & catalogue.with_requirements([fix_id])) for fix_id in catalogue.BY_ID}
+    """For each fix that the settings turn off, or that requires such a one, the reason."""
+    only, excluded, _ = settings.choose()
+    left_out = catalogue.INDEX.keys() - catalogue.with_requirements(catalogue.INDEX if only is None else only)
+    excluded = {**dict.fromkeys(left_out, settings.IN_PROJECT), **excluded}
+    needed = {one for one in excluded.keys() & catalogue.INDEX if catalogue.load(one).affected(stack) is not False}
+    causes = {fix_id: sorted(needed & catalogue.with_requirements([fix_id])) for fix_id in catalogue.INDEX}
     return {fix_id: f"{off[0]} is excluded {excluded[off[0]]}." for fix_id, off in causes.items() if off}
 
 
@@ -76,7 +84,8 @@ def _diagnose(fix: Fix, stack: Stack, excluded: dict[str, str]) -> Diagnosis:
     mends = fix.mends(stack) and fix.affected(stack) is not False  # apply() keeps to the range
     ways_out = {name: _without(fix, stack, name) for name in fix.packages}
     later, nearest = ({name: found[which] for name, found in ways_out.items() if found[which]} for which in (0, 1))
-    return Diagnosis(fix, present, mends and not off, " ".join(notes), later, nearest)
+    is_declined = mends and settings.IN_PROJECT in (off or "")
+    return Diagnosis(fix, present, mends and not off, " ".join(notes), later, nearest, is_declined)
 
 
 def _doubt(fix: Fix, stack: Stack) -> str:

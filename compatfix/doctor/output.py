@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from compatfix.core.record import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SEVERITIES
+from compatfix.core.fix import CHOICE, CLASH, FAULT, NEW_CODE, OLD_CODE, SEVERITIES
+from compatfix.core.tensors import listed
+from compatfix.core.terminal import printable, show
 from compatfix.core.versions import CORE, Stack, Unpinned
 from compatfix.doctor.diagnosis import Diagnosis
 from compatfix.doctor.recommendation import recommend
-from compatfix.doctor.terminal import printable, show
-from compatfix.runtime.tensors import listed
 
 # For a fix id and "unpatched" or "patched": the verdict, and what was measured.
 Proofs = dict[str, dict[str, tuple[str, str]]]

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compatfix.core.releases import RELEASES
+from compatfix.core.terminal import show
 from compatfix.core.versions import Span, Stack, Unpinned
-from compatfix.doctor.terminal import show
 from compatfix.errors import CompatfixError
-from compatfix.formats import configs, differences, portability
-from compatfix.formats.folder import FAILS, SAME, Change, Conflict, Folder, brief
+from compatfix.files.formats import configs, differences, portability
+from compatfix.files.formats.folder import FAILS, SAME, Change, Conflict, Folder, brief
 
 _OLDEST_READERS = {"transformers": "4.46.0", "peft": "0.13.0"}  # that the older spellings are written for
 _SHOWN = 6

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import combinations, product
 
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE, SERVICE
+from compatfix.core.fix import CHOICE, SERVICE
 from compatfix.core.releases import NEWEST_TESTED, OLDEST_SUPPORTED, RELEASES
 from compatfix.core.versions import UNREADABLE, Stack, Unpinned, parse, release
 from compatfix.doctor.diagnosis import Diagnosis, unsupported
@@ -42,7 +42,9 @@ def is_damaged(version: str | Unpinned | None) -> bool:
 
 def _upgrades(stack: Stack, packages: set[str]) -> dict[str, str]:
     fixes = [
-        fix for fix in catalogue.FIXES if fix.kind not in (CHOICE, SERVICE) and (fix.beyond_repair or not fix.hooks)
+        fix
+        for fix in catalogue.records().values()
+        if fix.kind not in (CHOICE, SERVICE) and (fix.beyond_repair or not fix.hooks)
     ]
     later: dict[str, list[str]] = {}
     for name in (one for one in _CHEAPEST_FIRST if one in packages):

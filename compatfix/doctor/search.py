@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from compatfix.core import catalogue
-from compatfix.core.record import SEVERITIES, Fix
+from compatfix.core.fix import SEVERITIES, Fix
 from compatfix.legacy import lookup, signatures
 from compatfix.legacy.lookup import Vanished
 
@@ -51,7 +51,7 @@ def by_name(text: str) -> tuple[list[Vanished], list[Fix]]:
         return [fix.summary, fix.symptom, fix.only_if, *conditions]
 
     rows = _rows_named(name)
-    fixes = [fix for fix in catalogue.FIXES if any(map(word.search, texts(fix)))]
+    fixes = [fix for fix in catalogue.records().values() if any(map(word.search, texts(fix)))]
     return rows, _worst_first([fix for fix in fixes if fix.id not in {row.fix_id for row in rows}])
 
 
@@ -75,7 +75,7 @@ def by_error(text: str) -> tuple[list[Vanished], list[Fix]]:
     rows += [row for module in _MODULE.findall(text) for row in lookup.everything() if row.name == module]
     rows += [row for method in _POSITIONAL.findall(text) for row in _rows_named(f"Trainer.{method}")]
     rows += [row for flags in _FLAGS.findall(text) for flag in re.findall(r"\w+_\w+", flags) for row in _keywords(flag)]
-    fixes = [fix for fix in catalogue.FIXES if any(one.lower() in text.lower() for one in fix.errors)]
+    fixes = [fix for fix in catalogue.records().values() if any(one.lower() in text.lower() for one in fix.errors)]
     return list(dict.fromkeys(rows)), _worst_first(fixes)
 
 

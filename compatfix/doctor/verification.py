@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from compatfix.core import catalogue
-from compatfix.core.record import Fix
+from compatfix.core.fix import Fix
 from compatfix.core.versions import OPTIONAL
 
 BROKEN, FINE, INCONCLUSIVE = "broken", "fine", "inconclusive"

@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.errors import PatchError
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.patching import Patcher, Wrapper
 from compatfix.legacy.classes import earlier_defaults
 from compatfix.legacy.renames import Removed, translate
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher, Wrapper
 
 
-def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wrapper:
+def renaming(fix_id: str, rows: dict[str, Removed], function: Any, keep: bool = False) -> Wrapper:
     """A wrapper for a method that translates the old keywords which it does not have itself.
 
     With `keep`, old values stay on the object as plain attributes, where the code that gave them will read them.
@@ -24,6 +24,7 @@ def renaming(rows: dict[str, Removed], function: Any, keep: bool = False) -> Wra
         own = {name: row for name, row in rows.items() if name in kwargs and _needs_translation(function, row)}
         if not own:
             return stock(instance, *args, **kwargs)
+        messages.helped(fix_id, RAISES)
         old = {name: kwargs.pop(name) for name in own}
         given = dict(zip(list(functions.signature(function).parameters)[1:], args))
         caller = type(instance).__name__ + ("" if stock.__name__ == "__init__" else f".{stock.__name__}")
@@ -69,11 +70,7 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any,
         for subclass in cls.__subclasses__():
             adapt(subclass)
 
-    def init_subclass(cls: Any, /, **options: Any) -> None:
-        if earlier:
-            earlier(cls, **options)
-        else:
-            super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+    def derived(cls: Any) -> None:
         adapt(cls)
         # @dataclass writes __init__ only after this hook, so that one is wrapped when the class is first called.
         # CPython cannot take a __new__ away again, which is why upstream's own classes get hooks instead.
@@ -83,10 +80,7 @@ def in_every_subclass(patcher: Patcher, base: type, make_wrapper: Callable[[Any,
         elif patcher.on and isinstance(new := vars(cls).get("__new__"), _AdaptingNew):
             new.adapters.append(adapt)
 
-    earlier = getattr(vars(base).get("__init_subclass__"), "__func__", None)  # another fix's
-    if earlier and earlier.__module__ != __name__:
-        raise PatchError(f"{base.__name__} has an __init_subclass__ of its own")
-    patcher.set(base, "__init_subclass__", classmethod(init_subclass))
+    patcher.on_subclass(base, derived)
     adapt(base)
 
 

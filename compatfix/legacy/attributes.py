@@ -7,11 +7,13 @@ import os
 import weakref
 from typing import Any
 
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.guard import fail_safe
+from compatfix.core.patching import Patcher, Wrapper
 from compatfix.legacy.arguments import in_every_subclass, renaming
 from compatfix.legacy.classes import rows_of
 from compatfix.legacy.renames import Removed, translate
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher, Wrapper
 
 # How the old value follows from its successor's, where it is not simply the same.
 _BACKWARDS: dict[str, Any] = {
@@ -40,7 +42,9 @@ def as_stock(holder: Any, instance: object, name: str) -> Any:
 def take_old_names(patcher: Patcher, base: type) -> None:
     """Let a dataclass and its subclasses take their old names as keywords, and have them as attributes."""
     names = _Attributes()
-    in_every_subclass(patcher, base, lambda cls, init: names.making(renaming(names.rows(cls), init, keep=True)))
+    in_every_subclass(
+        patcher, base, lambda cls, init: names.making(renaming(patcher.name, names.rows(cls), init, keep=True))
+    )
     names.install(patcher, base)
 
 
@@ -87,22 +91,34 @@ class _Attributes:
         """Code that looks for the names to tell releases apart, on the class or on an instance, does not find them."""
 
         def read(arguments: Any, name: str) -> Any:
-            cls, rows = type(arguments), self.rows(type(arguments))
-            if name in rows and not hasattr(super(holder, arguments), "__getattr__") and not self._is_own(cls, name):
-                from compatfix.runtime import introspection
+            cls = type(arguments)
+            with fail_safe(patcher.name):
+                rows = self.rows(cls)
+                if (
+                    name in rows
+                    and not hasattr(super(holder, arguments), "__getattr__")
+                    and not self._is_own(cls, name)
+                ):
+                    from compatfix.core import introspection
 
-                if cls.__getattr__ is read and introspection.would_raise():
-                    return _old_value(arguments, rows[name])
+                    if cls.__getattr__ is read and introspection.would_raise():
+                        messages.helped(patcher.name, RAISES)
+                        return _old_value(arguments, rows[name])
             return as_stock(holder, arguments, name)
 
         def assign(arguments: Any, name: str, value: Any) -> None:
-            rows = self.rows(type(arguments))
-            is_new = name in rows and name not in vars(arguments)
+            was_there = name in vars(arguments)
             super(holder, arguments).__setattr__(name, value)
-            if is_new and id(arguments) in self._being_made:
-                self._set_by_class.setdefault(type(arguments), set()).add(name)
-            elif name in rows and patcher.on and not self._is_own(type(arguments), name):
-                _pass_on(arguments, rows[name], value)
+            try:  # a context manager would slow each assignment
+                if name not in (rows := self.rows(type(arguments))):
+                    return
+                if not was_there and id(arguments) in self._being_made:
+                    self._set_by_class.setdefault(type(arguments), set()).add(name)
+                elif patcher.on and not self._is_own(type(arguments), name):
+                    _pass_on(arguments, rows[name], value)
+            except Exception:
+                with fail_safe(patcher.name):
+                    raise
 
         for name, method in {"__getattr__": read, "__setattr__": assign}.items():
             if name not in vars(holder):

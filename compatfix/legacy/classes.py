@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import Any
 
+from compatfix.core import messages
 from compatfix.legacy import renames
-from compatfix.runtime import messages
 
 
 def _from_trl(cls: type) -> list[str]:

@@ -10,9 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from compatfix.core import versions
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.core import guard, messages, versions
+from compatfix.core.guard import fail_safe
+from compatfix.core.patching import Patcher
 
 if TYPE_CHECKING:
     from compatfix.legacy.names import Name
@@ -59,7 +59,8 @@ def _answer(module: str, name: str) -> Any:
     if row is None:
         return _UNKNOWN
     if row.fate == "gone":
-        raise AttributeError(_refusal(row)) from None
+        with guard.users_code():
+            raise AttributeError(_refusal(row)) from None
     try:
         value = _resolve(row.target if ":" in row.old else row.old)
     except ImportError:  # `hasattr` must not raise
@@ -77,15 +78,21 @@ def _lazy_lookup(package: str, stock: Callable[..., Any], module: ModuleType, na
         return value
 
 
-def _lookup(patcher: Patcher, module: str, earlier: Callable[[str], Any] | None, name: str) -> Any:
+def _no_such_name(module: str, name: str) -> Any:
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _lookup(module: str, stock: Callable[[str], Any], name: str) -> Any:
     try:
-        if earlier is None:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return earlier(name)
+        return stock(name)
     except AttributeError:
-        if not patcher.on or (value := _answer(module, name)) is _UNKNOWN:
+        if (value := _answer(module, name)) is _UNKNOWN:
             raise
         return value
+
+
+def _module_getattr(patcher: Patcher, module: str, earlier: Callable[[str], Any] | None) -> Callable[[str], Any]:
+    return patcher.switched(earlier or partial(_no_such_name, module), partial(_lookup, module), traced=True)
 
 
 class _Finder:
@@ -96,13 +103,16 @@ class _Finder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         parent, _, last = name.rpartition(".")
-        if parent.partition(".")[0] not in self.packages:
+        if (package := parent.partition(".")[0]) not in self.packages:
             return None
-        if _row(name):
-            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        # `from package import name` drops the text of an AttributeError, and then looks for a submodule of that name.
-        if (row := _row(f"{parent}:{last}")) and row.fate == "gone":
-            raise ImportError(_refusal(row), name=name)
+        refusal = ""
+        with fail_safe(f"old-{package}-names"):
+            if _row(name):
+                return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+            if (row := _row(f"{parent}:{last}")) and row.fate == "gone":
+                refusal = _refusal(row)
+        if refusal:  # `from package import name` drops the text of an AttributeError, and then looks for a submodule
+            raise ImportError(refusal, name=name)
         return None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
@@ -111,7 +121,7 @@ class _Finder:
         if row and row.target:
             successor = partial(getattr, _resolve(row.target))
             _say(row)
-        vars(module)["__getattr__"] = partial(_lookup, patcher, spec.name, successor)
+        vars(module)["__getattr__"] = _module_getattr(patcher, spec.name, successor)
         return module
 
     def exec_module(self, module: ModuleType) -> None:
@@ -134,7 +144,7 @@ def answer_for(patcher: Patcher, module: ModuleType) -> None:
         if _FINDER not in sys.meta_path:
             sys.meta_path.append(_FINDER)
     if "__getattr__" not in vars(type(module)):
-        patcher.set(module, "__getattr__", partial(_lookup, patcher, name, vars(module).get("__getattr__")))
+        patcher.set(module, "__getattr__", _module_getattr(patcher, name, vars(module).get("__getattr__")))
     elif "." not in name:
         # One class serves all of a package's lazy modules, and transformers makes its top one anew when it likes.
         patcher.wrap(type(module), "__getattr__", partial(_lazy_lookup, name), traced=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.patching import Wrapper
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import OldArgumentError
 from compatfix.legacy import renames, trl_keywords
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Wrapper
 
 FIX_ID = "new-arguments"
 
@@ -116,6 +117,8 @@ def renaming(cls: type, init: Any) -> Wrapper:
             and (row is FRACTION or not functions.takes(init, name))
             and functions.takes(init, row.old)
         }
+        if own:
+            messages.helped("new-arguments", RAISES)
         stock(instance, *args, **translated(own, kwargs, f"{type(instance).__name__}()"))
         for name in own.keys() - {FRACTION.new}:
             vars(instance).setdefault(name, kwargs[name])

@@ -6,9 +6,9 @@ import argparse
 import sys
 from typing import Any
 
+from compatfix.core.patching import Patcher
 from compatfix.errors import OldArgumentError
 from compatfix.legacy import later
-from compatfix.runtime.patching import Patcher
 
 _CALLER = "HfArgumentParser"
 

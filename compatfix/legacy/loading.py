@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from compatfix.core import functions, messages
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import OldArgumentError
 from compatfix.legacy import renames
-from compatfix.runtime import functions, messages
 
 _TABLES = {"model": renames.LOAD_MODEL, "from_pretrained": renames.LOAD, "push_to_hub": renames.PUSH}
 

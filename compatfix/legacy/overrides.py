@@ -9,10 +9,13 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.patching import Patcher, Proxy, Wrapper
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher, Proxy, Wrapper
-from compatfix.runtime.state import process
+
+# While an old override runs: the arguments that it was not given, under the trainer's id and the method.
+_withheld: dict[tuple[int, str], dict[str, Any]] = {}
 
 
 class Added(NamedTuple):
@@ -31,13 +34,12 @@ class Added(NamedTuple):
 def when_used(patcher: Patcher, trainer_class: Any, adapt: Callable[[Any], None]) -> None:
     """Call `adapt(trainer)` whenever a trainer is made or started, so it matters not when its class was defined."""
 
-    @contextmanager
-    def adapted(trainer: Any) -> Iterator[None]:
+    def adapting(stock: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         adapt(trainer)
-        yield
+        return stock(trainer, *args, **kwargs)
 
     for entry in ("__init__", "train", "evaluate", "predict"):
-        patcher.around(trainer_class, entry, adapted)
+        patcher.wrap(trainer_class, entry, adapting)
 
 
 def overrides_of(trainer: Any, method: str) -> Iterator[tuple[type, Any]]:
@@ -62,7 +64,7 @@ def install(patcher: Patcher, trainer_class: Any, table: tuple[Added, ...]) -> N
         signature = functions.signature(function)
         lacking = [row for row in rows[method] if row.parameter not in signature.parameters]
         bound_to = None if trainer is None else weakref.ref(trainer)  # the trainer holds the wrapper
-        return partial(_call_old, name, signature, orders[method], lacking, bound_to) if lacking else None
+        return partial(_call_old, patcher.name, name, signature, orders[method], lacking, bound_to) if lacking else None
 
     def adapt(trainer: Any) -> None:
         for method in rows:
@@ -90,6 +92,7 @@ def _binds(signature: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> b
 
 
 def _call_old(
+    fix_id: str,
     name: str,
     signature: inspect.Signature,
     order: list[str],
@@ -111,6 +114,7 @@ def _call_old(
     context = during(trainer) if during else _withholding((id(trainer), lacking[0].method), withheld)
     if context is None or not _binds(signature, old_args, old_kwargs):
         return function(*args, **kwargs)  # the error that the release gives
+    messages.helped(fix_id, RAISES)
     spelling = ", ".join(f"{row.parameter}=None" for row in lacking)
     messages.say_once(
         f"{name} has a signature from before transformers {lacking[0].since}, so compatfix calls it with the old "
@@ -122,20 +126,20 @@ def _call_old(
 
 @contextmanager
 def _withholding(key: tuple[int, str], values: dict[str, Any]) -> Iterator[None]:
-    outer = process.withheld.get(key, {})
-    process.withheld[key] = {**outer, **values}
+    outer = _withheld.get(key, {})
+    _withheld[key] = {**outer, **values}
     try:
         yield
     finally:
         if outer:
-            process.withheld[key] = outer
+            _withheld[key] = outer
         else:
-            process.withheld.pop(key, None)
+            _withheld.pop(key, None)
 
 
 def _hand_on(order: list[str], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps upstream's method: gives it what was kept from the old override that is calling it."""
-    withheld = process.withheld and process.withheld.get((id(args[0]), stock.__name__))
+    withheld = _withheld and _withheld.get((id(args[0]), stock.__name__))
     if not withheld:
         return stock(*args, **kwargs)
     given = dict(zip([name for name in order[1:] if name not in withheld], args[1:]))

@@ -12,12 +12,12 @@ import sys
 from collections.abc import Container
 from typing import Any
 
+from compatfix.core import messages
+from compatfix.core.patching import Patcher, Proxy, Shadow
 from compatfix.errors import OldArgumentError
 from compatfix.legacy.arguments import remember
 from compatfix.legacy.classes import earlier_defaults, rows_of
 from compatfix.legacy.renames import Removed, translate
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, Proxy, Shadow
 
 _CALLER = "HfArgumentParser"
 _CONFIGURED = "_compatfix_old_keys"

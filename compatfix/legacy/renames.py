@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from compatfix.core import messages
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import OldArgumentError
-from compatfix.runtime import messages
 
 ANY: Any = object()
 

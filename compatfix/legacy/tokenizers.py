@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from compatfix.core import functions, messages
+from compatfix.core.calls import Call
+from compatfix.core.patching import Patcher, Shadow
 from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy.models import evidence
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, Shadow
 
 FIX_ID = "old-tokenizer-classes"
 _WAITING = "_waiting_tokens"  # while it is made: the special tokens that could not be added yet
@@ -59,13 +59,12 @@ def _init(stock: Callable[..., None], tokenizer: Any, /, *args: Any, **kwargs: A
     for add in waiting:
         messages.acted(FIX_ID)
         add()
-    with fail_safe(FIX_ID):
-        is_old = _is_5() and (waiting or _lacks_padding_side(type(tokenizer)) or _ships_with_old_model(kwargs))
-        if is_old or (_is_5() and _is_saved_by_4(kwargs)):
-            vars(tokenizer)[_EARLIER] = True
-            tokenizer.init_kwargs.pop("backend", None)  # so that a saved copy is recognized too
-        if is_old:  # otherwise it may serve one of today's models, which refuse token types
-            _return_token_types(tokenizer, kwargs)
+    is_old = _is_5() and (waiting or _lacks_padding_side(type(tokenizer)) or _ships_with_old_model(kwargs))
+    if is_old or (_is_5() and _is_saved_by_4(kwargs)):
+        vars(tokenizer)[_EARLIER] = True
+        tokenizer.init_kwargs.pop("backend", None)  # so that a saved copy is recognized too
+    if is_old:  # otherwise it may serve one of today's models, which refuse token types
+        _return_token_types(tokenizer, kwargs)
     return None
 
 
@@ -111,7 +110,7 @@ def _decode(stock: Callable[..., str], tokenizer: Any, /, *args: Any, **kwargs: 
     """`convert_tokens_to_string` never got an added token, and a space was put on each side of one."""
     if _EARLIER not in vars(tokenizer):
         return stock(tokenizer, *args, **kwargs)
-    given = dict(zip(("token_ids", "skip_special_tokens", "clean_up_tokenization_spaces"), args), **kwargs)
+    given = Call(stock, (tokenizer, *args), kwargs).named()
     ids = [given["token_ids"]] if isinstance(given["token_ids"], int) else given["token_ids"]
     named = set(tokenizer.special_tokens_map.values())
     ordinary = named | {
@@ -154,12 +153,7 @@ def install(patcher: Patcher, base: Any) -> None:
         for subclass in cls.__subclasses__():
             adapt(subclass)
 
-    def init_subclass(cls: Any, /, **options: Any) -> None:
-        super(base, cls).__init_subclass__(**options)
-        with fail_safe(FIX_ID):
-            adapt(cls)
-
-    patcher.set(base, "__init_subclass__", classmethod(init_subclass))
+    patcher.on_subclass(base, adapt)
     for name in {"_add_tokens", "_update_total_vocab_size"} & vars(base).keys():
         patcher.wrap(base, name, _deferred)
     if _is_5():

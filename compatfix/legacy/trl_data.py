@@ -13,11 +13,11 @@ from typing import Any
 import datasets
 import transformers
 
+from compatfix.core import messages
+from compatfix.core.patching import Shadow
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import OldArgumentError
 from compatfix.legacy import trl_rows
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Shadow
 
 _UNLIMITED = 1 << 30
 # A config that uses one of these was written after the old preparation had gone.

@@ -11,11 +11,11 @@ from typing import Any
 
 import transformers
 
+from compatfix.core import functions, messages
+from compatfix.core.patching import Shadow
 from compatfix.errors import OldArgumentError
 from compatfix.legacy import classes, renames, trl_data
 from compatfix.legacy.trl_keywords import OVERRIDES, TRAINERS
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Shadow
 
 FIX_ID = "old-trl-arguments"
 _CUTS = ("max_prompt_length", "max_completion_length")

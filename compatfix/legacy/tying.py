@@ -10,12 +10,13 @@ from collections.abc import Callable, Container
 from contextvars import ContextVar
 from typing import Any
 
+from compatfix.core import functions, messages
+from compatfix.core.calls import Call
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Module
+from compatfix.core.tensors import is_whole
 from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy.models import evidence
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module
-from compatfix.runtime.tensors import is_whole
 
 _FIX_ID, _ALL = "old-model-classes", "all_tied_weights_keys"
 _SHARED = "_shared_weights_keys"  # what the model shares by itself, whatever its config says
@@ -118,7 +119,7 @@ def _shares_its_head(model: Module) -> bool:
     return any(model.get_parameter(head) is model.get_parameter(table) for head, table in pairs)
 
 
-def tie_as_saved(model: Module, missing: Container[str]) -> None:
+def _tie_as_saved(model: Module, missing: Container[str]) -> None:
     """Once the weights are read. Before 4.31 `get_output_embeddings` was all that a class needed for a tied head.
 
     The proof is a checkpoint of this very code, which holds no head; or, from transformers 4, a copy of the embeddings.
@@ -140,6 +141,20 @@ def tie_as_saved(model: Module, missing: Container[str]) -> None:
         if ties_head or (has_hooks and lacks_weights):
             _as_mapping(part, "was saved with tied weights", ties_head)
             getattr(model, _ALL).update({start + a: start + b for a, b in part._tied_weights_keys.items()})
+
+
+def _load_weights(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The loader of 5.0 makes every parameter trainable, also one that `__init__` froze."""
+    call = Call(stock, args, kwargs)
+    if not evidence.is_foreign(type(model := call["model"])):
+        return call.run()
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    result = call.run()
+    for name in frozen:
+        with contextlib.suppress(AttributeError):  # a quantizer may have replaced its module
+            model.get_parameter(name).requires_grad_(False)
+    _tie_as_saved(model, (result if hasattr(result, "missing_keys") else result[0]).missing_keys)
+    return result
 
 
 def _are_equal(model: Module, *names: str) -> bool:
@@ -177,6 +192,7 @@ def install(patcher: Patcher, modeling: Any) -> None:
 
     patcher.wrap(base, "__init__", init)
     patcher.wrap(base, "post_init", _post_init)
+    patcher.wrap(base, "_load_pretrained_model", _load_weights, takes=("model",))
     patcher.wrap(base, "get_expanded_tied_weights_keys", _expanded, takes=("all_submodels",))
     patcher.wrap(modeling, "_get_tied_weight_keys", _tied_keys, takes=("module",))
     if _ALL not in vars(base):

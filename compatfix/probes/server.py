@@ -24,7 +24,7 @@ from typing import Any
 
 import compatfix
 from compatfix.core import catalogue, versions
-from compatfix.core.record import CLASH
+from compatfix.core.fix import CLASH
 from compatfix.doctor.verification import BROKEN, FINE, INCONCLUSIVE, PATCHED, Task
 
 _RANKS = f"{__package__}.kit.ranks"
@@ -34,7 +34,7 @@ _SHARED = (
     "transformers.models.llama.modeling_llama",
     "transformers.models.bert.modeling_bert",
     f"{__package__}.kit",
-    "compatfix.runtime.activation",
+    "compatfix.core.activation",
 )
 
 
@@ -70,7 +70,7 @@ def _answer(task: Task, on_two_ranks: Callable[..., Any] | None = None) -> str:
         # One that brings other fixes with it could hide a bug of transformers, so it is only for another package's.
         clashes = [
             fix.id
-            for fix in catalogue.FIXES
+            for fix in catalogue.records().values()
             if fix.kind == CLASH and (not fix.requires or (task.needs and compatfix.status()[fix.id].affected))
             if task.fix_id not in catalogue.with_requirements([fix.id])
         ]

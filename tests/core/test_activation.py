@@ -10,8 +10,8 @@ import threading
 import pytest
 
 import compatfix
-from compatfix.core import catalogue, versions
-from compatfix.core.record import Fix, Hook
+from compatfix.core import catalogue, order, versions
+from compatfix.core.fix import Fix, Hook
 from compatfix.core.versions import Span
 
 NUMBERS = itertools.count()
@@ -44,8 +44,8 @@ def library(tmp_path, monkeypatch):
             )
             for fix_id, patch in patches.items()
         }
-        monkeypatch.setattr(catalogue, "FIXES", tuple(fixes.values()))
-        monkeypatch.setattr(catalogue, "BY_ID", fixes)
+        monkeypatch.setattr(catalogue, "INDEX", fixes)
+        monkeypatch.setattr(catalogue, "load", fixes.get)
         monkeypatch.setattr(versions, "installed", lambda: {name: recorded})
         return lambda: importlib.import_module(name)
 
@@ -85,7 +85,8 @@ def test_the_loaded_version_decides(library, version, recorded, value):
     assert load().value() == value
 
 
-def test_calls_add_up_in_the_catalogues_order(library):
+def test_calls_add_up_in_the_written_order(library, monkeypatch):
+    monkeypatch.setitem(order.ORDER, "value", ("two", "one"))
     module = library(one=adding(2), two=adding(3))()
     compatfix.apply(only="two")
     assert (module.value(), states()) == (13, ["excluded", "applied"])
@@ -98,13 +99,13 @@ def test_calls_add_up_in_the_catalogues_order(library):
 def test_requirements_come_and_go_together(library):
     module = library(requires={"two": ("one",)}, one=adding(2), two=adding(3))()
     compatfix.apply(only=["two"])
-    assert module.value() == 123
+    assert module.value() == 132
     compatfix.apply(exclude=["one"])
     assert (module.value(), states()) == (1, ["excluded", "excluded"])
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "value"), [("EXCLUDE", " one, ", 13), ("DISABLE", "1", 1), ("DISABLE", "0", 123)]
+    ("name", "text", "value"), [("EXCLUDE", " one, ", 13), ("DISABLE", "1", 1), ("DISABLE", "0", 132)]
 )
 def test_environment(library, monkeypatch, name, text, value):
     module = library(one=adding(2), two=adding(3))()
@@ -116,7 +117,7 @@ def test_environment(library, monkeypatch, name, text, value):
 def test_a_failing_patch_is_rolled_back_whole_and_the_import_survives(library, caplog):
     load = library(requires={"needy": ("bad",)}, bad=failing, needy=adding(2), good=adding(3))
     compatfix.apply()
-    assert (load().value(), states()) == (13, ["failed", "failed", "applied"])
+    assert (load().value(), states()) == (13, ["failed", "applied", "failed"])
     assert "bad is not applied: rolled back" in caplog.text and "no parameter missing" in caplog.text
 
 

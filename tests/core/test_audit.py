@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from compatfix.core.releases import RELEASES
-from compatfix.doctor.sources.files import MAX_BYTES
+from compatfix.source.files import MAX_BYTES
 
 PIN = "transformers==4.46.0\n"
 reusing_files = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])

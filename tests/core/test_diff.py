@@ -14,9 +14,9 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from compatfix.cli import diff, overlay, trying
+from compatfix.comparing import privacy, reach
+from compatfix.comparing.comparing import Difference
 from compatfix.core import catalogue
-from compatfix.record import privacy, reach
-from compatfix.record.comparing import Difference
 
 RECORDS = Path(__file__).with_name("records")
 SAMPLE = RECORDS / "1.3.0.json"
@@ -130,11 +130,11 @@ def test_it_imports_no_torch():
     loaded = subprocess.run(
         [sys.executable, "-c", script, "diff", SAMPLE, SAMPLE], capture_output=True, text=True
     ).stderr.split()
-    assert "compatfix.record.causes" in loaded and not {"torch", "transformers"} & {*loaded}
+    assert "compatfix.comparing.causes" in loaded and not {"torch", "transformers"} & {*loaded}
 
 
 def test_the_faults_that_can_be_a_cause_exist():
-    assert set(reach.FAULTS) <= set(catalogue.BY_ID)
+    assert set(reach.FAULTS) <= set(catalogue.INDEX)
 
 
 def test_doctor_gives_a_line_for_each_run_of_a_sweep(command, tmp_path):

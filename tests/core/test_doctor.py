@@ -10,9 +10,9 @@ import pytest
 
 import compatfix
 from compatfix.core import catalogue, versions
-from compatfix.core.record import SERVICE, SEVERITIES
+from compatfix.core.fix import SERVICE, SEVERITIES
 from compatfix.doctor import verification
-from compatfix.doctor.sources import environment
+from compatfix.doctor.pins import environment
 
 SEED = {"transformers": "4.46.0", "accelerate": "1.0.1", "torch": "2.5.0+cu121"}
 
@@ -27,8 +27,8 @@ def installed(monkeypatch):
 
 
 def test_a_matter_of_choice_is_reported_but_never_fails(command, installed, monkeypatch):
-    choice = catalogue.BY_ID["eval-loss-batches"]
-    monkeypatch.setattr(catalogue, "FIXES", (choice,))
+    choice = catalogue.load("eval-loss-batches")
+    monkeypatch.setattr(catalogue, "records", lambda: {choice.id: choice})
     installed(**SEED)
     status, out, _ = command("doctor", "--strict", "--all")
     words = " ".join(out.split())
@@ -47,7 +47,7 @@ def test_json(command, installed):
         1,
         None,
     )
-    assert set(fixes) == {fix.id for fix in catalogue.FIXES if fix.kind != SERVICE}
+    assert set(fixes) == {fix.id for fix in catalogue.records().values() if fix.kind != SERVICE}
     assert fixes["loss-function-compile"]["fixed_in"] == {"transformers": "4.48.0"}
     assert fixes["loss-function-compile"]["nearest_without"] == {"transformers": "4.45.2"}
     assert (fixes["labels-device"]["affected"], fixes["resume-rng-state"]["affected"]) == (True, False)
@@ -130,7 +130,7 @@ def test_a_probe_that_raises_dies_or_hangs_is_inconclusive_and_the_rest_run(tmp_
     assert "ZeroDivisionError" in results[0].measured and "no answer" in results[2].measured
 
 
-@pytest.mark.parametrize("fix", catalogue.FIXES, ids=lambda fix: fix.id)
+@pytest.mark.parametrize("fix", catalogue.records().values(), ids=lambda fix: fix.id)
 def test_explain(command, fix):
     status, out, _ = command("explain", fix.id)
     assert status == 0 and fix.upstream in out and fix.symptom in " ".join(out.split())
@@ -161,7 +161,9 @@ def test_what_apply_does_not_mend_comes_first(command, installed):
 
 
 def test_a_deliberate_removal_is_not_called_unfixed(command, installed, monkeypatch):
-    monkeypatch.setattr(catalogue, "FIXES", (catalogue.BY_ID["old-trainer-arguments"],))
+    monkeypatch.setattr(
+        catalogue, "records", lambda: {"old-trainer-arguments": catalogue.load("old-trainer-arguments")}
+    )
     installed(transformers="5.3.0")
     out = command("doctor", "--all")[1]
     assert "on purpose" in out and "Not fixed upstream" not in out and "Nearest release" not in out

@@ -16,9 +16,9 @@ CODE = "\nCHANGED = True\n"
     [
         ("probes/checkpoints/resume_weights.py", CODE, [UNPATCHED, PATCHED]),
         ("probes/kit/data.py", CODE, [UNPATCHED, PATCHED]),
-        ("loading/conversion.py", CODE, [PATCHED]),
-        ("runtime/patching.py", CODE, [PATCHED]),
-        ("runtime/patching.py", "\n# a comment\n", []),
+        ("files/loading/conversion.py", CODE, [PATCHED]),
+        ("core/patching.py", CODE, [PATCHED]),
+        ("core/patching.py", "\n# a comment\n", []),
         ("fixes/data/data_seed.py", CODE, []),
         ("probes/kit/preferences.py", CODE, []),
         ("probes/kit/__init__.py", CODE, [UNPATCHED, PATCHED]),
@@ -29,7 +29,7 @@ def test_what_a_change_repeats(tmp_path, path, added, repeated):
     shutil.copytree(fingerprint.ROOT / "compatfix", tmp_path / "compatfix", ignore=shutil.ignore_patterns("*.pyc"))
     with open(tmp_path / "compatfix" / path, "a") as file:
         file.write(added)
-    tasks = [Task.of(catalogue.BY_ID["resume-weights"], mode) for mode in (UNPATCHED, PATCHED)]
+    tasks = [Task.of(catalogue.load("resume-weights"), mode) for mode in (UNPATCHED, PATCHED)]
     assert [task.mode for task in tasks if fingerprint.of_task(task, tmp_path) != fingerprint.of_task(task)] == repeated
 
 

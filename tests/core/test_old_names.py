@@ -52,10 +52,10 @@ def test_what_still_works_is_not_reported():
 
 
 def test_every_row_has_a_fix_and_a_hook_for_its_module():
-    assert {row.fix_id for row in lookup.everything()} <= set(catalogue.BY_ID)
+    assert {row.fix_id for row in lookup.everything()} <= set(catalogue.INDEX)
     lazy = {"transformers.generation", "trl.trainer", "trl.models", *(row.old for row in names.NAMES)}
     for row in (row for row in names.NAMES if ":" in row.old):
-        hooked = {hook.module for hook in catalogue.BY_ID[f"old-{row.package}-names"].hooks}
+        hooked = {hook.module for hook in catalogue.load(f"old-{row.package}-names").hooks}
         assert row.old.partition(":")[0] in hooked | lazy, row
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 RUN = [sys.executable, "-m", "compatfix", "run"]
-APPLIED = "print('compatfix.runtime.activation' in __import__('sys').modules)"
+APPLIED = "print('compatfix.core.activation' in __import__('sys').modules)"
 
 
 def run(*words, folder, **environment):

@@ -15,7 +15,7 @@ from compatfix.core import catalogue
 from compatfix.core.releases import RELEASES
 from compatfix.doctor.circumstances import CIRCUMSTANCES
 from compatfix.doctor.folders import pickled, releases
-from compatfix.doctor.sources.files import BadInput
+from compatfix.source.files import BadInput
 
 OPTIONS = {"gradient_accumulation_steps": 4, "optim": "adamw_torch", "hub_token": "not-a-real-token"}
 STATE = {"global_step": 2, "max_steps": 2, "epoch": 0.5, "num_train_epochs": 1, "log_history": []}
@@ -61,8 +61,8 @@ def ask(command, tmp_path):
 
 
 def test_every_condition_is_made_of_known_circumstances_and_all_are_used():
-    assert all(fix.bites_if for fix in catalogue.FIXES)
-    used = {name for fix in catalogue.FIXES for way in fix.bites_if for name in way}
+    assert all(fix.bites_if for fix in catalogue.records().values())
+    used = {name for fix in catalogue.records().values() for way in fix.bites_if for name in way}
     assert used == CIRCUMSTANCES.keys() - {"unknown"}
 
 

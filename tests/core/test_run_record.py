@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from compatfix import CompatfixError
-from compatfix.record import reading
+from compatfix.comparing import reading
 
 RECORDS = Path(__file__).with_name("records")
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compatfix.core.releases import RELEASES
-from compatfix.scaling import ACCUMULATION, PARTS, ROUTER, TOKEN_COUNT, quirks
-from compatfix.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, LibraryLoss, LossFacts, agree, decide
-from compatfix.scaling.quirks import Setting
-from compatfix.scaling.window import BATCHES, LABELS, ROWS, SHIFTED, Window
+from compatfix.training.scaling import ACCUMULATION, PARTS, ROUTER, TOKEN_COUNT, quirks
+from compatfix.training.scaling.plan import COUNTED, INFERRED, LEFT, MEAN, SCALED, LibraryLoss, LossFacts, agree, decide
+from compatfix.training.scaling.quirks import Setting
+from compatfix.training.scaling.window import BATCHES, LABELS, ROWS, SHIFTED, Window
 
 GIVEN = LossFacts(counted=True, stock_count=True)
 CAUSAL, MASKED = LibraryLoss(COUNTED, SHIFTED), LibraryLoss(MEAN, LABELS)

@@ -12,7 +12,7 @@ from tools.upstream import comparing, fetching, suites
 SUITE = """
 import sys
 import pytest
-patched = "compatfix.runtime.activation" in sys.modules
+patched = "compatfix.core.activation" in sys.modules
 
 def test_unharmed(): ...
 def test_broken_anyway(): assert False
@@ -54,4 +54,4 @@ def test_a_git_directory_gives_the_tests_of_the_releases_tag(checkout, tmp_path)
 
 
 def test_each_listed_test_names_a_fix():
-    assert {*suites.ASSERT_A_FAULT.values()} <= catalogue.BY_ID.keys()
+    assert {*suites.ASSERT_A_FAULT.values()} <= catalogue.INDEX.keys()

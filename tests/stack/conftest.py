@@ -12,7 +12,7 @@ import traceback
 import pytest
 
 from compatfix.core import catalogue, versions
-from compatfix.core.record import CLASH
+from compatfix.core.fix import CLASH
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", TRANSFORMERS_VERBOSITY="error")
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -30,17 +30,17 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
     # A clash may be met on import, so there each test imports for itself.
-    clashes = any(fix.kind == CLASH and fix.affected(STACK) for fix in catalogue.FIXES)
+    clashes = any(fix.kind == CLASH and fix.affected(STACK) for fix in catalogue.records().values())
     if not STACK["torch_xla"] and not (STACK["peft"] and clashes):
         import torch._dynamo  # noqa: F401  (imported once for all forks)
         import transformers.models.bert.modeling_bert
         import transformers.models.llama.modeling_llama
         import transformers.trainer  # noqa: F401
 
-        import compatfix.record.tracing
-        import compatfix.runtime.activation
-        import compatfix.scaling.step
-        import compatfix.watch.watching  # noqa: F401
+        import compatfix.comparing.tracing
+        import compatfix.core.activation
+        import compatfix.training.scaling.step
+        import compatfix.training.watch.watching  # noqa: F401
 
         if STACK["trl"]:
             from trl import DPOTrainer, SFTTrainer  # noqa: F401

@@ -36,7 +36,7 @@ def steps(cls=None, **options):
 
 def inject(place):
     module, _, path = place.partition(":")
-    owner = importlib.import_module(f"compatfix.{module}")
+    owner = importlib.import_module(f"compatfix.training.{module}")
     for name in path.split(".")[:-1]:
         owner = getattr(owner, name)
     setattr(owner, path.rpartition(".")[2], lambda *args, **kwargs: 1 / 0)
@@ -50,7 +50,7 @@ def test_an_error_in_deciding_leaves_the_run_as_released(place, said):
     inject(place)
     assert steps() == stock
     assert sum("gradient-accumulation" in one for one in said("ZeroDivisionError")) == 1
-    assert "not applied" in compatfix.status()["gradient-accumulation"].detail
+    assert compatfix.status()["gradient-accumulation"].state == "failed"
     compatfix.apply(only=["gradient-accumulation"], strict=True)
     with pytest.raises(compatfix.PatchError, match="ZeroDivisionError"):
         steps()
@@ -171,7 +171,7 @@ def test_a_trainer_can_be_pickled_during_a_run():
     compatfix.apply()
     Pickles.trainer = training.trainer_for(models.llama(), ROWS, parts={"callbacks": [Pickles]}, max_steps=1)
     Pickles.trainer.train()
-    assert b"compatfix.runtime" not in Pickles.pickled and b"compatfix.scaling" not in Pickles.pickled
+    assert b"compatfix.core" not in Pickles.pickled and b"compatfix.training.scaling" not in Pickles.pickled
 
 
 def test_nothing_is_left_on_a_trainer_or_its_parts_after_a_run():

@@ -9,7 +9,7 @@ import pytest
 
 import compatfix
 from compatfix.core import catalogue
-from compatfix.core.record import CHOICE
+from compatfix.core.fix import CHOICE
 from compatfix.doctor import verification
 from tools import expectations
 
@@ -35,11 +35,11 @@ def test_fixes_are_applied_exactly_where_they_are_needed():
         from trl import SFTTrainer  # noqa: F401
 
     for fix in compatfix.status():
-        record = catalogue.BY_ID[fix.id]
+        record = catalogue.load(fix.id)
         if fix.affected and record.hooks:
             importlib.import_module(record.hooks[0].module)
     for fix in compatfix.status():
-        present = "excluded" if catalogue.BY_ID[fix.id].kind == CHOICE else "applied"
+        present = "excluded" if catalogue.load(fix.id).kind == CHOICE else "applied"
         assert fix.state == (present if fix.affected else "not needed"), fix
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Optional
 
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.sources.documents import table
+from compatfix.source.documents import table
 
 Answer = Optional[bool]
 

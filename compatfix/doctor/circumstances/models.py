@@ -22,8 +22,8 @@ from compatfix.doctor.circumstances.answers import (
 )
 from compatfix.doctor.folders import releases
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.sources.documents import strings, table
 from compatfix.fixes.loss.labels_shifted_twice import MODELS as SHIFTED_TWICE
+from compatfix.source.documents import strings, table
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 

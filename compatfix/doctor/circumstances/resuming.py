@@ -25,7 +25,7 @@ from compatfix.doctor.folders.folder import ADAPTER
 from compatfix.doctor.folders.history import number
 from compatfix.doctor.folders.releases import COUNTED, MEAN_WITH_KWARGS
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.sources.documents import strings, table
+from compatfix.source.documents import strings, table
 
 
 def _resumed_late(run: SavedRun, version: str) -> Answer:

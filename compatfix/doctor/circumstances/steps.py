@@ -25,7 +25,7 @@ from compatfix.doctor.folders import scale
 from compatfix.doctor.folders.history import number
 from compatfix.doctor.folders.releases import COUNTED
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.sources.documents import strings, table
+from compatfix.source.documents import strings, table
 
 _GIVE_NO_COUNT = ("4.47.0", "4.48.0")  # to the model's loss
 

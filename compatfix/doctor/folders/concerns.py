@@ -9,14 +9,14 @@ from functools import cache
 from typing import NamedTuple
 
 from compatfix.core import catalogue
-from compatfix.core.record import FAULT, SEVERITIES, Fix
+from compatfix.core.fix import FAULT, SEVERITIES, Fix
 from compatfix.core.versions import Unpinned
 from compatfix.doctor import diagnosis
 from compatfix.doctor.circumstances import CIRCUMSTANCES
 from compatfix.doctor.circumstances.answers import CHECK, Answer, agreed, every
 from compatfix.doctor.folders import harm
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.sources.documents import strings
+from compatfix.source.documents import strings
 
 HIT, MAY_HAVE = "hit", "may have"
 WATCH = "watch"
@@ -38,7 +38,7 @@ def find(parts: list[SavedRun]) -> list[Concern]:
     mended = set(strings(last.folder.record.get("mended")))
     distinct = list({_setting(part): part for part in parts}.values())
     judges = [_Judge(part) for part in distinct]
-    for fix in catalogue.FIXES:
+    for fix in catalogue.records().values():
         if fix.kind == FAULT and _matters(fix, last):
             # A crash that is still to come has not hit yet.
             certain = fix.id not in mended and fix.severity not in ("crash", "waste")
@@ -46,7 +46,7 @@ def find(parts: list[SavedRun]) -> list[Concern]:
             found += sorted(concerns, key=lambda one: one.verdict != HIT)[:1]
     if warnings := strings(last.folder.record.get("warnings")):
         why = "compatfix warned during the run: " + " ".join(one[:500] for one in warnings[:10])
-        found.append(Concern(catalogue.BY_ID[WATCH], MAY_HAVE, why, "Check whether you meant that."))
+        found.append(Concern(catalogue.load(WATCH), MAY_HAVE, why, "Check whether you meant that."))
     return sorted(found, key=lambda one: (one.verdict != HIT, list(SEVERITIES).index(one.fix.severity)))
 
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from compatfix import record
+from compatfix import comparing
+from compatfix.comparing import reading
 from compatfix.doctor.folders import pickled
-from compatfix.doctor.sources import documents, files
-from compatfix.doctor.sources.files import BadInput, File
 from compatfix.errors import CompatfixError
-from compatfix.record import reading
-from compatfix.resuming.checkpoint import judge, newest_first
-from compatfix.resuming.checkpoint import step_of as step_in_name
+from compatfix.source import documents, files
+from compatfix.source.files import BadInput, File
+from compatfix.training.resuming.checkpoint import judge, newest_first
+from compatfix.training.resuming.checkpoint import step_of as step_in_name
 
 ARGUMENTS, STATE, CONFIG, ADAPTER = "training_args.bin", "trainer_state.json", "config.json", "adapter_config.json"
 MAX_JSON = 128 * 2**20  # a log of a million steps
@@ -54,7 +54,7 @@ def _names(path: str) -> set[str]:
 
 def is_trainers(path: str) -> bool:
     """Whether the folder holds a trace of training, and not only what `save_pretrained` writes."""
-    if _names(path) & {ARGUMENTS, STATE, record.NAME} or any(map(_was_begun, newest_first(path))):
+    if _names(path) & {ARGUMENTS, STATE, comparing.NAME} or any(map(_was_begun, newest_first(path))):
         return True
     return (
         not has_code(path)
@@ -128,13 +128,13 @@ def read(path: str) -> Folder:
         return None
 
     states = [first(STATE, _json, [place]) or {} for place in places]
-    records = [first(record.NAME, _record, [place]) or {} for place in places]
+    records = [first(comparing.NAME, _record, [place]) or {} for place in places]
     saved_at = step_of(states[0]) or _recorded_step(records[0])
     if last and saved_at and step_of(states[1]) > saved_at:  # training went on after the folder was saved
         for by_place in (places, states, records):
             by_place.reverse()
     folder.state, folder.record = states[0] or states[-1], records[0] or records[-1]
-    folder.record_is_earlier = places[0] == path and bool(states[0]) and not names & {record.NAME, ARGUMENTS}
+    folder.record_is_earlier = places[0] == path and bool(states[0]) and not names & {comparing.NAME, ARGUMENTS}
     folder.adapter = first(ADAPTER, _json) or {}
     folder.config = first(CONFIG, _json) or _base_config(folder.adapter)
     folder.tokenizer = first("tokenizer_config.json", _json) or {}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compatfix.core.record import Fix
+from compatfix.core.fix import Fix
 from compatfix.doctor.circumstances.resuming import best_saved_step
 from compatfix.doctor.circumstances.steps import weighs_batches_alike
 from compatfix.doctor.folders import scale
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.doctor.sources.documents import strings
+from compatfix.source.documents import strings
 
 RETRAIN, REREAD, RELOAD, NOTHING = "retrain", "reread the logs", "load another checkpoint", "nothing"
 # The update of these does not change with the gradient's scale.

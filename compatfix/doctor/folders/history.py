@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from compatfix.doctor.folders.folder import step_of
-from compatfix.doctor.sources.documents import items, table
+from compatfix.source.documents import items, table
 
 _ROUNDING = 6e-5  # Trainer logs a loss with four decimals
 _ENDLESS = 2**62  # it plans about this many epochs for data without a length

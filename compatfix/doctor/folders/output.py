@@ -7,14 +7,14 @@ from itertools import groupby
 from typing import Any
 
 from compatfix.core import catalogue
-from compatfix.core.record import FAULT
+from compatfix.core.fix import FAULT
+from compatfix.core.tensors import listed
+from compatfix.core.terminal import printable, show
 from compatfix.core.versions import caveats
 from compatfix.doctor.folders.concerns import HIT, WATCH, Concern
 from compatfix.doctor.folders.run import SavedRun
 from compatfix.doctor.output import named_version
-from compatfix.doctor.sources.documents import strings
-from compatfix.doctor.terminal import printable, show
-from compatfix.runtime.tensors import listed
+from compatfix.source.documents import strings
 
 _IN_FULL = 3  # bugs that the short answer describes
 
@@ -54,7 +54,7 @@ def as_json(run: SavedRun, concerns: list[Concern]) -> dict[str, Any]:
 
 
 def _mended(run: SavedRun) -> list[str]:
-    return [one for one in strings(run.folder.record.get("mended")) if one in catalogue.BY_ID]
+    return [one for one in strings(run.folder.record.get("mended")) if one in catalogue.INDEX]
 
 
 def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
@@ -91,7 +91,7 @@ def _show_the_rest(run: SavedRun, concerns: list[Concern], doubts: list[Concern]
         for one in members:
             show(f"{one.fix.id}: {one.why} {one.advice}", 2, hanging=4)
     named = {*_mended(run), *(one.fix.id for one in concerns)}
-    rest = [fix.id for fix in catalogue.FIXES if fix.kind == FAULT and fix.id not in named]
+    rest = [fix.id for fix in catalogue.records().values() if fix.kind == FAULT and fix.id not in named]
     print()
     show(f"The other {len(rest)} known bugs are ruled out.")
 

@@ -13,7 +13,7 @@ import zipfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from compatfix.doctor.sources.files import BadInput
+from compatfix.source.files import BadInput
 
 MAX_PICKLE = 2**20  # bytes; those of real runs have a few thousand
 

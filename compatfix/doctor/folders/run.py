@@ -13,9 +13,9 @@ from compatfix.doctor.folders import releases
 from compatfix.doctor.folders.folder import Folder
 from compatfix.doctor.folders.history import History, number
 from compatfix.doctor.folders.pickled import plain
-from compatfix.doctor.sources import reports
-from compatfix.doctor.sources.documents import strings, table
-from compatfix.doctor.sources.files import File
+from compatfix.doctor.pins import reports
+from compatfix.source.documents import strings, table
+from compatfix.source.files import File
 
 NOT_RECORDED = Unpinned("not recorded")
 # How the name of a model's class ends, by an adapter's task.

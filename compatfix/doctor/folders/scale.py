@@ -8,7 +8,7 @@ from compatfix.core.versions import Span
 from compatfix.doctor.folders import releases
 from compatfix.doctor.folders.releases import COUNTED, MEAN, MEAN_WITH_KWARGS
 from compatfix.doctor.folders.run import SavedRun
-from compatfix.scaling import quirks
+from compatfix.training.scaling import quirks
 
 _ACCELERATE_DIVIDES = (Span(fixed="4.46.2"), Span("5.2.0", "5.5.4"))
 _SMOOTHER_COUNTS = Span("5.15.0")

@@ -6,15 +6,15 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compatfix.core.terminal import printable, show
 from compatfix.core.versions import Stack
 from compatfix.doctor import portability
 from compatfix.doctor.folders import concerns, folder, run
 from compatfix.doctor.folders.concerns import HIT, Concern
-from compatfix.doctor.scripts import model_folder
-from compatfix.doctor.sources.files import BadInput
-from compatfix.doctor.terminal import printable, show
 from compatfix.errors import CompatfixError
-from compatfix.formats.portability import holds_a_model
+from compatfix.files.formats.portability import holds_a_model
+from compatfix.source import model_folder
+from compatfix.source.files import BadInput
 
 _MOST = 2000  # folders
 

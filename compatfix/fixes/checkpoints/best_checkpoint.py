@@ -10,12 +10,11 @@ import math
 import os
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, issue
+from compatfix.core import functions, messages
+from compatfix.core.fix import Fix, issue
+from compatfix.core.protocols import Trainer
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.protocols import Trainer
+from compatfix.training import runs
 
 _ID = "best-checkpoint"
 
@@ -32,16 +31,15 @@ class _Saved:
         state = self.trainer.state
         before = state.best_model_checkpoint
         is_best = stock(metrics=metrics, trial=trial)
-        with fail_safe(_ID):
-            folder = os.path.join(self.trainer._get_output_dir(trial=trial), f"checkpoint-{state.global_step}")
-            saved = is_best if self.trainer.args.save_strategy == "best" else self.trainer.control.should_save
-            if not self.scores:
-                self.stocks = before
-            if is_best and state.best_model_checkpoint != before:  # up to 4.49, saved or not
-                self.stocks = folder if saved else None
-            elif is_best and saved and getattr(state, "best_global_step", None) == state.global_step:
-                self.stocks = folder
-            state.best_model_checkpoint = self._best(before, folder, is_best, metrics) if saved else before
+        folder = os.path.join(self.trainer._get_output_dir(trial=trial), f"checkpoint-{state.global_step}")
+        saved = is_best if self.trainer.args.save_strategy == "best" else self.trainer.control.should_save
+        if not self.scores:
+            self.stocks = before
+        if is_best and state.best_model_checkpoint != before:  # up to 4.49, saved or not
+            self.stocks = folder if saved else None
+        elif is_best and saved and getattr(state, "best_global_step", None) == state.global_step:
+            self.stocks = folder
+        state.best_model_checkpoint = self._best(before, folder, is_best, metrics) if saved else before
         return is_best
 
     def load(self, stock: Any) -> Any:
@@ -86,6 +84,6 @@ FIX = Fix(
     upstream=issue(44583),
     affects=({"transformers": Span("4.47.0")},),
     bites_if=[["best-model-loaded", "best-step-unsaved"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=runs.subscribe(_start),
     only_if='you evaluate more often than you save, or use save_strategy="best" from 4.50 to 5.3',
 )

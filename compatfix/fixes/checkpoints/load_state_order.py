@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix
+from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
-from compatfix.resuming import loader_state, random_state
-from compatfix.runs import loaders
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, intercept
+from compatfix.training.resuming import loader_state, random_state
+from compatfix.training.runs import loaders
 
 _ID = "load-state-order"
 _loaded: WeakKeyDictionary[Any, loader_state.Saved] = WeakKeyDictionary()  # until the loader is next read
@@ -31,13 +31,10 @@ def _file(accelerator: Any, folder: str) -> Path:
     return Path(folder, f"random_states_{accelerator.process_index}.pkl")
 
 
-def _save_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    folder = stock(accelerator, *args, **kwargs)
-    with fail_safe(_ID):
-        saved = [loader_state.describe(loader) for loader in accelerator._dataloaders]
-        if any(saved) and (file := _file(accelerator, folder)).is_file():
-            random_state.add_loaders(file, saved, file)
-    return folder
+def _save_state(call: Call) -> None:
+    saved = [loader_state.describe(loader) for loader in call.instance._dataloaders]
+    if any(saved) and (file := _file(call.instance, call.result)).is_file():
+        random_state.add_loaders(file, saved, file)
 
 
 def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,15 +46,14 @@ def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> A
         return load(input_dir, *args, **kwargs)
 
     module = sys.modules["accelerate.accelerator"]
-    with random_state.numpy_arrays_allowed(), intercept(module, "load_accelerator_state", note_folder):
+    with random_state.numpy_arrays_allowed(), intercept(module, "load_accelerator_state", note_folder, _ID):
         result = stock(accelerator, *args, **kwargs)
-    with fail_safe(_ID):
-        found = random_state.loaders_in(_file(accelerator, folders[0]))
-        for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found or ()):
-            if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
-                _loaded[loader] = saved
-                if saved.get("between_epochs") and accelerator._models:
-                    _guessed[loader] = saved, ref(accelerator), _versions(accelerator)
+    found = random_state.loaders_in(_file(accelerator, folders[0]))
+    for loader, is_fresh, saved in zip(accelerator._dataloaders, fresh, found or ()):
+        if is_fresh and saved and not getattr(loader, "use_stateful_dataloader", False):
+            _loaded[loader] = saved
+            if saved.get("between_epochs") and accelerator._models:
+                _guessed[loader] = saved, ref(accelerator), _versions(accelerator)
     return result
 
 
@@ -116,8 +112,7 @@ def _skipping(stock: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _iterate(stock: Any, reader: Any, /) -> Any:
-    with fail_safe(_ID):
-        _go_on(reader)
+    _go_on(reader)
     return _then_move_on(stock(reader), reader) if reader in loader_state.copies else stock(reader)
 
 
@@ -127,16 +122,8 @@ def _then_move_on(batches: Iterator[Any], copy: Any) -> Iterator[Any]:
     loader.iteration = max(loader.iteration, copy.iteration)
 
 
-def _patch_accelerator(patcher: Patcher, module: Any) -> None:
-    patcher.wrap(module.Accelerator, "save_state", _save_state)
-    patcher.wrap(module.Accelerator, "load_state", _load_state)
-    patcher.wrap(module.Accelerator, "backward", _backward)
-
-
-def _patch_loaders(patcher: Patcher, data_loader: Any) -> None:
-    patcher.wrap_everywhere(data_loader, "skip_first_batches", _skipping, ("accelerate", "transformers"))
-    for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
-        patcher.wrap(loader_class, "__iter__", _iterate)
+_ACCELERATOR, _LOADERS = "accelerate.accelerator:Accelerator", "accelerate.data_loader"
+_ITERATORS = f"{_LOADERS}:DataLoaderShard.__iter__ DataLoaderDispatcher.__iter__"
 
 
 FIX = Fix(
@@ -153,9 +140,12 @@ FIX = Fix(
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["own-loop"]],
     hooks=(
-        Hook("accelerate.accelerator", _patch_accelerator),
+        gate.after(f"{_ACCELERATOR}.save_state", _save_state, when=gate.TRAINING),
+        gate.around(f"{_ACCELERATOR}.load_state", _load_state, when=gate.TRAINING),
+        gate.around(f"{_ACCELERATOR}.backward", _backward, when=gate.TRAINING),
         loader_state.HOOK,
-        Hook("accelerate.data_loader", _patch_loaders),
+        gate.around(f"{_LOADERS}:skip_first_batches", _skipping, when=gate.TRAINING, imported_in=gate.LIBRARIES),
+        gate.around(_ITERATORS, _iterate, when=gate.TRAINING),
     ),
     changes_numbers=True,
     only_if="you resume a custom training loop",

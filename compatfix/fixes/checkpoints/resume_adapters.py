@@ -4,10 +4,9 @@ one of the two kinds, and leaves one adapter active. What it has not loaded is l
 
 from __future__ import annotations
 
-from compatfix import resuming
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.resuming import applying
+from compatfix.training import resuming
 
 FIX = Fix(
     id=resuming.ADAPTERS,
@@ -18,7 +17,7 @@ FIX = Fix(
     upstream=issue(30478),
     affects=({"transformers": Span("4.38.0"), "peft": Span()},),
     bites_if=[["resumed", "named-adapters"], ["best-model-loaded", "named-adapters"]],
-    hooks=applying.HOOKS,
+    hooks=resuming.HOOKS,
     changes_numbers=True,
     only_if='the model has several adapters, or one that is not named "default"',
 )

@@ -4,10 +4,9 @@ batch size, and skips as many batches as if that had always been the size. The c
 
 from __future__ import annotations
 
-from compatfix import resuming
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.resuming import applying
+from compatfix.training import resuming
 
 FIX = Fix(
     id=resuming.BATCH_SIZE,
@@ -18,7 +17,7 @@ FIX = Fix(
     upstream=issue(43708),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "other-batch-size"]],
-    hooks=applying.HOOKS,
+    hooks=resuming.HOOKS,
     changes_numbers=True,
     only_if="you change the batch size at a resume",
 )

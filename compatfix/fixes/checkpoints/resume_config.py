@@ -7,16 +7,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from compatfix.core.record import Fix, source
+from compatfix.core import messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.resuming import applying
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.training import resuming
 
 _ID = "resume-config"
 
 
-def _read_only_the_version(resume: applying.Resume) -> None:
+def _read_only_the_version(resume: Call) -> None:
     base = sys.modules["transformers.trainer"].PreTrainedConfig
 
     def from_json_file(stock: Any, cls: type, /, json_file: str) -> Any:
@@ -43,6 +44,6 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("5.4.0")},),
     bites_if=[["resumed", "own-layer-types"]],
-    hooks=applying.BEFORE_WEIGHTS.add(_ID, _read_only_the_version, applying.HOOK),
+    hooks=resuming.BEFORE_WEIGHTS.add(_read_only_the_version, resuming.HOOK),
     only_if="the model has layer types of its own, as DeepseekV4 and Dory have",
 )

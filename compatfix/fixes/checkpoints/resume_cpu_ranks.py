@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate
+from compatfix.core.calls import RAISES, Call, Edit
+from compatfix.core.fix import Fix, source
+from compatfix.core.patching import Shadow
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, Shadow
-from compatfix.runtime.protocols import Trainer
 
 _ID = "resume-cpu-ranks"
 
 
-def _load(stock: Callable[..., None], trainer: Trainer, /, checkpoint: str | None) -> None:
-    with ExitStack() as stack:
-        if checkpoint and str(device := trainer.args.device).startswith("cpu:"):
-            for cache in [name for name, value in vars(trainer.args).items() if value is device]:  # of that property
-                stack.enter_context(Shadow(trainer.args, cache, sys.modules["torch"].device("cpu")))
-                messages.acted(_ID)
-        return stock(trainer, checkpoint)
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "_load_optimizer_and_scheduler", _load, takes=("checkpoint",))
+def _onto_plain_cpu(call: Call) -> Edit | None:
+    arguments = call.instance.args
+    if not call["checkpoint"] or not str(device := arguments.device).startswith("cpu:"):
+        return None
+    caches = [name for name, value in vars(arguments).items() if value is device]  # of that property
+    return Edit(RAISES, during=[Shadow(arguments, name, sys.modules["torch"].device("cpu")) for name in caches])
 
 
 FIX = Fix(
@@ -39,6 +31,10 @@ FIX = Fix(
     upstream=source("transformers", "5.17.0", "trainer.py"),
     affects=({"transformers": Span(fixed="5.18.0"), "accelerate": Span("0.29.0")},),
     bites_if=[["resumed", "several-ranks", "on-the-cpu"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(
+        gate.before(
+            "transformers.trainer:Trainer._load_optimizer_and_scheduler", _onto_plain_cpu, takes=("checkpoint",)
+        ),
+    ),
     only_if="you train on several ranks without an accelerator",
 )

@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
-from compatfix import resuming, runs
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate
+from compatfix.core.fix import Fix, source
+from compatfix.core.patching import intercept
 from compatfix.core.versions import Span, loaded_in
-from compatfix.formats import weight_files
-from compatfix.resuming import applying, checkpoint
-from compatfix.resuming.weights import own_method
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.saving import checkpoints
+from compatfix.files.formats import weight_files
+from compatfix.training import checkpoints, resuming, runs
+from compatfix.training.resuming import checkpoint
+from compatfix.training.resuming.weights import own_method
 
 _PATIENCE = 5  # seconds, once: another node may write to a disk of its own
 
@@ -60,17 +60,19 @@ class _Saves:
 
 def _start(run: runs.Run) -> None:
     if run.trainer.args.should_save:
-        run.keep(resuming.CUT, _Saves(run))
+        run.keep(saves=_Saves(run))
 
 
 def _mark(save: checkpoints.CheckpointSave) -> None:
-    if saves := runs.kept_for(save.trainer, resuming.CUT):
+    if saves := runs.state_of(save.instance).saves:
         saves.begin(save.folder)
-        save.enter(intercept(save.trainer.state, "save_to_json", saves.save_state))
+        save.enter(intercept(save.instance.state, "save_to_json", saves.save_state, resuming.CUT))
 
 
-def _patch_search(patcher: Patcher, trainer_utils: ModuleType) -> None:
-    patcher.wrap_everywhere(trainer_utils, "get_last_checkpoint", applying.last_checkpoint, ("transformers",))
+def _last_checkpoint(*args: Any, **kwargs: Any) -> str | None:
+    from compatfix.training.resuming import applying
+
+    return applying.last_checkpoint(*args, **kwargs)
 
 
 FIX = Fix(
@@ -86,10 +88,10 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "cut-checkpoint"]],
     hooks=(
-        Hook("transformers.trainer_utils", _patch_search),
-        *applying.HOOKS,
-        *runs.subscribe(resuming.CUT, _start),
-        *checkpoints.BEFORE.add(resuming.CUT, _mark, checkpoints.HOOK),
+        gate.around("transformers.trainer_utils:get_last_checkpoint", _last_checkpoint, imported_in=("transformers",)),
+        *resuming.HOOKS,
+        *runs.subscribe(_start),
+        *checkpoints.BEFORE.add(_mark, checkpoints.HOOK),
     ),
     only_if="the job is killed, or the disk fills, while a checkpoint is written",
 )

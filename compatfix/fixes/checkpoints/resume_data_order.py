@@ -5,27 +5,19 @@ transformers 5 sets the epoch again afterwards, and accelerate 1.15 carries it o
 
 from __future__ import annotations
 
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import ARITHMETIC, SAME_RESULT, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runs import loaders
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.training.runs import loaders
 
 
-def _skip_first_batches(stock: Any, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    skipped = stock(dataloader, *args, **kwargs)
-    before, after = (getattr(loader, "dataloader", loader) for loader in (dataloader, skipped))  # XLA wraps them
-    if hasattr(before, "iteration") and hasattr(after, "iteration"):
-        if after.iteration != before.iteration and any(hasattr(one, "set_epoch") for one in loaders.samplers(before)):
-            messages.acted("resume-data-order")
-        after.iteration = before.iteration
-    return skipped
-
-
-def _patch(patcher: Patcher, data_loader: Any) -> None:
-    patcher.wrap_everywhere(data_loader, "skip_first_batches", _skip_first_batches, ("accelerate", "transformers"))
+def _carry_epoch(call: Call) -> Edit | None:
+    before, after = (getattr(loader, "dataloader", loader) for loader in (call["dataloader"], call.result))  # for XLA
+    if not (hasattr(before, "iteration") and hasattr(after, "iteration")) or after.iteration == before.iteration:
+        return None
+    follows_epoch = any(hasattr(sampler, "set_epoch") for sampler in loaders.samplers(before))
+    return Edit(ARITHMETIC if follows_epoch else SAME_RESULT, assign=[(after, "iteration", before.iteration)])
 
 
 FIX = Fix(
@@ -37,7 +29,11 @@ FIX = Fix(
     upstream=issue(40690),
     affects=({"transformers": Span(fixed="5.0.0"), "accelerate": Span("1.7.0", "1.15.0")},),
     bites_if=[["resumed-within-later-epoch"]],
-    hooks=(Hook("accelerate.data_loader", _patch),),
+    hooks=(
+        gate.after(
+            "accelerate.data_loader:skip_first_batches", _carry_epoch, gate.TRAINING, imported_in=gate.LIBRARIES
+        ),
+    ),
     changes_numbers=True,
     only_if="you resume in the middle of an epoch after the first",
 )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from compatfix import resuming
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.resuming import applying
+from compatfix.training import resuming
 
 FIX = Fix(
     id=resuming.POSITION,
@@ -17,7 +16,7 @@ FIX = Fix(
     upstream=issue(37923),
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
     bites_if=[["resumed", "uneven-epochs"]],
-    hooks=applying.HOOKS,
+    hooks=resuming.HOOKS,
     changes_numbers=True,
     only_if="you resume a run whose epochs are not a whole number of accumulation windows",
 )

@@ -4,12 +4,13 @@ data loader. By then a resume has loaded the trained weights; and for the evalua
 
 from __future__ import annotations
 
-from compatfix import runs
-from compatfix.core.record import Fix
+from compatfix.core import guard, messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix
+from compatfix.core.protocols import Trainer
 from compatfix.core.versions import Span
-from compatfix.resuming import applying, random_state
-from compatfix.runtime import messages
-from compatfix.runtime.protocols import Trainer
+from compatfix.training import resuming, runs
+from compatfix.training.resuming import random_state
 
 _ID = "resume-reference"
 
@@ -24,15 +25,16 @@ def _is_due(trainer: Trainer, part: str) -> bool:
 def _for_evaluation(trainer: Trainer) -> None:
     strategy = getattr(trainer.args, "eval_strategy", None) or getattr(trainer.args, "evaluation_strategy", "no")
     if _is_due(trainer, "eval") and strategy != "no" and not isinstance(trainer.eval_dataset, (dict, type(None))):
-        with random_state.preserved():
+        with random_state.preserved(), guard.users_code():
             trainer.get_eval_dataloader()
         messages.acted(_ID)
 
 
-def _before_weights(resume: applying.Resume) -> None:
-    trainer = resume.trainer
+def _before_weights(resume: Call) -> None:
+    trainer = resume.instance
     if _is_due(trainer, "train") and trainer.is_in_train:
-        trainer.get_train_dataloader()
+        with guard.users_code():
+            trainer.get_train_dataloader()
         _for_evaluation(trainer)
         messages.acted(
             _ID, "the resumed policy would have become its own reference", "the reference is now the initial model"
@@ -50,8 +52,8 @@ FIX = Fix(
     affects=({"trl": Span(fixed="0.29.0")},),
     bites_if=[["resumed", "precomputed-reference", "own-reference"]],
     hooks=(
-        *applying.BEFORE_WEIGHTS.add(_ID, _before_weights, applying.HOOK),
-        *runs.subscribe(_ID, lambda run: _for_evaluation(run.trainer)),
+        *resuming.BEFORE_WEIGHTS.add(_before_weights, resuming.HOOK),
+        *runs.subscribe(lambda run: _for_evaluation(run.trainer)),
     ),
     changes_numbers=True,
     only_if="precompute_ref_log_probs is on, without a ref_model or an adapter",

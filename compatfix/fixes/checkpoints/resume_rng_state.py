@@ -6,16 +6,15 @@ allowed for the length of that one load.
 
 from __future__ import annotations
 
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import RAISES, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.resuming import random_state
-from compatfix.runtime.patching import Patcher
+from compatfix.training.resuming import random_state
 
 
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.around(trainer_module.Trainer, "_load_rng_state", lambda trainer: random_state.numpy_arrays_allowed())
+def _allow_arrays(call: Call) -> Edit | None:
+    return Edit(RAISES, during=[random_state.numpy_arrays_allowed()]) if call["checkpoint"] else None
 
 
 FIX = Fix(
@@ -31,7 +30,7 @@ FIX = Fix(
         {"transformers": Span("4.51.0", "4.52.0"), "torch": Span(fixed="2.6.0")},
     ),
     bites_if=[["resumed"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(gate.before("transformers.trainer:Trainer._load_rng_state", _allow_arrays, takes=("checkpoint",)),),
     beyond_repair={"torch": Span(fixed="2.5.0")},
     advice='torch below 2.5 cannot load the file with weights_only on: install "torch>=2.5" or "transformers<4.51".',
     only_if="you resume from a checkpoint",

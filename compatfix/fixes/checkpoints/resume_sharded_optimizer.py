@@ -6,13 +6,12 @@ So nothing but the groups' settings is read. Here the template gets a place for 
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix, source
+from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, intercept
 
 _STATE = "optimizer.state."
 
@@ -44,12 +43,11 @@ def _loading(
         state_dict["optimizer"]["state"].update(fresh)
         return messages.acted(FIX.id)
 
-    with intercept(checkpoint, "load", load):
+    with intercept(checkpoint, "load", load, FIX.id):
         stock(fsdp_plugin, accelerator, optimizer, model, *args, **kwargs)
 
 
-def _patch(patcher: Patcher, fsdp_utils: ModuleType) -> None:
-    patcher.wrap_everywhere(fsdp_utils, "load_fsdp_optimizer", _loading, ("accelerate", "transformers"))
+_LOAD = "accelerate.utils.fsdp_utils:load_fsdp_optimizer"
 
 
 FIX = Fix(
@@ -62,7 +60,7 @@ FIX = Fix(
     upstream=source("accelerate", "1.12.0", "utils/fsdp_utils.py"),
     affects=({"accelerate": Span("1.7.0")},),
     bites_if=[["resumed", "fsdp", "sharded-optimizer-lost"]],
-    hooks=(Hook("accelerate.utils.fsdp_utils", _patch),),
+    hooks=(gate.around(_LOAD, _loading, when=gate.TRAINING, imported_in=gate.LIBRARIES),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
     only_if="you resume under FSDP with SHARDED_STATE_DICT (from accelerate 1.13, FSDP 1)",

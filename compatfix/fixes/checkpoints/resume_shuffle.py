@@ -4,18 +4,11 @@ rng_state.pth gets what `loader_state` has noted, and a resume in the middle of 
 
 from __future__ import annotations
 
-from types import ModuleType
-
-from compatfix import resuming
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate
+from compatfix.core.fix import Fix
 from compatfix.core.versions import Span
-from compatfix.resuming import applying, loader_state, shuffle
-from compatfix.runtime.patching import Patcher
-
-
-def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
-    patcher.wrap(trainer_module.Trainer, "_save_rng_state", shuffle.save_rng_state, takes=("output_dir",))
-
+from compatfix.training import resuming
+from compatfix.training.resuming import loader_state, shuffle
 
 FIX = Fix(
     id=resuming.SHUFFLE,
@@ -29,7 +22,11 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/issues/2823",
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed-within-later-epoch", "global-shuffle"], ["resumed", "random-data"]],
-    hooks=(Hook("transformers.trainer", _patch), *applying.HOOKS, loader_state.HOOK),
+    hooks=(
+        gate.around("transformers.trainer:Trainer._save_rng_state", shuffle.save_rng_state, takes=("output_dir",)),
+        *resuming.HOOKS,
+        loader_state.HOOK,
+    ),
     changes_numbers=True,
     only_if="you group by length or turn use_seedable_sampler off, or the collator or dataset uses random numbers",
 )

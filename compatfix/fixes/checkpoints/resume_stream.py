@@ -4,10 +4,9 @@ before that. The checkpoint's `epoch` has the place: the passes, plus the batche
 
 from __future__ import annotations
 
-from compatfix import resuming
-from compatfix.core.record import Fix, source
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.resuming import applying
+from compatfix.training import resuming
 
 FIX = Fix(
     id=resuming.STREAM,
@@ -20,7 +19,7 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "stream-repeated"]],
-    hooks=applying.HOOKS,
+    hooks=resuming.HOOKS,
     requires=("load-state-order",),
     changes_numbers=True,
     only_if="the data has no length and is read more than once",

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from compatfix import resuming, runs
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.guard import stand_aside
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.resuming import applying
-from compatfix.runtime.guard import stand_aside
-from compatfix.runtime.patching import Patcher
+from compatfix.training import resuming, runs
 
 
 def _start(run: runs.Run) -> None:
@@ -21,7 +20,7 @@ def _start(run: runs.Run) -> None:
 
 
 def _check(patcher: Patcher, trainer_module: ModuleType) -> None:
-    from compatfix.loading.conversion import check_upstream
+    from compatfix.files.loading.conversion import check_upstream
 
     check_upstream(trainer_module.Trainer)
 
@@ -41,7 +40,7 @@ FIX = Fix(
     upstream=issue(43701),
     affects=({"transformers": Span("4.52.4")},),
     bites_if=[["resumed", "renamed-weights"], ["best-model-loaded", "renamed-weights"]],
-    hooks=(Hook("transformers.trainer", _check), *applying.HOOKS, *runs.subscribe(resuming.WEIGHTS, _start)),
+    hooks=(Hook("transformers.trainer", _check), *resuming.HOOKS, *runs.subscribe(_start)),
     changes_numbers=True,
     only_if="you resume or load the best model, and the checkpoint's keys differ from the model's parameter names",
 )

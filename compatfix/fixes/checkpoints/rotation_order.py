@@ -10,14 +10,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from compatfix import runs
-from compatfix.core.record import Fix
+from compatfix.core import functions, messages
+from compatfix.core.fix import Fix
+from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
-from compatfix.resuming import checkpoint
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import intercept
-from compatfix.saving import checkpoints
+from compatfix.training import checkpoints, runs
+from compatfix.training.resuming import checkpoint
 
 _ID = "rotation-order"
 
@@ -31,7 +29,7 @@ class _Steps(NamedTuple):
 
 def _start(run: runs.Run) -> None:
     earlier = checkpoint.newest_first(run.trainer.args.output_dir) if run.trainer.args.save_total_limit else []
-    run.keep(_ID, _Steps(set(map(checkpoint.step_of, earlier)), []))
+    run.keep(rotation=_Steps(set(map(checkpoint.step_of, earlier)), []))
 
 
 def _deletion_order(found: list[str], steps: _Steps, limit: int, best: str | None) -> list[str]:
@@ -54,23 +52,22 @@ def _is_cut(path: str) -> bool:
 
 
 def _protect(save: checkpoints.CheckpointSave) -> None:
-    trainer, utils, thread = save.trainer, sys.modules["transformers.trainer_utils"], threading.get_ident()
+    trainer, utils, thread = save.instance, sys.modules["transformers.trainer_utils"], threading.get_ident()
     owner, name = (
         (utils, "sort_checkpoints") if hasattr(utils, "sort_checkpoints") else (trainer, "_sorted_checkpoints")
     )
-    limit, steps = trainer.args.save_total_limit or 0, runs.kept_for(trainer, _ID)
+    limit, steps = trainer.args.save_total_limit or 0, runs.state_of(trainer).rotation
     if limit <= 0 or steps is None or not functions.is_upstream(getattr(owner, name)):
         return
     steps.written.append(trainer.state.global_step)
 
     def sort(stock: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> list[str]:
         found = stock(*args, **kwargs)
-        with fail_safe(_ID):
-            if len(found) > limit and threading.get_ident() == thread:
-                return _deletion_order(found, steps, limit, trainer.state.best_model_checkpoint)
+        if len(found) > limit and threading.get_ident() == thread:
+            return _deletion_order(found, steps, limit, trainer.state.best_model_checkpoint)
         return found
 
-    save.enter(intercept(owner, name, sort))
+    save.enter(intercept(owner, name, sort, _ID))
 
 
 FIX = Fix(
@@ -84,8 +81,8 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["rotated-among-others"]],
     hooks=(
-        *runs.subscribe(_ID, _start),
-        *checkpoints.BEFORE.add(_ID, _protect, checkpoints.HOOK),
+        *runs.subscribe(_start),
+        *checkpoints.BEFORE.add(_protect, checkpoints.HOOK),
     ),
     only_if="the output folder holds checkpoints of later steps",
 )

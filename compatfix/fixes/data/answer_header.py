@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compatfix.core.record import CHOICE, Fix
+from compatfix.core.fix import CHOICE, Fix
 from compatfix.core.versions import Span
 
 FIX = Fix(

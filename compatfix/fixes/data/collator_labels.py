@@ -12,14 +12,13 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import functions, messages
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Tensor
 from compatfix.core.versions import Span
-from compatfix.fixes.data import collating
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Tensor
+from compatfix.fixes.data import _collating as collating
+from compatfix.training import runs
 
 _ID = "collator-labels"
 _on_empty: dict[str, Callable[[], None]] = {}
@@ -51,10 +50,7 @@ def _masks(collator: Any, rows: list[Any]) -> list[Any]:
 
 
 def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
-    masks = []
-    with fail_safe(_ID):
-        masks = _masks(collator, examples)
-    if not masks:
+    if not (masks := _masks(collator, examples)):
         return stock(collator, examples)
     try:
         batch = stock(collator, examples)
@@ -115,7 +111,7 @@ FIX = Fix(
     upstream=issue(26357),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["causal-model", "own-labels"]],
-    hooks=(Hook("transformers.data.data_collator", _patch), *runs.subscribe(_ID, _start)),
+    hooks=(Hook("transformers.data.data_collator", _patch), *runs.subscribe(_start)),
     changes_numbers=True,
     only_if="you give that collator examples whose labels mask a prompt",
 )

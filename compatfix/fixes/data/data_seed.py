@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from compatfix.core.record import Fix, issue
+from compatfix.core import functions, gate
+from compatfix.core.calls import CONTRADICTS, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runs import loaders, train_loader
-from compatfix.runtime import functions, messages
+from compatfix.training.runs import loaders
 
 _ID = "data-seed"
 
 
-def _seed(made: train_loader.TrainLoader) -> None:
-    seed = made.trainer.args.data_seed
-    if seed is not None and functions.is_upstream(made.trainer._get_train_sampler):
-        for sampler in loaders.samplers(made.loader):
-            if type(sampler).__name__ == "SeedableRandomSampler" and getattr(sampler, "initial_seed", seed) != seed:
-                sampler.initial_seed = seed
-                messages.acted(_ID, "data_seed was ignored", "it now decides the order of the examples")
+def _seed(call: Call) -> Edit | None:
+    seed = call.instance.args.data_seed
+    if seed is None or not functions.is_upstream(call.instance._get_train_sampler):
+        return None
+    seeded = [sampler for sampler in loaders.samplers(call.result) if type(sampler).__name__ == "SeedableRandomSampler"]
+    wrong = [(sampler, "initial_seed", seed) for sampler in seeded if getattr(sampler, "initial_seed", seed) != seed]
+    was, now = "data_seed was ignored", "it now decides the order of the examples"
+    return Edit(CONTRADICTS, was, now, assign=wrong) if wrong else None
 
 
 FIX = Fix(
@@ -28,7 +30,7 @@ FIX = Fix(
     upstream=issue(31818),
     affects=({"transformers": Span("4.38.0", "4.46.0"), "accelerate": Span("0.27.2")},),
     bites_if=[["data-seed"]],
-    hooks=train_loader.MADE.add(_ID, _seed, train_loader.HOOK),
+    hooks=(gate.after("transformers.trainer:Trainer.get_train_dataloader", _seed),),
     changes_numbers=True,
     only_if="you set data_seed",
 )

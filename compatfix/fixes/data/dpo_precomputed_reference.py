@@ -5,35 +5,28 @@ policy is then compared with itself.
 from __future__ import annotations
 
 import sys
-from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate
+from compatfix.core.calls import CONTRADICTS, Call, Edit
+from compatfix.core.fix import Fix
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
 
 _ID = "dpo-precomputed-reference"
 _COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
 
 
-def _collate(stock: Any, collator: Any, /, examples: list[dict[str, Any]]) -> Any:
-    batch = stock(collator, examples)
-    if all(name in examples[0] and name not in batch for name in _COLUMNS):
-        batch.update({name: sys.modules["torch"].tensor([row[name] for row in examples]) for name in _COLUMNS})
-        messages.acted(_ID)
-    return batch
+def _keep_in_batch(call: Call) -> Edit | None:
+    examples, batch = call["examples"], call.result
+    if not all(name in examples[0] and name not in batch for name in _COLUMNS):
+        return None
+    tensor = sys.modules["torch"].tensor
+    return Edit(CONTRADICTS, assign=[(batch, name, tensor([row[name] for row in examples])) for name in _COLUMNS])
 
 
-def _columns(stock: Any, trainer: Trainer, /) -> None:
-    stock(trainer)
-    if trainer.precompute_ref_log_probs:
-        trainer._signature_columns.extend([name for name in _COLUMNS if name not in trainer._signature_columns])
-
-
-def _patch(patcher: Patcher, dpo: Any) -> None:
-    patcher.wrap(dpo.PreferenceCollator, "torch_call", _collate, takes=("examples",))
-    patcher.wrap(dpo.DPOTrainer, "_set_signature_columns_if_needed", _columns)
+def _keep_columns(call: Call) -> Edit | None:
+    kept = call.instance._signature_columns
+    lacking = [name for name in _COLUMNS if name not in kept] if call.instance.precompute_ref_log_probs else []
+    return Edit(CONTRADICTS, assign=[(call.instance, "_signature_columns", [*kept, *lacking])]) if lacking else None
 
 
 FIX = Fix(
@@ -45,7 +38,10 @@ FIX = Fix(
     upstream="https://github.com/huggingface/trl/issues/2423",
     affects=({"trl": Span("0.12.0", "0.13.0")},),
     bites_if=[["precomputed-reference"]],
-    hooks=(Hook("trl.trainer.dpo_trainer", _patch),),
+    hooks=(
+        gate.after("trl.trainer.dpo_trainer:PreferenceCollator.torch_call", _keep_in_batch, takes=("examples",)),
+        gate.after("trl.trainer.dpo_trainer:DPOTrainer._set_signature_columns_if_needed", _keep_columns),
+    ),
     changes_numbers=True,
     only_if="precompute_ref_log_probs is on",
 )

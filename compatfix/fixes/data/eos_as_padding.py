@@ -6,42 +6,33 @@ row which was padded beforehand without a mask, the first is the end of the text
 
 from __future__ import annotations
 
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import ARITHMETIC, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.data import collating
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
+from compatfix.fixes.data import _collating as collating
 
 _ID = "eos-as-padding"
 
 
-def _collate(stock: Any, collator: Any, /, examples: list[Any]) -> Any:
-    batch = stock(collator, examples)
-    with fail_safe(_ID):
-        eos = None if collator.mlm else getattr(collator.tokenizer, "eos_token_id", None)
-        if eos is None or eos != collator.tokenizer.pad_token_id or batch["input_ids"].ndim != 2:
-            return batch
-        ids, labels = batch["input_ids"], batch["labels"]
-        held = batch["attention_mask"] != 0 if "attention_mask" in batch else ids == ids
-        for line, place in zip(held, collating.places(collator, examples, ids.shape[1])):
-            line[: place.start] = line[place.stop :] = False
-        ends = (held & (ids == eos) & (labels == -100))[:, 1:] & (held & (ids != eos))[:, :-1]
-        if ends.any():
-            labels[:, 1:][ends] = eos
-            messages.acted(
-                _ID,
-                "the collator masked the eos token as padding",
-                "it is now counted in the loss, so that the model learns to stop",
-            )
-    return batch
-
-
-def _patch(patcher: Patcher, collators: Any) -> None:
-    for name in ("torch_call", "numpy_call"):
-        patcher.wrap(collators.DataCollatorForLanguageModeling, name, _collate, takes=("examples",))
+def _count_eos(call: Call) -> Edit | None:
+    collator, batch = call.instance, call.result
+    eos = None if collator.mlm else getattr(collator.tokenizer, "eos_token_id", None)
+    if eos is None or eos != collator.tokenizer.pad_token_id or batch["input_ids"].ndim != 2:
+        return None
+    ids, labels = batch["input_ids"], batch["labels"] + 0  # a copy, of a tensor or an array
+    held = batch["attention_mask"] != 0 if "attention_mask" in batch else ids == ids
+    for line, place in zip(held, collating.places(collator, call["examples"], ids.shape[1])):
+        line[: place.start] = line[place.stop :] = False
+    ends = (held & (ids == eos) & (labels == -100))[:, 1:] & (held & (ids != eos))[:, :-1]
+    if not ends.any():
+        return None
+    labels[:, 1:][ends] = eos
+    was, now = (
+        "the collator masked the eos token as padding",
+        "it is now counted in the loss, so that the model learns to stop",
+    )
+    return Edit(ARITHMETIC, was, now, assign=[(batch, "labels", labels)])
 
 
 FIX = Fix(
@@ -55,7 +46,7 @@ FIX = Fix(
     upstream=issue(23530),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["causal-model", "eos-is-padding"]],
-    hooks=(Hook("transformers.data.data_collator", _patch),),
+    hooks=(gate.after(collating.METHODS, _count_eos, takes=("examples",)),),
     changes_numbers=True,
     only_if="pad_token is eos_token",
 )

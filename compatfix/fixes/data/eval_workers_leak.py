@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import SAME_RESULT, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runs import loaders
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
+from compatfix.training.runs import loaders
 
 _ID = "eval-workers-leak"
 
 
-def _dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    loader = stock(trainer, *args, **kwargs)
-    if trainer.args.dataloader_persistent_workers:
-        with fail_safe(_ID):
-            loaders.release(trainer, loader)
-            messages.acted(_ID)
-    return loader
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "get_eval_dataloader", _dataloader)
-    patcher.wrap(trainer_module.Trainer, "get_test_dataloader", _dataloader)
+def _release(call: Call) -> Edit | None:
+    leaks = call.instance.args.dataloader_persistent_workers
+    return Edit(SAME_RESULT, action=partial(loaders.release, call.instance, call.result)) if leaks else None
 
 
 FIX = Fix(
@@ -39,6 +28,6 @@ FIX = Fix(
     upstream=issue(28469),
     affects=({"transformers": Span("4.38.0", "4.55.0")},),
     bites_if=[["evaluated", "persistent-workers"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(gate.after("transformers.trainer:Trainer.get_eval_dataloader Trainer.get_test_dataloader", _release),),
     only_if="dataloader_persistent_workers is on",
 )

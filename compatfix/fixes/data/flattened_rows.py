@@ -12,12 +12,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import functions, messages, models
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Module, Tensor, Trainer
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages, models
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module, Tensor, Trainer
 
 _ID = "flattened-rows"
 _MIXING = ("eager", "sdpa")
@@ -131,22 +130,21 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
             patcher.wrap(type(decoder), "forward", way, traced=True)
 
     def include(trainer: Trainer, given: Iterable[Any]) -> None:
-        with fail_safe(_ID):
-            flattening = getattr(sys.modules["transformers.data.data_collator"], "DataCollatorWithFlattening", ())
-            collator = getattr(trainer, "data_collator", None)
-            if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
-                for model in (models.unwrap(one) for one in given if isinstance(one, sys.modules["torch"].nn.Module)):
-                    if getattr(getattr(model, "config", None), "_attn_implementation", None) in _MIXING:
-                        keep_apart(model, trainer.args.train_batch_size > 1 or not isinstance(collator, flattening))
+        flattening = getattr(sys.modules["transformers.data.data_collator"], "DataCollatorWithFlattening", ())
+        collator = getattr(trainer, "data_collator", None)
+        if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
+            for model in (models.unwrap(one) for one in given if isinstance(one, sys.modules["torch"].nn.Module)):
+                if getattr(getattr(model, "config", None), "_attn_implementation", None) in _MIXING:
+                    keep_apart(model, trainer.args.train_batch_size > 1 or not isinstance(collator, flattening))
 
     def init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
         stock(trainer, *args, **kwargs)
         include(trainer, [trainer.model])
 
     def train(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-        with fail_safe(_ID):  # a teacher of the same kind gets the same batches
-            held = [one for one in vars(trainer).values() if isinstance(one, sys.modules["torch"].nn.Module)]
-            include(trainer, [one for one in held if wrapped and any(type(part) in wrapped for part in one.modules())])
+        # A teacher of the same kind gets the same batches.
+        held = [one for one in vars(trainer).values() if isinstance(one, sys.modules["torch"].nn.Module)]
+        include(trainer, [one for one in held if wrapped and any(type(part) in wrapped for part in one.modules())])
         return stock(trainer, *args, **kwargs)
 
     def model_init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:

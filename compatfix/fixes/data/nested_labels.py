@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.data import gathering
+from compatfix.fixes.data import _gathering as gathering
 
 FIX = Fix(
     id=gathering.NESTED,
@@ -16,7 +16,7 @@ FIX = Fix(
     upstream=issue(43388),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["evaluated", "labels-by-row"]],
-    hooks=gathering.hooks(gathering.NESTED),
+    hooks=(gathering.hook(gathering.NESTED),),
     changes_numbers=True,
     only_if="labels are a list with an entry for each example, as for DETR and Mask2Former",
 )

@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import CONTRADICTS, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
 
 _ID = "peft-eval-loss"
 
 
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    def init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
-        stock(trainer, *args, **kwargs)
-        with fail_safe(_ID):
-            wrapped = isinstance(trainer.model, getattr(sys.modules.get("peft"), "PeftModel", ()))
-            if wrapped and trainer.args.label_names is None and not trainer.label_names:
-                inner = type(trainer.model.get_base_model())
-                found = {"label_names": trainer_module.find_labels(inner)}
-                found["can_return_loss"] = trainer_module.can_return_loss(inner)
-                if any(found.values()):
-                    vars(trainer).update(found)
-                    messages.acted(_ID)
-
-    patcher.wrap(trainer_module.Trainer, "__init__", init)
+def _find_labels(call: Call) -> Edit | None:
+    trainer, utilities = call.instance, sys.modules["transformers.utils"]
+    is_wrapped = isinstance(trainer.model, getattr(sys.modules.get("peft"), "PeftModel", ()))
+    if not is_wrapped or trainer.args.label_names is not None or trainer.label_names:
+        return None
+    inner = type(trainer.model.get_base_model())
+    found = {"label_names": utilities.find_labels(inner), "can_return_loss": utilities.can_return_loss(inner)}
+    return (
+        Edit(CONTRADICTS, assign=[(vars(trainer), *entry) for entry in found.items()]) if any(found.values()) else None
+    )
 
 
 FIX = Fix(
@@ -41,6 +34,6 @@ FIX = Fix(
     upstream=issue(33420),
     affects=({"transformers": Span("4.38.0", "4.55.0"), "peft": Span()},),
     bites_if=[["evaluated", "adapter-without-task"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(gate.after("transformers.trainer:Trainer.__init__", _find_labels),),
     only_if="the adapter's config has no task_type",
 )

@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import sys
 from contextvars import ContextVar
-from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import CONTRADICTS, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
 
 _ID = "prediction-order"
 
@@ -21,26 +19,16 @@ _ID = "prediction-order"
 _loss_only: ContextVar[bool] = ContextVar("loss_only", default=False)
 
 
-def _eval_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    token = _loss_only.set(trainer.compute_metrics is None)
-    try:
-        return stock(trainer, *args, **kwargs)
-    finally:
-        _loss_only.reset(token)
+def _note_use(call: Call) -> None:
+    call.cleanup.callback(_loss_only.reset, _loss_only.set(call.instance.compute_metrics is None))
 
 
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    grouped = trainer_module.LengthGroupedSampler
-
-    def eval_sampler(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        sampler = stock(*args, **kwargs)
-        if type(sampler) is not grouped or _loss_only.get():
-            return sampler
-        messages.acted(_ID, "predictions were shuffled by length grouping", "they now come in the dataset's order")
-        return sys.modules["torch"].utils.data.SequentialSampler(range(len(sampler)))
-
-    patcher.wrap(trainer_module.Trainer, "_get_eval_sampler", eval_sampler)
-    patcher.wrap(trainer_module.Trainer, "get_eval_dataloader", _eval_dataloader)
+def _in_order(call: Call) -> Edit | None:
+    if type(call.result) is not sys.modules["transformers.trainer"].LengthGroupedSampler or _loss_only.get():
+        return None
+    sampler = sys.modules["torch"].utils.data.SequentialSampler(range(len(call.result)))
+    was, now = "predictions were shuffled by length grouping", "they now come in the dataset's order"
+    return Edit(CONTRADICTS, was, now, result=sampler)
 
 
 FIX = Fix(
@@ -52,6 +40,9 @@ FIX = Fix(
     upstream=issue(33514),
     affects=({"transformers": Span("4.46.0")},),
     bites_if=[["length-grouping", "predicted"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(
+        gate.after("transformers.trainer:Trainer._get_eval_sampler", _in_order),
+        gate.before("transformers.trainer:Trainer.get_eval_dataloader", _note_use),
+    ),
     only_if="you group by length",
 )

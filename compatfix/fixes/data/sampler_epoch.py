@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate, guard, messages
+from compatfix.core.calls import CONTRADICTS
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher, Proxy
 from compatfix.core.versions import Span
-from compatfix.runs import loaders
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, Proxy
+from compatfix.training.runs import loaders
 
 _ID = "sampler-epoch"
 
@@ -54,33 +56,32 @@ def _untold(loader: Any, epoch: int) -> list[Any]:
     return [one for one in _theirs(inside) if (_epoch_of(one) or 0) == _left_at.get(id(one), 0)]
 
 
-def _set_epoch(stock: Any, loader: Any, /, epoch: int) -> None:
-    stock(loader, epoch)
-    untold = []
-    with fail_safe(_ID):
-        untold = _untold(loader, epoch)
-    for sampler in untold:
+def _tell(samplers: list[Any], epoch: int) -> None:
+    for sampler in samplers:
         before = _epoch_of(sampler) or 0
         if before != _left_at.get(id(sampler), 0):  # the batch sampler around it has just told it
             continue
-        sampler.set_epoch(epoch)
-        with fail_safe(_ID):
-            if id(sampler) not in _left_at:
-                weakref.finalize(sampler, _left_at.pop, id(sampler), None)
-            _left_at[id(sampler)] = _epoch_of(sampler) or 0
-            if _left_at[id(sampler)] != before:
-                messages.acted(_ID)
+        with guard.users_code():
+            sampler.set_epoch(epoch)
+        if id(sampler) not in _left_at:
+            weakref.finalize(sampler, _left_at.pop, id(sampler), None)
+        _left_at[id(sampler)] = _epoch_of(sampler) or 0
+        if _left_at[id(sampler)] != before:
+            messages.acted(_ID, proof=CONTRADICTS)
 
 
-def _patch(patcher: Patcher, data_loader: Any) -> None:
-    def init(stock: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+def _patch(patcher: Patcher, data_loader: ModuleType) -> None:
+    def init(stock: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
         stock(loader, *args, **kwargs)
-        with fail_safe(_ID):
-            _listen(patcher, loader)
+        _listen(patcher, loader)
+
+    def set_epoch(stock: Callable[..., None], loader: Any, /, epoch: int) -> None:
+        stock(loader, epoch)
+        _tell(_untold(loader, epoch), epoch)
 
     for loader_class in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
         patcher.wrap(loader_class, "__init__", init)
-        patcher.wrap(loader_class, "set_epoch", _set_epoch, takes=("epoch",))
+        patcher.wrap(loader_class, "set_epoch", set_epoch, takes=("epoch",))
 
 
 FIX = Fix(
@@ -92,7 +93,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/issues/3246",
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["several-ranks", "several-epochs", "own-sampler"]],
-    hooks=(Hook("accelerate.data_loader", _patch),),
+    hooks=(Hook("accelerate.data_loader", _patch, when=gate.TRAINING),),
     changes_numbers=True,
     only_if="your own sampler or batch sampler shuffles by set_epoch",
 )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.data import gathering
+from compatfix.fixes.data import _gathering as gathering
 
 FIX = Fix(
     id=gathering.SEQ2SEQ,
@@ -16,7 +16,7 @@ FIX = Fix(
     upstream=issue(30767),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["evaluated", "seq2seq-trainer"]],
-    hooks=gathering.hooks(gathering.SEQ2SEQ),
+    hooks=(gathering.hook(gathering.SEQ2SEQ),),
     changes_numbers=True,
     only_if="you evaluate with Seq2SeqTrainer, and the last batch is not full",
 )

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.calls import ARITHMETIC, Call
+from compatfix.core.fix import Fix
 from compatfix.core.versions import Span
 from compatfix.legacy import text_ends
-from compatfix.runs.loop import tokenizer_in
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
+from compatfix.training.runs.loop import tokenizer_in
 
 _ID = "sft-end-of-text"
 _LOOKED_AT = 1000  # rows of a stream
@@ -22,41 +21,34 @@ _LOOKED_AT = 1000  # rows of a stream
 def _ended(rows: Any, tokenizer: Any, limit: int | None, is_quiet: bool) -> Any:
     from tqdm.auto import tqdm
 
-    with fail_safe(_ID):
-        tokenizer = tokenizer_in(tokenizer)
-        markers = text_ends.markers_of(tokenizer)
-        some = rows if hasattr(rows, "__len__") else itertools.islice(rows, _LOOKED_AT)
-        some = tqdm(some, desc="Looking for texts without eos", delay=2, leave=False, disable=is_quiet)
-        if any(text_ends.is_open(row["input_ids"], tokenizer, limit, markers) for row in some):
-            rows = rows.map(text_ends.ended, batched=True, fn_kwargs={"tokenizer": tokenizer, "limit": limit})
-            messages.acted(
-                _ID, "SFTTrainer added no eos token to the texts", "each text that is not truncated now ends with one"
-            )
+    tokenizer = tokenizer_in(tokenizer)
+    markers = text_ends.markers_of(tokenizer)
+    some = rows if hasattr(rows, "__len__") else itertools.islice(rows, _LOOKED_AT)
+    some = tqdm(some, desc="Looking for texts without eos", delay=2, leave=False, disable=is_quiet)
+    if any(text_ends.is_open(row["input_ids"], tokenizer, limit, markers) for row in some):
+        rows = rows.map(text_ends.ended, batched=True, fn_kwargs={"tokenizer": tokenizer, "limit": limit})
+        was, now = "SFTTrainer added no eos token to the texts", "each text that is not truncated now ends with one"
+        messages.acted(_ID, was, now, ARITHMETIC)
     return rows
 
 
-def _patch(patcher: Patcher, sft: Any) -> None:
-    signature = functions.signature(sft.SFTTrainer._prepare_dataset)
-
-    def prepare(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(trainer, *args, **kwargs).arguments
-        rows, tokenizer = given["dataset"], given.get("processing_class", given.get("tokenizer"))
-        texts = hasattr(rows, "column_names") and "input_ids" not in (rows.column_names or next(iter(rows)))
-        declined = not (given.get("add_special_tokens", True) and given.get("append_concat_token", True))
-        if not texts or declined or given.get("skip_prepare_dataset") or (given["packing"] and "args" not in given):
-            return stock(trainer, *args, **kwargs)
-        # SFTTrainer prepares its data before it has `args`. Where this method is not given them, TRL's own bars ignore
-        # `disable_tqdm` too.
-        is_quiet = getattr(given.get("args"), "disable_tqdm", False) or not messages.on_main_rank()
-        if not given["packing"]:
-            limit = given["args"].max_seq_length if "args" in given else given["max_seq_length"]
-            return _ended(stock(trainer, *args, **kwargs), tokenizer, limit, is_quiet)
-        uncut = copy.copy(given["args"])
-        uncut.max_seq_length = None
-        rows = _ended(stock(**{**given, "args": uncut, "packing": False}), tokenizer, None, is_quiet)
-        return stock(**{**given, "dataset": rows, "formatting_func": None})
-
-    patcher.wrap(sft.SFTTrainer, "_prepare_dataset", prepare, takes=("dataset", "packing"))
+def _prepare(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = (call := Call(stock, args, kwargs)).named()
+    rows, tokenizer = given["dataset"], given.get("processing_class", given.get("tokenizer"))
+    texts = hasattr(rows, "column_names") and "input_ids" not in (rows.column_names or next(iter(rows)))
+    declined = not (given.get("add_special_tokens", True) and given.get("append_concat_token", True))
+    if not texts or declined or given.get("skip_prepare_dataset") or (given["packing"] and "args" not in given):
+        return call.run()
+    # SFTTrainer prepares its data before it has `args`. Where this method is not given them, TRL's own bars ignore
+    # `disable_tqdm` too.
+    is_quiet = getattr(given.get("args"), "disable_tqdm", False) or not messages.on_main_rank()
+    if not given["packing"]:
+        limit = given["args"].max_seq_length if "args" in given else given["max_seq_length"]
+        return _ended(call.run(), tokenizer, limit, is_quiet)
+    uncut = copy.copy(given["args"])
+    uncut.max_seq_length = None
+    rows = _ended(call.vary(args=uncut, packing=False), tokenizer, None, is_quiet)
+    return stock(**{**given, "dataset": rows, "formatting_func": None})
 
 
 FIX = Fix(
@@ -68,7 +60,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/trl/issues/1623",
     affects=({"trl": Span("0.8.0", "0.16.0")},),
     bites_if=[["texts-without-eos"]],
-    hooks=(Hook("trl.trainer.sft_trainer", _patch),),
+    hooks=(gate.around("trl.trainer.sft_trainer:SFTTrainer._prepare_dataset", _prepare, takes=("dataset", "packing")),),
     changes_numbers=True,
     only_if="your texts do not end with the eos token",
 )

@@ -6,13 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate, messages
+from compatfix.core.calls import CONTRADICTS, Call
+from compatfix.core.fix import Fix, issue
+from compatfix.core.protocols import Trainer
 from compatfix.core.versions import Span
-from compatfix.runs import loaders
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
+from compatfix.training.runs import loaders
 
 _ID = "stale-eval-set"
 
@@ -40,35 +39,24 @@ def _rows(loader: Any) -> Any:
     return rows.dataset if type(rows).__name__ == "IterableDatasetShard" else rows
 
 
-def _eval_dataloader(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
-    if not trainer.args.dataloader_persistent_workers:
-        return stock(trainer, *args, **kwargs)
-    given = args[0] if args else kwargs.get("eval_dataset")
-    dataset = trainer.eval_dataset if given is None else given
+def _eval_dataloader(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = Call(stock, args, kwargs)
+    if not (trainer := call.instance).args.dataloader_persistent_workers:
+        return call.run()
+    dataset = trainer.eval_dataset if (given := call["eval_dataset"]) is None else given
     if isinstance(given, str) and isinstance(trainer.eval_dataset, dict):
         dataset = trainer.eval_dataset.get(given)
-    kept, stale = None, False
-    with fail_safe(_ID):
-        holder, key = _place(trainer, given)
-        kept = holder.get(key)
-    loader = stock(trainer, *args, **kwargs)
-    with fail_safe(_ID):
-        for_another = kept is not None and kept in _made_for and _made_for[kept]() is not dataset
-        if stale := for_another and _rows(loader) is _rows(kept):
-            loaders.release(trainer, loader)
-            loaders.release(trainer, holder.pop(key))
-            messages.acted(_ID)
-    if stale:
-        loader = stock(trainer, *args, **kwargs)
-    with fail_safe(_ID):
-        holder, key = _place(trainer, given)
-        if holder.get(key) is not None and holder[key] is not kept:
-            _made_for[holder[key]] = _reference(dataset)
+    holder, key = _place(trainer, given)
+    kept, loader = holder.get(key), call.run()
+    if kept is not None and kept in _made_for and _made_for[kept]() is not dataset and _rows(loader) is _rows(kept):
+        loaders.release(trainer, loader)
+        loaders.release(trainer, holder.pop(key))
+        messages.acted(_ID, proof=CONTRADICTS)
+        loader = call.run()
+    holder, key = _place(trainer, given)
+    if holder.get(key) is not None and holder[key] is not kept:
+        _made_for[holder[key]] = _reference(dataset)
     return loader
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "get_eval_dataloader", _eval_dataloader, takes=("eval_dataset",))
 
 
 FIX = Fix(
@@ -80,6 +68,6 @@ FIX = Fix(
     upstream=issue(30527),
     affects=({"transformers": Span("4.39.0")},),
     bites_if=[["persistent-workers", "second-eval-set"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(gate.around("transformers.trainer:Trainer.get_eval_dataloader", _eval_dataloader, takes=("eval_dataset",)),),
     only_if="dataloader_persistent_workers is on",
 )

@@ -5,16 +5,16 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, source
+from compatfix.core import messages
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
+from compatfix.training import runs
 
 _ID = "ddp-last-batch-sync"
 
 
 def _start(run: runs.Run) -> None:
-    from compatfix.runs import engines
+    from compatfix.training.runs import engines
 
     trainer = run.trainer
     if not engines.for_fixes(trainer, run.fix_ids) or trainer.accelerator.num_processes == 1:
@@ -48,7 +48,7 @@ FIX = Fix(
     upstream=source("transformers", "4.46.2", "trainer.py"),
     affects=({"transformers": Span("4.46.2", "4.46.3")},),
     bites_if=[["several-ranks", "ddp"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=runs.subscribe(_start),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
 )

@@ -1,8 +1,8 @@
 """Trainer multiplies an evaluation loss by the number of ranks, although it was not counted over them."""
 
-from compatfix import scaling
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
+from compatfix.training import scaling
 
 FIX = Fix(
     id=scaling.EVAL_RANKS,

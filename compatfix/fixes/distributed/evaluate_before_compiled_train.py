@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from compatfix import runs
-from compatfix.core.record import Fix, source
+from compatfix.core import messages
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.fixes.distributed.preparation import lacks_its_wrapper, unprepared
-from compatfix.runtime import messages
+from compatfix.fixes.distributed._preparation import lacks_its_wrapper, unprepared
+from compatfix.training import runs
 
 _ID = "evaluate-before-compiled-train"
 
@@ -35,7 +35,7 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["several-ranks", "ddp", "compiled", "evaluated-first"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=runs.subscribe(_start),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
 )

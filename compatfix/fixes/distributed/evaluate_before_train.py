@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.fixes.distributed.preparation import MARK, lacks_its_wrapper, unprepared
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.fixes.distributed._preparation import MARK, lacks_its_wrapper, unprepared
 
 
 def _prepare_model(
@@ -23,10 +22,6 @@ def _prepare_model(
     return prepared
 
 
-def _patch(patcher: Patcher, module: Any) -> None:
-    patcher.wrap(module.Accelerator, "prepare_model", _prepare_model, takes=("device_placement", "evaluation_mode"))
-
-
 FIX = Fix(
     id="evaluate-before-train",
     severity="lost-work",
@@ -38,7 +33,14 @@ FIX = Fix(
     upstream=source("accelerate", "1.14.0", "accelerator.py"),
     affects=({"accelerate": Span("1.14.0")},),
     bites_if=[["several-ranks", "ddp", "evaluated-first"]],
-    hooks=(Hook("accelerate.accelerator", _patch),),
+    hooks=(
+        gate.around(
+            "accelerate.accelerator:Accelerator.prepare_model",
+            _prepare_model,
+            when=gate.TRAINING,
+            takes=("device_placement", "evaluation_mode"),
+        ),
+    ),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
 )

@@ -9,9 +9,11 @@ import sys
 from types import MethodType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import CONTRADICTS, Call
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime.patching import Patcher
 
 _FUNCTION = "get_mixed_precision_context_manager"
 
@@ -21,8 +23,8 @@ def _context(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     context, state = stock(*args, **kwargs), sys.modules["accelerate.state"].AcceleratorState()
     if isinstance(context, torch.autocast) and state.mixed_precision == "bf16" and state.distributed_type == "FSDP":
-        handler = args[1] if len(args) > 1 else kwargs.get("autocast_kwargs")
-        enabled = getattr(handler, "enabled", True)
+        enabled = getattr(Call(stock, args, kwargs)["autocast_kwargs"], "enabled", True)
+        messages.acted(FIX.id, proof=CONTRADICTS)
         return torch.autocast(state.device.type, torch.bfloat16, enabled, cache_enabled=context._cache_enabled)
     return context
 
@@ -39,7 +41,7 @@ def _patch(patcher: Patcher, module: Any) -> None:
                 model.forward = module.convert_outputs_to_fp32(autocast(forward))
         return stock(accelerator, model, *args, **kwargs)
 
-    patcher.wrap_everywhere(module, _FUNCTION, _context, ("accelerate", "transformers"))
+    patcher.wrap(module, _FUNCTION, _context, imported_in=("accelerate", "transformers"))
     if loaded_in("accelerate", Span("0.22.0", "0.23.0")):
         patcher.wrap(module.Accelerator, "prepare_model", prepare_model, takes=("model",))
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, state_module: Any) -> None:
@@ -15,6 +17,8 @@ def _patch(patcher: Patcher, state_module: Any) -> None:
     def once(stock: Any) -> bool:
         if not answers:
             answers.append(stock())
+        else:
+            messages.helped(FIX.id, SAME_RESULT)
         return answers[0]
 
     patcher.wrap(state_module, "check_cuda_p2p_ib_support", once)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix
+from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, intercept
 
 _ID = "plateau-per-rank"
 
@@ -27,12 +27,8 @@ def _step(stock: Any, prepared: Any, /, *args: Any, **kwargs: Any) -> Any:
         counted = True
         return step(*args, **kwargs)
 
-    with intercept(prepared.scheduler, "step", once):
+    with intercept(prepared.scheduler, "step", once, _ID):
         return stock(prepared, *args, **kwargs)
-
-
-def _patch(patcher: Patcher, scheduler_module: Any) -> None:
-    patcher.wrap(scheduler_module.AcceleratedScheduler, "step", _step)
 
 
 FIX = Fix(
@@ -44,7 +40,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/issues/3797",
     affects=({"accelerate": Span("0.20.3")},),
     bites_if=[["own-loop", "several-ranks"]],
-    hooks=(Hook("accelerate.scheduler", _patch),),
+    hooks=(gate.around("accelerate.scheduler:AcceleratedScheduler.step", _step, when=gate.TRAINING),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
     only_if="a custom training loop prepares that scheduler on several ranks",

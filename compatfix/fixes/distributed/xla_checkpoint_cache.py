@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, issue
+from compatfix.core import messages, models
+from compatfix.core.fix import Fix, issue
+from compatfix.core.patching import Shadow
 from compatfix.core.versions import Span
-from compatfix.runtime import messages, models
-from compatfix.runtime.patching import Shadow
+from compatfix.training import runs
 
 _ID = "xla-checkpoint-cache"
 
@@ -44,7 +44,7 @@ FIX = Fix(
     upstream=issue(30155),
     affects=({"transformers": Span("4.36.0", "4.41.0"), "torch_xla": Span()},),
     bites_if=[["xla", "xla-checkpointing"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=runs.subscribe(_start),
     stand_in="XLA's CPU device",
     changes_numbers=True,
 )

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import messages
+from compatfix.core.calls import CONTRADICTS
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.errors import PatchError
-from compatfix.runtime.patching import Patcher
 
 
 def _on_xla(state_module: Any) -> dict[str, Any]:
@@ -37,6 +39,7 @@ def _patch(patcher: Patcher, module: Any) -> None:
             module.xm.set_replication(device, module.xm.get_xla_supported_devices())
             debug = module.parse_flag_from_env("ACCELERATE_DEBUG_MODE")
             shared.update(_cpu=False, device=device, debug=debug, **_on_xla(module))
+            messages.acted(FIX.id, proof=CONTRADICTS)
         stock(state, cpu, **kwargs)
 
     built = module.PartialState.__new__(module.PartialState)

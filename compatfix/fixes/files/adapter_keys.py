@@ -8,15 +8,16 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from compatfix import saving
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher, intercept
+from compatfix.core.protocols import Module, Tensor
 from compatfix.core.versions import Span
 from compatfix.errors import NotRestoredError
-from compatfix.loading import keys
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.runtime.protocols import Module, Tensor
+from compatfix.files import saving
+from compatfix.files.loading import keys
+from compatfix.files.loading.stored import Stored
 
 _ID = "adapter-keys"
 Tensors = dict[str, Tensor]
@@ -60,9 +61,8 @@ def _set_state_dict(
         result = stock(model, dict(tensors), adapter_name, *args, **kwargs)
     except KeyError as missing:  # for a key of `modules_to_save`, or of a prompt
         error = missing
-    with fail_safe(_ID):
-        if error or not tensors or getattr(result, "unexpected_keys", None):
-            renamed = _renamed(model, tensors, adapter_name)
+    if error or not tensors or getattr(result, "unexpected_keys", None):
+        renamed = _renamed(model, tensors, adapter_name)
     if renamed is None and error:
         raise error
     return result if renamed is None else stock(model, renamed, adapter_name, *args, **kwargs)
@@ -84,28 +84,26 @@ def _load_adapter(stock: Callable[..., Any], model: Module, /, *args: Any, **kwa
     """The model's own method. In transformers 4 it calls PEFT's function, and in 5 the loader of whole models."""
     import peft.utils
 
+    adapter = Call(stock, (model, *args), kwargs)["adapter_name"] or "default"
+
     def load_pretrained(load: Callable[..., Any], /, **given: Any) -> Any:
         result = load(**given)
         report = result[0] if isinstance(result, tuple) else result
-        with fail_safe(_ID):
-            from compatfix.loading.stored import Stored
-
-            stored = Stored(given["checkpoint_files"])
-            if report.unexpected_keys or not (stored.names or given["state_dict"]):
-                tensors = given["state_dict"] or {name: stored.tensor(name) for name in stored.names}
-                adapter = (args[1] if len(args) > 1 else kwargs.get("adapter_name")) or "default"
-                plain = {name.removeprefix("base_model.model."): one for name, one in tensors.items()}
-                if renamed := _renamed(model, plain, adapter):
-                    left = peft.utils.set_peft_model_state_dict(model, renamed, adapter)
-                    report.unexpected_keys, report.missing_keys = set(left.unexpected_keys), set(left.missing_keys)
+        stored = Stored(given["checkpoint_files"])
+        if report.unexpected_keys or not (stored.names or given["state_dict"]):
+            tensors = given["state_dict"] or {name: stored.tensor(name) for name in stored.names}
+            plain = {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
+            if renamed := _renamed(model, plain, adapter):
+                left = peft.utils.set_peft_model_state_dict(model, renamed, adapter)
+                report.unexpected_keys, report.missing_keys = set(left.unexpected_keys), set(left.missing_keys)
         return result
 
     with ExitStack() as stack:
         if hasattr(model, "_move_missing_keys_from_meta_to_device"):
-            stack.enter_context(intercept(model, "_load_pretrained_model", load_pretrained))
+            stack.enter_context(intercept(model, "_load_pretrained_model", load_pretrained, _ID))
         else:
             for module in (peft, peft.utils):
-                stack.enter_context(intercept(module, "set_peft_model_state_dict", _set_state_dict))
+                stack.enter_context(intercept(module, "set_peft_model_state_dict", _set_state_dict, _ID))
         return stock(model, *args, **kwargs)
 
 
@@ -126,17 +124,9 @@ def _restore_names(save: saving.Save) -> None:
             )
 
 
-def _patch_peft(patcher: Patcher, peft_model: ModuleType) -> None:
-    patcher.wrap(peft_model, "set_peft_model_state_dict", _set_state_dict, takes=("adapter_name",))
-
-
 def _patch_package(patcher: Patcher, peft: ModuleType) -> None:
     for module in (peft, peft.utils):
         patcher.wrap(module, "set_peft_model_state_dict", _called_directly, takes=("model", "peft_model_state_dict"))
-
-
-def _patch_models(patcher: Patcher, modeling: ModuleType) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "load_adapter", _load_adapter)
 
 
 FIX = Fix(
@@ -152,9 +142,13 @@ FIX = Fix(
     bites_if=[["adapter", "other-keys"]],
     hooks=(
         Hook("peft", _patch_package),
-        Hook("peft.peft_model", _patch_peft),
-        Hook("transformers.modeling_utils", _patch_models),
-        *saving.BEFORE.add(_ID, _restore_names, saving.ADAPTER),
+        gate.around("peft.peft_model:set_peft_model_state_dict", _set_state_dict, takes=("adapter_name",)),
+        gate.around(
+            "transformers.modeling_utils:PreTrainedModel.load_adapter",
+            _load_adapter,
+            when=("transformers.modeling_utils:PreTrainedModel.load_adapter",),
+        ),
+        *saving.BEFORE.add(_restore_names, saving.ADAPTER),
     ),
     only_if="the adapter was trained with or without the head, wrapped twice or compiled, and the model that loads it "
     "is not",

@@ -2,61 +2,56 @@
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from compatfix import loading
-from compatfix.core.record import SERVICE, Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.calls import CONTRADICTS, Call
+from compatfix.core.fix import SERVICE, Fix, source
 from compatfix.core.versions import Span, loaded, loaded_in
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
+from compatfix.files import loading
 
 if TYPE_CHECKING:
-    from compatfix.formats.folder import Folder
+    from compatfix.files.formats.folder import Folder
 
 _ID = "disagreeing-spellings"
 
 
 def _report(folder: Folder) -> None:
-    from compatfix.formats.folder import brief
+    from compatfix.files.formats.folder import brief
 
     for one in folder.conflicts:
         used = one.old_key if one.everywhere or loaded_in("transformers", Span(fixed=one.since)) else one.new_key
+        messages.helped(_ID, CONTRADICTS)
         messages.say_once(
             f"{one.file} has {one.old_key}={brief(one.old_value)}, but {one.new_key} says {brief(one.new_value)}. This "
             f"release uses {used}. Make them agree, or delete the one that you do not mean."
         )
 
 
-def _read_config(stock: Callable[..., dict[str, Any]], cls: type, /, json_file: str) -> dict[str, Any]:
-    config = stock(cls, json_file)
-    with fail_safe(_ID):
-        if not isinstance(config, dict):
-            return config
-        from compatfix.formats import configs
-        from compatfix.formats.folder import Folder
+def _read_config(call: Call) -> None:
+    if not isinstance(call.result, dict):
+        return
+    from compatfix.files.formats import configs
+    from compatfix.files.formats.folder import Folder
 
-        if loaded_in("transformers", Span("5.0.0")):  # where they would stay on the config, or replace a newer key
-            for path, node in configs.duplicates(config).items():
-                del node[path.rpartition(".")[2]]
-        if "auto_map" not in config:  # code of the user's own may mean something else by either key
-            configs.translate(folder := Folder.of(configs.FILE, copy.deepcopy(config)))
-            _report(folder)
-        # transformers 5 lets a `rope_scaling` that was added by hand replace all of `rope_parameters`, with the base.
-        for path, node in configs.nodes(config):
-            if node.get("rope_scaling") and loaded_in("transformers", Span("5.0.0")):
-                configs.translate_rope(Folder(lambda name: None), path, node)
-    return config
+    config, is_5 = call.result, loaded_in("transformers", Span("5.0.0"))
+    if is_5:  # where they would stay on the config, or replace a newer key
+        for path, node in configs.duplicates(config).items():
+            del node[path.rpartition(".")[2]]
+    if "auto_map" not in config:  # code of the user's own may mean something else by either key
+        configs.translate(folder := Folder.of(configs.FILE, configs.copied(config)))
+        _report(folder)
+    # transformers 5 lets a `rope_scaling` that was added by hand replace all of `rope_parameters`, with the base.
+    for path, node in configs.nodes(config) if is_5 else ():
+        if node.get("rope_scaling"):
+            configs.translate_rope(Folder(lambda name: None), path, node)
 
 
 def _read_model(load: loading.Load) -> None:
     """Releases also disagree on what some settings compute."""
-    from compatfix.formats import differences
+    from compatfix.files.formats import differences
 
     config = load.result.config
     is_eager_doge = config.model_type == "doge" and config._attn_implementation == "eager"
@@ -67,17 +62,13 @@ def _read_model(load: loading.Load) -> None:
 
 
 def _read_tokenizer(load: loading.Load) -> None:
-    from compatfix.formats import tokenizers
-    from compatfix.formats.folder import Folder
+    from compatfix.files.formats import tokenizers
+    from compatfix.files.formats.folder import Folder
 
-    path = Path(str(load.argument(0, "pretrained_model_name_or_path")), load.kwargs.get("subfolder") or "")
+    path = Path(str(load["pretrained_model_name_or_path"]), load.kwargs.get("subfolder") or "")
     if os.path.isfile(path / tokenizers.TEMPLATE):
         tokenizers.translate_chat_template(folder := Folder.at(path))
         _report(folder)
-
-
-def _patch(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module.PretrainedConfig, "_dict_from_json_file", _read_config, takes=("json_file",))
 
 
 FIX = Fix(
@@ -92,9 +83,9 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
     hooks=(
-        Hook(loading.CONFIG.module, _patch),
-        *loading.AFTER.add(_ID, _read_tokenizer, loading.TOKENIZER),
-        *loading.AFTER.add(_ID, _read_model, loading.MODEL),
+        gate.after(f"{loading.CONFIG.module}:PretrainedConfig._dict_from_json_file", _read_config),
+        *loading.AFTER.add(_read_tokenizer, loading.TOKENIZER),
+        *loading.AFTER.add(_read_model, loading.MODEL),
     ),
     kind=SERVICE,
 )

@@ -7,24 +7,22 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.calls import CONTRADICTS
+from compatfix.core.fix import Fix, source
+from compatfix.core.protocols import Trainer
 from compatfix.core.versions import Span, loaded
 from compatfix.errors import NewerFormatError
-from compatfix.runs.loop import innermost
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
+from compatfix.training.runs.loop import innermost
 
 _ID = "newer-checkpoint"
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 
 
 def _load_from_json(stock: Callable[..., object], cls: Any, /, json_path: str) -> object:
-    from compatfix.formats import json_files, renamed
+    from compatfix.files.formats import json_files, renamed
 
     try:
         return stock(cls, json_path)
@@ -38,11 +36,12 @@ def _load_from_json(stock: Callable[..., object], cls: Any, /, json_path: str) -
 
 def _refuse(checkpoint: str | None, cause: Exception | None = None) -> None:
     """If another release wrote the checkpoint."""
-    from compatfix.formats import json_files
+    from compatfix.files.formats import json_files
 
     file = Path(checkpoint or "", "config.json")
     version = json_files.read(file).get("transformers_version") if checkpoint and file.is_file() else None
     if version and version != loaded("transformers"):
+        messages.helped(_ID, CONTRADICTS)
         raise NewerFormatError(
             f"the optimizer's state in {Path(str(checkpoint)).name} does not fit the model's tensors, and transformers "
             f"{version} saved it. If the script is the same, resume with that release, or load the weights with "
@@ -65,14 +64,8 @@ def _load_optimizer(stock: Callable[..., None], trainer: Trainer, /, checkpoint:
         if "parameter group" in str(error):
             _refuse(checkpoint, error)
         raise
-    with fail_safe(_ID):
-        if checkpoint and not _fits(innermost(trainer.optimizer)):
-            _refuse(checkpoint)
-
-
-def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
-    patcher.wrap(trainer_module.TrainerState, "load_from_json", _load_from_json, takes=("json_path",))
-    patcher.wrap(trainer_module.Trainer, "_load_optimizer_and_scheduler", _load_optimizer, takes=("checkpoint",))
+    if checkpoint and not _fits(innermost(trainer.optimizer)):
+        _refuse(checkpoint)
 
 
 FIX = Fix(
@@ -86,6 +79,11 @@ FIX = Fix(
     upstream=source("transformers", "4.50.0", "trainer_callback.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "saved-by-later"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(
+        gate.around("transformers.trainer:TrainerState.load_from_json", _load_from_json, takes=("json_path",)),
+        gate.around(
+            "transformers.trainer:Trainer._load_optimizer_and_scheduler", _load_optimizer, takes=("checkpoint",)
+        ),
+    ),
     only_if="you resume a checkpoint that another release has saved",
 )

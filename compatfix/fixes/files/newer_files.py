@@ -8,14 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from compatfix import loading, saving
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import NewerFormatError
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module
+from compatfix.files import loading, saving
 
 _ID, _ROPE = "newer-files", "rope_parameters"
 _TAKEN = "_rope_parameters_taken"  # on a config: the value that its older attributes were last set from
@@ -24,8 +23,8 @@ _TIED = "tie_word_embeddings_unscaled"  # on a T5's config: transformers 5 saved
 
 def _translate_config(cls: type, config: dict[str, Any]) -> None:
     """No newer spelling is saved again, so that no later change leaves it stale."""
-    from compatfix.formats import configs
-    from compatfix.formats.folder import SAME, Folder
+    from compatfix.files.formats import configs
+    from compatfix.files.formats.folder import SAME, Folder
 
     known = sys.modules["transformers"].CONFIG_MAPPING._mapping
     is_known = config.get("model_type") in known or cls.__module__.startswith("transformers.models.")
@@ -50,19 +49,21 @@ def _translate_config(cls: type, config: dict[str, Any]) -> None:
         config.pop("scale_decoder_outputs", None)
 
 
-def _read_config(stock: Callable[..., dict[str, Any]], cls: type, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    config = stock(cls, *args, **kwargs)
-    with fail_safe(_ID):
-        if isinstance(config, dict) and (
-            "dtype" in config or _ROPE in config or not str(config.get("transformers_version")).startswith("4.")
-        ):
-            _translate_config(cls, config)
-    return config
+def _read_config(call: Call) -> None:
+    config = call.result
+    is_newer = isinstance(config, dict) and (
+        "dtype" in config or _ROPE in config or not str(config.get("transformers_version")).startswith("4.")
+    )
+    if is_newer:
+        from compatfix.files.formats import configs
+
+        call.result = configs.copied(config)
+        _translate_config(call.instance, call.result)
 
 
 def _settle_head(load: loading.Load) -> None:
     """transformers 5 ties a head unless the files hold one that differs. 4 has gone by the config."""
-    from compatfix.loading import heads
+    from compatfix.files.loading import heads
 
     is_from_5 = str(getattr(load.result.config, "transformers_version", "")).startswith("5.")
     if load.weights and vars(load.result.config).pop(_TIED, False):
@@ -74,8 +75,8 @@ def _settle_head(load: loading.Load) -> None:
 
 def _take_rope_parameters(config: Any) -> None:
     """For a config that was given `rope_parameters` in code. Its own class may have set the older attributes later."""
-    from compatfix.formats import configs
-    from compatfix.formats.folder import Folder
+    from compatfix.files.formats import configs
+    from compatfix.files.formats.folder import Folder
 
     for part in [one for one in vars(config).values() if isinstance(one, sys.modules["transformers"].PretrainedConfig)]:
         _take_rope_parameters(part)
@@ -116,46 +117,37 @@ def _to_dict(stock: Callable[..., dict[str, Any]], config: Any, /, *args: Any, *
     return settings
 
 
-def _init_model(stock: Callable[..., None], model: Module, /, config: Any, *args: Any, **kwargs: Any) -> None:
-    with fail_safe(_ID):
-        if hasattr(config, "model_type"):
-            _take_rope_parameters(config)
-    stock(model, config, *args, **kwargs)
+def _init_model(call: Call) -> None:
+    if hasattr(call["config"], "model_type"):
+        _take_rope_parameters(call["config"])
 
 
 def _use_copies(load: loading.Load) -> None:
-    from compatfix.loading.translated import Translated
+    from compatfix.files.loading.translated import Translated
 
     load.notes[_ID] = (load.outer and load.outer.notes.get(_ID)) or Translated(load.cleanup)
 
 
-def _cached_file(
-    stock: Callable[..., str | None], /, path_or_repo_id: str, filename: str, **options: Any
-) -> str | None:
+def _cached_file(stock: Any, /, path_or_repo_id: str, filename: str, **options: Any) -> Any:
     if (load := loading.current()) and _ID in load.notes:
-        from compatfix.loading.translated import NAMES
+        from compatfix.files.loading.translated import NAMES
 
-        with fail_safe(_ID):
-            if filename in NAMES and (translated := load.notes[_ID].path(stock, path_or_repo_id, filename, options)):
-                if load.notes[_ID].has_acted:
-                    messages.acted(_ID)
-                return str(translated)
-            options = load.notes[_ID].with_commit(path_or_repo_id, options)
+        # Its own requests are not this call's result.
+        if filename in NAMES and (
+            translated := load.notes[_ID].path(stock.__wrapped__, path_or_repo_id, filename, options)
+        ):
+            if load.notes[_ID].has_acted:
+                messages.acted(_ID)
+            return str(translated)
+        options = load.notes[_ID].with_commit(path_or_repo_id, options)
     return stock(path_or_repo_id, filename, **options)
 
 
-def _patch_configs(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module.PretrainedConfig, "_dict_from_json_file", _read_config)
-    patcher.wrap(module.PretrainedConfig, "from_dict", _from_dict)
-    patcher.wrap(module.PretrainedConfig, "to_dict", _to_dict)
+def _patch_hub(patcher: Patcher, utilities: ModuleType) -> None:
+    patcher.wrap(utilities.hub, "cached_file", _cached_file, imported_in=("transformers",))
 
 
-def _patch_models(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module.PreTrainedModel, "__init__", _init_model, takes=("config",))
-
-
-def _patch_hub(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap_everywhere(module, "cached_file", _cached_file, ("transformers",))
+_CONFIG = "transformers.configuration_utils:PretrainedConfig"
 
 
 _READS_SMALL_FILES = (
@@ -179,12 +171,14 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0", "5.0.0")},),
     bites_if=[["saved-by-later"]],
     hooks=(
-        Hook(loading.CONFIG.module, _patch_configs),
-        Hook(loading.MODEL.module, _patch_models),
-        Hook("transformers.utils", lambda patcher, module: _patch_hub(patcher, module.hub)),
-        *loading.BEFORE.add(_ID, _use_copies, *_READS_SMALL_FILES),
-        *loading.AFTER.add(_ID, _settle_head, loading.MODEL),
-        *saving.BEFORE.add(_ID, lambda save: _take_rope_parameters(save.saved), saving.CONFIG),
+        gate.after(f"{_CONFIG}._dict_from_json_file", _read_config),
+        gate.around(f"{_CONFIG}.from_dict", _from_dict),
+        gate.around(f"{_CONFIG}.to_dict", _to_dict),
+        gate.before("transformers.modeling_utils:PreTrainedModel.__init__", _init_model, takes=("config",)),
+        Hook("transformers.utils", _patch_hub),
+        *loading.BEFORE.add(_use_copies, *_READS_SMALL_FILES),
+        *loading.AFTER.add(_settle_head, loading.MODEL),
+        *saving.BEFORE.add(lambda save: _take_rope_parameters(save.saved), saving.CONFIG),
     ),
     changes_numbers=True,
     only_if="you load what a newer release has saved",

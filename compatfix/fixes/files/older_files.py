@@ -5,14 +5,12 @@ attention, and BigBirdPegasusForCausalLM does not tie its head, which the files 
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from compatfix import loading
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
+from compatfix.files import loading
 
 _ID = "older-files"
 
@@ -20,7 +18,7 @@ _ID = "older-files"
 def _tie(load: loading.Load) -> None:
     model, weights = load.result, load.weights
     if weights and "lm_head.weight" in weights.missing and type(model).__name__ == "BigBirdPegasusForCausalLM":
-        from compatfix.loading import heads
+        from compatfix.files.loading import heads
 
         if model.config.tie_word_embeddings:
             load.weights = heads.tie_if_missing(weights)
@@ -42,8 +40,7 @@ def _convert(stock: Callable[..., Any], config: Any, /, **kwargs: Any) -> Any:
     return rest
 
 
-def _patch(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module.Olmo3Config, "convert_rope_params_to_dict", _convert)
+_OLMO = "transformers.models.olmo3.configuration_olmo3:Olmo3Config.convert_rope_params_to_dict"
 
 
 FIX = Fix(
@@ -55,7 +52,7 @@ FIX = Fix(
     upstream=source("transformers", "5.13.0", "models/olmo3/configuration_olmo3.py"),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["misread-model"]],
-    hooks=(*loading.AFTER.add(_ID, _tie, loading.MODEL), Hook("transformers.models.olmo3.configuration_olmo3", _patch)),
+    hooks=(*loading.AFTER.add(_tie, loading.MODEL), gate.around(_OLMO, _convert)),
     changes_numbers=True,
     only_if="you load BigBirdPegasusForCausalLM, or from 5.13 an Olmo 3 with a custom rope_theta",
 )

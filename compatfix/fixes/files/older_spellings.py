@@ -7,18 +7,19 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from compatfix import saving
-from compatfix.core.record import Fix, source
+from compatfix.core import messages
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
+from compatfix.files import saving
 
 if TYPE_CHECKING:
-    from compatfix.formats.folder import Folder
-    from compatfix.formats.json_files import Json
+    from compatfix.files.formats.folder import Folder
+    from compatfix.files.formats.json_files import Json
 
 _ID = "older-spellings"
+_latest: dict[str, bytes] = {}
 
 
 def _read(file: object) -> bytes:
@@ -26,14 +27,14 @@ def _read(file: object) -> bytes:
 
 
 def _note_earlier(save: saving.Save) -> None:
-    from compatfix.formats import tokenizers
+    from compatfix.files.formats import tokenizers
 
     save.notes[_ID] = _read(save.folder / tokenizers.RULES), _read(save.folder / tokenizers.FILE)
 
 
 def _remove_stale(save: saving.Save, new_names: tuple[str, ...], original: Path | None) -> None:
     """The vocabulary files that are shown to be those of the tokenizer that this save has replaced."""
-    from compatfix.formats import tokenizers, vocabularies
+    from compatfix.files.formats import tokenizers, vocabularies
 
     earlier_rules, earlier_config = save.notes.get(_ID, (b"", b""))
     if not earlier_rules or earlier_rules == (rules := _read(save.folder / tokenizers.RULES)):
@@ -56,9 +57,23 @@ def _remove_stale(save: saving.Save, new_names: tuple[str, ...], original: Path 
             )
 
 
+def _save_model(model: Any, path: Path) -> None:
+    """That takes as long as the rest of the save, so the files of the latest tokenizer.json are kept for the next."""
+    from compatfix.files.formats import json_files, tokenizers
+
+    rules = _read(path / tokenizers.RULES)
+    if rules and _latest.get(tokenizers.RULES) == rules:
+        for name in _latest.keys() - {tokenizers.RULES}:
+            json_files.replace(path / name, _latest[name])
+        return
+    written = {Path(file).name: _read(file) for file in model.save(str(path))}
+    _latest.clear()
+    _latest.update({**written, tokenizers.RULES: rules})
+
+
 def _write_vocabulary(save: saving.Save, folder: Folder) -> None:
     """As transformers 4 wrote it. A SentencePiece model can be had exactly only as a copy."""
-    from compatfix.formats import json_files, tokenizers, vocabularies
+    from compatfix.files.formats import json_files, tokenizers, vocabularies
 
     tokenizer, path, config = save.saved, save.folder, folder.json(tokenizers.FILE) or {}
     if not tokenizers.is_from_5(config) or not hasattr(tokenizer, "backend_tokenizer"):
@@ -73,7 +88,7 @@ def _write_vocabulary(save: saving.Save, folder: Folder) -> None:
     if any(map(folder.find, names)):
         tokenizers.add_vocabulary(folder)
     elif names and type(backend.model).__name__ in ("BPE", "WordPiece"):
-        backend.model.save(str(path))
+        _save_model(backend.model, path)
     if has_model and not folder.find(name):
         json_files.replace(path / name, model)
     if spellings := vars(tokenizer).get("english_spelling_normalizer"):  # Whisper's
@@ -85,15 +100,15 @@ def _write_vocabulary(save: saving.Save, folder: Folder) -> None:
 
 
 def _translate(save: saving.Save) -> None:
-    from compatfix.formats import adapters, configs, processors, tokenizers
-    from compatfix.formats.folder import Folder
-    from compatfix.saving import reading_back
+    from compatfix.files.formats import adapters, configs, processors, tokenizers
+    from compatfix.files.formats.folder import Folder
+    from compatfix.files.saving import reading_back
 
-    is_main = save.argument(1, "is_main_process") if save.kind is saving.MODEL else save.kwargs.get("is_main_process")
+    is_main = save["is_main_process"] if save.kind is saving.MODEL else save.kwargs.get("is_main_process")
     by_model = (
         save.kind is saving.CONFIG and save.outer and save.outer.kind is saving.MODEL
     )  # that waits for the weights
-    if is_main is False or by_model or save.argument(2, "filename_prefix") and save.kind is saving.TOKENIZER:
+    if is_main is False or by_model or save["filename_prefix"] and save.kind is saving.TOKENIZER:
         return
     folder = Folder.at(save.folder, is_fresh=True)
     if save.kind is saving.ADAPTER or getattr(save.saved, "_hf_peft_config_loaded", False):
@@ -116,8 +131,8 @@ def _translate(save: saving.Save) -> None:
 
 def _write(folder: Folder, read: Callable[[Path], Json]) -> None:
     """Only if this release reads the result as it reads its own files."""
-    from compatfix.formats.folder import SAME
-    from compatfix.saving import reading_back
+    from compatfix.files.formats.folder import SAME
+    from compatfix.files.saving import reading_back
 
     if problem := reading_back.difference(folder, read):
         messages.say_once(
@@ -126,6 +141,8 @@ def _write(folder: Folder, read: Callable[[Path], Json]) -> None:
         )
         return
     folder.write()
+    if folder.changes:
+        messages.helped(_ID)
     if any(change.effect != SAME and not change.obstacle for change in folder.changes):
         messages.acted(_ID)
 
@@ -142,10 +159,8 @@ FIX = Fix(
     affects=({"transformers": Span("4.52.0")},),
     bites_if=[["served-on-earlier"]],
     hooks=(
-        *saving.BEFORE.add(_ID, _note_earlier, saving.TOKENIZER),
-        *saving.FILES.add(
-            _ID, _translate, saving.MODEL, saving.CONFIG, saving.TOKENIZER, saving.PROCESSOR, saving.ADAPTER
-        ),
+        *saving.BEFORE.add(_note_earlier, saving.TOKENIZER),
+        *saving.FILES.add(_translate, saving.MODEL, saving.CONFIG, saving.TOKENIZER, saving.PROCESSOR, saving.ADAPTER),
     ),
     only_if="what you save is loaded by an earlier release, as many servers and converters pin one",
 )

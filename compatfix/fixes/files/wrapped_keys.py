@@ -7,13 +7,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Container
 
-from compatfix import loading
-from compatfix.core.record import Fix, source
+from compatfix.core import messages, tensors
+from compatfix.core.fix import Fix, source
+from compatfix.core.protocols import Module, Tensor
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import NotRestoredError
-from compatfix.loading import keys
-from compatfix.runtime import messages, tensors
-from compatfix.runtime.protocols import Module, Tensor
+from compatfix.files import loading
+from compatfix.files.loading import keys
 
 _ID = "wrapped-keys"
 
@@ -31,7 +31,7 @@ def _refuse(reason: str, saved: str, expected: str) -> NotRestoredError:
 
 
 def _load_wrapped(load: loading.Load) -> None:
-    from compatfix.loading.stored import Stored
+    from compatfix.files.loading.stored import Stored
 
     weights = load.weights
     if not weights or not weights.missing or not weights.unexpected:
@@ -78,7 +78,7 @@ def _unwrapped(name: str) -> str:
 
 def _load_converted(model: Module, rest: dict[str, Tensor]) -> set[str]:
     """For tensors that transformers 5 renames or fuses, as a mixture's experts. Returns the names that get no value."""
-    from compatfix.loading.converting_loader import Loader
+    from compatfix.files.loading.converting_loader import Loader
 
     loader = Loader(model, "")
     loader.load(None, rest)
@@ -95,6 +95,6 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "modeling_utils.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["other-keys"]],
-    hooks=loading.AFTER.add(_ID, _load_wrapped, loading.MODEL),
+    hooks=loading.AFTER.add(_load_wrapped, loading.MODEL),
     only_if="the state dict was taken from a model under DDP, torch.compile or PEFT",
 )

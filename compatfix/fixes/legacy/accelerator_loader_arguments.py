@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import sys
 
-from compatfix.core.record import CLASH, Fix, Hook, issue
+from compatfix.core import gate, messages
+from compatfix.core.calls import ABSENT, CONTRADICTS, RAISES, Call, Edit
+from compatfix.core.fix import CLASH, Fix, Hook, issue
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
 
 _MOVED = ("dispatch_batches", "even_batches", "use_seedable_sampler")
 
 
-def _patch(patcher: Patcher, module: Any) -> None:
-    def init(stock: Any, /, *args: Any, **kwargs: Any) -> None:
-        # split_batches is still a parameter, but no longer has any effect.
-        splits = kwargs.get("split_batches") is True and kwargs.get("dataloader_config") is None
-        if splits:
-            messages.say_once(
-                "accelerate 1.0 ignores Accelerator(split_batches=True), so compatfix passes it in dataloader_config."
-            )
-        if splits or any(name in kwargs for name in _MOVED):
-            moved = {name: kwargs.pop(name) for name in (*_MOVED, "split_batches") if name in kwargs}
-            config = kwargs.get("dataloader_config") or module.DataLoaderConfiguration()
-            kwargs["dataloader_config"] = dataclasses.replace(config, **moved)
-        stock(*args, **kwargs)
+def _move_options(call: Call) -> Edit | None:
+    given = call.kwargs
+    # split_batches is still a parameter, but no longer has any effect.
+    splits = given.get("split_batches") is True and given.get("dataloader_config") is None
+    # `old-accelerate-names` lists this hook too, and begins earlier.
+    if not (splits or given.keys() & _MOVED) or not loaded_in("accelerate", Span("1.0.0")):
+        return None
+    if splits:
+        messages.say_once(
+            "accelerate 1.0 ignores Accelerator(split_batches=True), so compatfix passes it in dataloader_config."
+        )
+    moved = {name: given[name] for name in given.keys() & {*_MOVED, "split_batches"}}
+    config = given.get("dataloader_config") or sys.modules["accelerate.utils"].DataLoaderConfiguration()
+    arguments = {**dict.fromkeys(moved, ABSENT), "dataloader_config": dataclasses.replace(config, **moved)}
+    return Edit(CONTRADICTS if splits else RAISES, arguments=arguments)
 
-    if loaded_in("accelerate", Span("1.0.0")):  # `old-accelerate-names` lists this hook, and begins earlier
-        patcher.wrap(module.Accelerator, "__init__", init, takes=("dataloader_config",))
+
+def hook() -> Hook:
+    """For each fix that needs it."""
+    return gate.before("accelerate.accelerator:Accelerator.__init__", _move_options)
 
 
 FIX = Fix(
@@ -41,6 +45,6 @@ FIX = Fix(
     upstream=issue(34699),
     affects=({"transformers": Span(fixed="4.40.0"), "accelerate": Span("1.0.0")},),
     bites_if=[["always"]],
-    hooks=(Hook("accelerate.accelerator", _patch),),
+    hooks=(hook(),),
     kind=CLASH,
 )

@@ -2,47 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 from typing import Any
 
-from compatfix import loading
-from compatfix.core.record import NEW_CODE, Fix, Hook, source
+from compatfix.core import functions, gate
+from compatfix.core.calls import Call, Edit, keywords_instead
+from compatfix.core.fix import NEW_CODE, Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.legacy import arguments
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
+from compatfix.files import loading
 
 _ID = "new-arguments"
 
 
-def _translated(cls: Any, keywords: dict[str, Any], method: str) -> dict[str, Any]:
-    """A `dtype` that the class or its config has itself is left alone."""
-    if "dtype" not in keywords:
-        return keywords
+def _translate(method: str, call: Call) -> Edit | None:
+    """A `dtype` that the class or its config has itself is left alone.
+
+    A model passes its config the keywords that it has left, and takes back those that the config does not use.
+    """
+    cls, given = call.instance, call.kwargs
+    is_passed_on = given.get("return_unused_kwargs") or hasattr(given.get("config"), "dtype")
+    if "dtype" not in given or (is_passed_on and method == "from_pretrained"):
+        return None
     from compatfix.legacy import later
 
     owners = filter(None, (cls, getattr(cls, "config_class", None)))
-    is_own = any("dtype" in functions.signature(one.__init__).parameters for one in owners)
-    return keywords if is_own else later.translated(later.missing(later.LOAD), keywords, f"{cls.__name__}.{method}()")
+    if any("dtype" in functions.signature(owner.__init__).parameters for owner in owners):
+        return None
+    return keywords_instead(call, later.translated(later.missing(later.LOAD), given, f"{cls.__name__}.{method}()"))
 
 
-def _translate(load: loading.Load) -> None:
-    """A model passes its config the keywords that it has left, and takes back those that the config does not use."""
-    if not load.kwargs.get("return_unused_kwargs") and not hasattr(load.kwargs.get("config"), "dtype"):
-        load.kwargs = _translated(load.cls, load.kwargs, "from_pretrained")
+def _patch_parser(patcher: Patcher, module: ModuleType) -> None:
+    from compatfix.legacy import later_parser
 
-
-def _from_config(stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    return stock(cls, *args, **_translated(cls, kwargs, "from_config"))
-
-
-def _patch_models(patcher: Patcher, module: Any) -> None:
-    patcher.wrap(module.PreTrainedModel, "_from_config", _from_config)
+    later_parser.install(patcher, module.HfArgumentParser)
 
 
 def _taking_new_names(module_name: str, class_name: str, subclasses: bool = True) -> Hook:
     def patch(patcher: Patcher, module: Any) -> None:
-        from compatfix.legacy import later
+        from compatfix.legacy import arguments, later
 
         cls = getattr(module, class_name)
         if later.rows_of(cls) and subclasses:
@@ -51,12 +50,6 @@ def _taking_new_names(module_name: str, class_name: str, subclasses: bool = True
             patcher.wrap(cls, "__init__", later.renaming(cls, cls.__init__))
 
     return Hook(module_name, patch)
-
-
-def _patch_parser(patcher: Patcher, module: Any) -> None:
-    from compatfix.legacy import later_parser
-
-    later_parser.install(patcher, module.HfArgumentParser)
 
 
 FIX = Fix(
@@ -79,8 +72,14 @@ FIX = Fix(
         _taking_new_names("transformers.trainer", "Trainer"),
         _taking_new_names("trl.trainer.model_config", "ModelConfig"),
         Hook("transformers.hf_argparser", _patch_parser),
-        Hook("transformers.modeling_utils", _patch_models),
-        *loading.BEFORE.add(_ID, _translate, loading.MODEL, loading.AUTO_MODEL, loading.CONFIG, loading.AUTO_CONFIG),
+        gate.before("transformers.modeling_utils:PreTrainedModel._from_config", partial(_translate, "from_config")),
+        *loading.BEFORE.add(
+            partial(_translate, "from_pretrained"),
+            loading.MODEL,
+            loading.AUTO_MODEL,
+            loading.CONFIG,
+            loading.AUTO_CONFIG,
+        ),
     ),
     kind=NEW_CODE,
 )

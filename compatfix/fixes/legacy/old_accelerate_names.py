@@ -1,9 +1,9 @@
 """Modules, names and members that accelerate has moved or removed. The table is in `legacy/names.py`."""
 
-from compatfix.core.record import OLD_CODE, Fix
+from compatfix.core.fix import OLD_CODE, Fix
 from compatfix.core.versions import Span
-from compatfix.fixes.legacy.accelerator_loader_arguments import FIX as LOADER
-from compatfix.fixes.legacy.name_hooks import hooks
+from compatfix.fixes.legacy import accelerator_loader_arguments
+from compatfix.fixes.legacy._name_hooks import hooks
 
 FIX = Fix(
     id="old-accelerate-names",
@@ -16,6 +16,9 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/pull/3098",
     affects=({"accelerate": Span("0.28.0")},),
     bites_if=[["old-code"]],
-    hooks=(*hooks("accelerate", ("utils",), members=("utils.dataclasses", "accelerator")), *LOADER.hooks),
+    hooks=(
+        *hooks("accelerate", ("utils",), members=("utils.dataclasses", "accelerator")),
+        accelerator_loader_arguments.hook(),
+    ),
     kind=OLD_CODE,
 )

@@ -5,18 +5,16 @@ From 0.3.0 PEFT looks in that dict for keys with the adapter's name, which it no
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
-from compatfix import saving
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.calls import ABSENT, CONTRADICTS, Call, Edit
+from compatfix.core.fix import OLD_CODE, Fix
+from compatfix.core.patching import Shadow
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, Shadow
-from compatfix.runtime.protocols import Module
+from compatfix.files import saving
 
 _ID = "old-adapter-state-dict"
 
@@ -28,34 +26,17 @@ def _is_as_saved(model: Module, keys: Any) -> bool:
     return own.keys().isdisjoint(keys) and not set(own.values()).isdisjoint(keys)
 
 
-def _with_own_method(model: Module) -> AbstractContextManager[None]:
+def _use_own_method(call: Call) -> Edit | None:
+    model = call.instance
     if "state_dict" not in vars(model) or not _is_as_saved(model, model.state_dict()):
-        return nullcontext()
-    messages.acted(_ID)
+        return None
     messages.say_once(
         "The script replaces model.state_dict with a function that returns only the adapter, so PEFT would save and "
         "load no weights. compatfix uses the original method for both. Remove the replacement."
     )
-    return Shadow(model, "state_dict", MethodType(type(model).state_dict, model))  # type: ignore[attr-defined]
-
-
-def _save(save: saving.Save) -> None:
-    if isinstance(context := _with_own_method(save.saved), Shadow):
-        save.enter(context)
-        if _is_as_saved(save.saved, save.kwargs.get("state_dict") or ()):  # Trainer passed what the replacement gave
-            del save.kwargs["state_dict"]
-
-
-def _load_adapter(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    context: AbstractContextManager[None] = nullcontext()
-    with fail_safe(_ID):
-        context = _with_own_method(model)
-    with context:
-        return stock(model, *args, **kwargs)
-
-
-def _patch(patcher: Patcher, module: Any) -> None:
-    patcher.wrap(module.PeftModel, "load_adapter", _load_adapter)
+    is_passed = _is_as_saved(model, call.kwargs.get("state_dict") or ())  # by Trainer, from the replacement
+    own_method = Shadow(model, "state_dict", MethodType(type(model).state_dict, model))
+    return Edit(CONTRADICTS, arguments={"state_dict": ABSENT} if is_passed else {}, during=[own_method])
 
 
 FIX = Fix(
@@ -67,6 +48,9 @@ FIX = Fix(
     upstream="https://github.com/huggingface/peft/blob/v0.3.0/src/peft/utils/save_and_load.py",
     affects=({"peft": Span("0.3.0")},),
     bites_if=[["old-code"]],
-    hooks=(*saving.BEFORE.add(_ID, _save, saving.ADAPTER), Hook("peft.peft_model", _patch)),
+    hooks=(
+        gate.before("peft.peft_model:PeftModel.load_adapter", _use_own_method),
+        *saving.BEFORE.add(_use_own_method, saving.ADAPTER),
+    ),
     kind=OLD_CODE,
 )

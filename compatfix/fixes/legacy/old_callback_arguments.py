@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.legacy.overrides import when_used
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher
 
 _OLD, _NEW = "tokenizer", "processing_class"
 
@@ -41,6 +42,7 @@ def _call_event(stock: Any, handler: Any, /, event: str, *args: Any, **kwargs: A
     # Upstream gives all callbacks the same keywords, so each must be able to take this one.
     if old and _OLD not in kwargs and all(map(functions.takes_any_keyword, methods)):
         kwargs[_OLD] = handler.processing_class
+        messages.helped(FIX.id, RAISES)
         for name in old:
             messages.say_once(f"{name} asks for `{_OLD}`, which transformers 4.46 renamed. New code uses `{_NEW}`.")
     return stock(handler, event, *args, **kwargs)

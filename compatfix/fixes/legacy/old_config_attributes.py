@@ -2,23 +2,11 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core import gate
+from compatfix.core.fix import OLD_CODE, Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
-
-def _patch(patcher: Patcher, module: ModuleType) -> None:
-    from compatfix.legacy.models import configs
-
-    configs.install(patcher, module)
-
-
-def _patch_models(patcher: Patcher, module: ModuleType) -> None:
-    from compatfix.legacy.models import configs
-
-    configs.install_on_models(patcher, module)
+_CONFIGS = "compatfix.legacy.models.configs"
 
 
 FIX = Fix(
@@ -37,6 +25,11 @@ FIX = Fix(
     upstream=source("transformers", "5.0.0", "configuration_utils.py"),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],
-    hooks=(Hook("transformers.configuration_utils", _patch), Hook("transformers.modeling_utils", _patch_models)),
+    hooks=(
+        gate.installing("transformers.configuration_utils", f"{_CONFIGS}:install"),
+        gate.before(
+            "transformers.modeling_utils:PreTrainedModel.__init__", f"{_CONFIGS}:note_model", when=gate.OWN_MODEL
+        ),
+    ),
     kind=OLD_CODE,
 )

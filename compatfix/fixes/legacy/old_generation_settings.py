@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from compatfix import saving
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import messages
+from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.patching import Patcher, Shadow
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, Shadow
-from compatfix.runtime.protocols import Module
+from compatfix.files import saving
 
 _ID = "old-generation-settings"
 _TOKENS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -93,7 +93,7 @@ FIX = Fix(
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        *saving.BEFORE.add(_ID, _move, saving.MODEL),
+        *saving.BEFORE.add(_move, saving.MODEL),
         Hook("transformers.generation.utils", _patch_generating),
     ),
     kind=OLD_CODE,

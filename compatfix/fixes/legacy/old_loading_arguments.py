@@ -2,42 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from functools import partial
 
-from compatfix import loading
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import gate
+from compatfix.core.calls import Call, Edit, keywords_instead
+from compatfix.core.fix import OLD_CODE, Fix, Hook
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
+from compatfix.files import loading
 
 _ID = "old-loading-arguments"
 _MODELS = (loading.MODEL, loading.AUTO_MODEL)
 _OTHERS = (loading.CONFIG, loading.TOKENIZER, loading.PROCESSOR, loading.AUTO_CONFIG, loading.AUTO_TOKENIZER)
 
 
-def _translated(table: str, cls: type, keywords: dict[str, Any]) -> dict[str, Any]:
-    if not keywords:
-        return keywords
+def _translate(table: str, call: Call) -> Edit | None:
+    if not call.kwargs:
+        return None
     from compatfix.legacy.loading import translated
 
-    return translated(table, cls, keywords)
-
-
-def _translate(load: loading.Load) -> None:
-    load.kwargs = _translated("model" if load.kind in _MODELS else "from_pretrained", load.cls, load.kwargs)
-
-
-def _push(stock: Callable[..., Any], pushed: object, /, *args: Any, **kwargs: Any) -> Any:
-    return stock(pushed, *args, **_translated("push_to_hub", type(pushed), kwargs))
+    cls = call.instance if isinstance(call.instance, type) else type(call.instance)
+    return keywords_instead(call, translated(table, cls, call.kwargs))
 
 
 def _pushing(kind: Hook, class_name: str) -> Hook:
-    def patch(patcher: Patcher, module: ModuleType) -> None:
-        if "push_to_hub" in vars(getattr(module, class_name)):
-            patcher.wrap(getattr(module, class_name), "push_to_hub", _push)
-
-    return Hook(kind.module, patch)
+    return gate.before(f"{kind.module}:{class_name}.push_to_hub", partial(_translate, "push_to_hub"))
 
 
 FIX = Fix(
@@ -52,7 +40,8 @@ FIX = Fix(
     affects=({"transformers": Span("4.53.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        *loading.BEFORE.add(_ID, _translate, *_MODELS, *_OTHERS, *loading.AUTO_PROCESSORS),
+        *loading.BEFORE.add(partial(_translate, "model"), *_MODELS),
+        *loading.BEFORE.add(partial(_translate, "from_pretrained"), *_OTHERS, *loading.AUTO_PROCESSORS),
         _pushing(loading.MODEL, "PreTrainedModel"),
         _pushing(loading.CONFIG, "PretrainedConfig"),
         _pushing(loading.TOKENIZER, "PreTrainedTokenizerBase"),

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import OLD_CODE, Fix, Hook, issue
+from compatfix.core.fix import OLD_CODE, Fix, Hook, issue
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy.overrides import Added, install
-from compatfix.runtime.patching import Patcher
-from compatfix.scaling import ACCUMULATION, COUNT, SCALER
+from compatfix.training import runs
+from compatfix.training.scaling import ACCUMULATION, COUNT
 
 
 def _as_a_mean(trainer: Any) -> AbstractContextManager[Any] | None:
-    training = runs.kept_for(trainer, SCALER)
+    training = runs.state_of(trainer).scaler
     if training is not None and ACCUMULATION in training.parts:
         training.old_signature = True
     elif trainer.model.training and trainer.args.gradient_accumulation_steps > 1:

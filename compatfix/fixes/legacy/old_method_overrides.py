@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import messages
+from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.legacy.overrides import Added, install
 from compatfix.legacy.signatures import OTHERS
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
-from compatfix.saving import checkpoints
+from compatfix.training import checkpoints
 
 
 def _drop_metrics(save: checkpoints.CheckpointSave) -> None:
-    if len(save.args) > 2 or "metrics" in save.kwargs:
-        name = type(save.trainer).__name__
+    if len(save.args) > 3 or "metrics" in save.kwargs:
+        name = type(save.instance).__name__
         messages.say_once(f"{name} passes `metrics` to _save_checkpoint, which no longer takes it. Remove it.")
-        save.args = save.args[:2]
+        save.args = save.args[:3]
         save.kwargs.pop("metrics", None)
 
 
@@ -41,7 +41,7 @@ FIX = Fix(
     bites_if=[["old-code"]],
     hooks=(
         Hook("transformers.trainer", _patch),
-        *checkpoints.BEFORE.add("old-method-overrides", _drop_metrics, checkpoints.HOOK),
+        *checkpoints.BEFORE.add(_drop_metrics, checkpoints.HOOK),
     ),
     kind=OLD_CODE,
 )

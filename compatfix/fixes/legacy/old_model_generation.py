@@ -5,10 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, issue
+from compatfix.core import functions, gate, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import OLD_CODE, Fix, Hook, issue
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
 
 _ID = "old-model-generation"
 _POSITIONS = "cache_position"
@@ -19,6 +20,7 @@ def _without_positions(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> 
     inputs = dict(stock(model, *args, **kwargs))
     if not functions.takes(model.forward, _POSITIONS):
         inputs.pop(_POSITIONS, None)
+        messages.helped(_ID, RAISES)
     return inputs
 
 
@@ -36,7 +38,7 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
         elif evidence.extends_architecture(cls) and evidence.owner(cls, "forward") and cls.can_generate():
             patcher.wrap(cls, evidence.PREPARE, _without_positions)
 
-    first_use.on_first_use(patcher, modeling.PreTrainedModel, _ID, adapt)
+    first_use.on_first_use(patcher, modeling.PreTrainedModel, adapt)
 
 
 FIX = Fix(
@@ -55,6 +57,6 @@ FIX = Fix(
     upstream=issue(36071),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["old-code"]],
-    hooks=(Hook("transformers.modeling_utils", _patch),),
+    hooks=(Hook("transformers.modeling_utils", _patch, when=gate.OWN_MODEL),),
     kind=OLD_CODE,
 )

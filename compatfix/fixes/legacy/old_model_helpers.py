@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core import gate
+from compatfix.core.fix import OLD_CODE, Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 _ID = "old-model-helpers"
 
 
-def _patch(installer: str, patcher: Patcher, module: Any) -> None:
-    from compatfix.legacy.models import helpers
-
-    getattr(helpers, installer)(patcher, module)
-
-
-def _patch_models(patcher: Patcher, modeling: Any) -> None:
-    from compatfix.legacy.models import first_use, helpers
-
-    helpers.install_on_models(patcher, modeling)
-    first_use.on_first_use(patcher, modeling.PreTrainedModel, _ID, partial(helpers.rename_flags, patcher))
+_HELPERS = "compatfix.legacy.models.helpers"
 
 
 FIX = Fix(
@@ -41,10 +28,10 @@ FIX = Fix(
     affects=({"transformers": Span("4.48.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        Hook("transformers.modeling_utils", _patch_models),
-        Hook("transformers.modeling_rope_utils", partial(_patch, "install_rope_table")),
-        Hook("transformers.masking_utils", partial(_patch, "install_masks")),
-        Hook("transformers.models.llama.modeling_llama", partial(_patch, "install_llama")),
+        gate.installing("transformers.modeling_utils", f"{_HELPERS}:install_on_models", when=gate.OWN_MODEL),
+        gate.installing("transformers.modeling_rope_utils", f"{_HELPERS}:install_rope_table"),
+        gate.installing("transformers.masking_utils", f"{_HELPERS}:install_masks"),
+        gate.installing("transformers.models.llama.modeling_llama", f"{_HELPERS}:install_llama"),
     ),
     kind=OLD_CODE,
 )

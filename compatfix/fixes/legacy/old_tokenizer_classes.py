@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix import saving
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.fix import OLD_CODE, Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime.patching import Patcher
+from compatfix.files import saving
 
 _ID = "old-tokenizer-classes"
 
@@ -32,7 +32,7 @@ def _patch_flags(patcher: Patcher, module: Any) -> None:
 def _save_settings(save: saving.Save) -> None:
     from compatfix.legacy import tokenizers
 
-    prefix = save.argument(2, "filename_prefix")
+    prefix = save["filename_prefix"]
     tokenizers.save_settings(save.saved, save.folder / "-".join(filter(None, [prefix, "tokenizer_config.json"])))
 
 
@@ -48,7 +48,7 @@ FIX = Fix(
     affects=({"transformers": Span("4.34.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        *saving.FILES.add(_ID, _save_settings, saving.TOKENIZER),
+        *saving.FILES.add(_save_settings, saving.TOKENIZER),
         Hook("transformers.tokenization_utils", _patch_before_5),
         Hook("transformers.tokenization_python", _patch),
         Hook("transformers.tokenization_utils_tokenizers", _patch_flags),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.legacy import arguments, attributes, renames
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
@@ -19,13 +20,16 @@ def _patch(patcher: Patcher, trainer_module: Any) -> None:
             with contextlib.suppress(AttributeError):
                 return attributes.as_stock(trainer_class, trainer, name)
             messages.say_once(f"transformers 5.0 renamed {type(trainer).__name__}.tokenizer. Use processing_class.")
+            messages.helped(FIX.id, RAISES)
             return trainer.processing_class
         return attributes.as_stock(trainer_class, trainer, name)
 
     trainer_class, rows = trainer_module.Trainer, renames.in_this_release(renames.TRAINER)
-    arguments.in_every_subclass(patcher, trainer_class, lambda _, init: arguments.renaming(rows, init))
+    arguments.in_every_subclass(patcher, trainer_class, lambda _, init: arguments.renaming(patcher.name, rows, init))
     patcher.wrap(
-        trainer_class, "train", arguments.renaming(renames.in_this_release(renames.TRAIN), trainer_class.train)
+        trainer_class,
+        "train",
+        arguments.renaming(patcher.name, renames.in_this_release(renames.TRAIN), trainer_class.train),
     )
     if "__getattr__" not in vars(trainer_class):
         patcher.set(trainer_class, "__getattr__", read)

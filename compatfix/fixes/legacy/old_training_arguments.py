@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.fix import OLD_CODE, Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
 from compatfix.legacy import arguments, attributes, renames
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
 
 
 def _rows() -> Any:
@@ -35,13 +35,15 @@ def _patch(patcher: Patcher, module: Any) -> None:
     if loaded_in("transformers", Span("5.0.0")):
         patcher.wrap(module.TrainingArguments, "__post_init__", _post_init)
     if "warmup_ratio" in rows:
-        renaming = arguments.renaming({"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler)
+        renaming = arguments.renaming(
+            patcher.name, {"warmup_ratio": rows["warmup_ratio"]}, module.TrainingArguments.set_lr_scheduler
+        )
         patcher.wrap(module.TrainingArguments, "set_lr_scheduler", renaming)
 
 
 def _patch_seq2seq(patcher: Patcher, module: Any) -> None:
     cls = module.Seq2SeqTrainingArguments
-    patcher.wrap(cls, "__init__", arguments.renaming(_rows(), cls.__init__, keep=True))
+    patcher.wrap(cls, "__init__", arguments.renaming(patcher.name, _rows(), cls.__init__, keep=True))
 
 
 def _patch_parser(patcher: Patcher, module: Any) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
-from compatfix.fixes.legacy.name_hooks import hooks
-from compatfix.runtime.patching import Patcher
+from compatfix.fixes.legacy._name_hooks import hooks
 
 
 def _patch_padding(patcher: Patcher, module: Any) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook
+from compatfix.core import functions, guard
+from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.legacy import attributes
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
 
 _STAYED = ("sft", "dpo", "reward")
 _MOVED = ("orpo", "cpo", "kto", "ppo")  # each has been in `trl.experimental` at some time
@@ -18,7 +18,8 @@ _MOVED = ("orpo", "cpo", "kto", "ppo")  # each has been in `trl.experimental` at
 def _make(base: type, /, *args: Any, **kwargs: Any) -> None:
     from compatfix.legacy import trl_trainers
 
-    trl_trainers.make(base, *args, **kwargs)
+    with guard.users_code():  # it runs their formatting function, and must not hide its error behind TRL's
+        trl_trainers.make(base, *args, **kwargs)
 
 
 def _patch(patcher: Patcher, module: Any) -> None:

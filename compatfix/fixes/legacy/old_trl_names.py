@@ -1,8 +1,8 @@
 """Modules, names and members that TRL has moved or removed. The table is in `legacy/names.py`."""
 
-from compatfix.core.record import OLD_CODE, Fix
+from compatfix.core.fix import OLD_CODE, Fix
 from compatfix.core.versions import Span
-from compatfix.fixes.legacy.name_hooks import hooks
+from compatfix.fixes.legacy._name_hooks import hooks
 
 FIX = Fix(
     id="old-trl-names",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import OLD_CODE, Fix, Hook, source
+from compatfix.core.fix import OLD_CODE, Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 _ID = "old-tuple-caches"
 
@@ -15,7 +15,7 @@ _ID = "old-tuple-caches"
 def _patch(patcher: Patcher, modeling: Any) -> None:
     from compatfix.legacy.models import first_use, tuples
 
-    first_use.on_first_use(patcher, modeling.PreTrainedModel, _ID, partial(tuples.adapt, patcher), parents=True)
+    first_use.on_first_use(patcher, modeling.PreTrainedModel, partial(tuples.adapt, patcher), parents=True)
 
 
 FIX = Fix(

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix, source
+from compatfix.core.patching import intercept
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.runtime.protocols import Module
 
 _ID, _OLD, _NEW = "peft-cache-keyword", "past_key_values", "cache"
 
@@ -35,9 +34,7 @@ def _prepare(stock: Callable[..., dict[str, Any]], model: Module, /, *args: Any,
     return inputs
 
 
-def _patch(patcher: Patcher, peft_model: ModuleType) -> None:
-    for cls in (peft_model.PeftModelForCausalLM, peft_model.PeftModelForSeq2SeqLM):
-        patcher.wrap(cls, "prepare_inputs_for_generation", _prepare)
+_CLASSES = ("PeftModelForCausalLM", "PeftModelForSeq2SeqLM")
 
 
 FIX = Fix(
@@ -50,6 +47,6 @@ FIX = Fix(
     upstream=source("peft", "0.14.0", "peft_model.py"),
     affects=({"peft": Span("0.14.0", "0.22.0"), "transformers": Span("5.24.0")},),
     bites_if=[["adapter"]],
-    hooks=(Hook("peft.peft_model", _patch),),
+    hooks=tuple(gate.around(f"peft.peft_model:{name}.prepare_inputs_for_generation", _prepare) for name in _CLASSES),
     only_if="you generate with prefix, prompt or P-tuning",
 )

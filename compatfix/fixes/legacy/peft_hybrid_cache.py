@@ -1,6 +1,6 @@
 """PEFT imports `HybridCache`, which transformers 5.0 removed. A stand-in class would only move the crash."""
 
-from compatfix.core.record import CLASH, Fix
+from compatfix.core.fix import CLASH, Fix
 from compatfix.core.versions import Span
 
 FIX = Fix(

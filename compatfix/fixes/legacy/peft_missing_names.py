@@ -1,6 +1,6 @@
 """PEFT declares no floor on transformers, and a low one on accelerate, yet imports their newer names."""
 
-from compatfix.core.record import CLASH, Fix
+from compatfix.core.fix import CLASH, Fix
 from compatfix.core.versions import Span
 
 FIX = Fix(

@@ -6,19 +6,23 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook
+from compatfix.core import functions, guard, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import CLASH, Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.legacy.overrides import overrides_of, when_used
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
     adapted: weakref.WeakSet[type] = weakref.WeakSet()
 
     def either(generate: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        drawing = args and isinstance(args[0], Iterator)
-        return (trainer_module.Trainer.get_batch_samples if drawing else generate)(trainer, *args, **kwargs)
+        if not args or not isinstance(args[0], Iterator):
+            return generate(trainer, *args, **kwargs)
+        messages.helped(FIX.id, RAISES)
+        with guard.users_code():
+            return trainer_module.Trainer.get_batch_samples(trainer, *args, **kwargs)
 
     def adapt(trainer: Any) -> None:
         for owner, function in overrides_of(trainer, "get_batch_samples"):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import CLASH, Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 def _is_available(stock: Any, name: str, /, return_version: bool = False) -> Any:
@@ -19,6 +21,7 @@ def _patch(patcher: Patcher, module: Any) -> None:
     for name, answer in list(vars(module).items()):  # those that it asked for while it was imported
         if name.endswith("_available") and isinstance(answer, tuple):
             patcher.set(module, name, answer[0])
+            messages.helped(FIX.id, RAISES)
 
 
 FIX = Fix(

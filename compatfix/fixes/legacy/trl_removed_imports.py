@@ -1,6 +1,6 @@
 """TRL imports names that transformers has removed. The table of vanished names has them, so this only tells doctor."""
 
-from compatfix.core.record import CLASH, Fix
+from compatfix.core.fix import CLASH, Fix
 from compatfix.core.versions import Span
 from compatfix.fixes.legacy.old_transformers_names import FIX as NAMES
 

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import CLASH, Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 class _Issued:
     """An empty dict for each model that asks. Nothing reads it any more."""
 
     def __get__(self, model: object, owner: type | None = None) -> Any:
-        return self if model is None else vars(model).setdefault("warnings_issued", {})
+        if model is None:
+            return self
+        messages.helped(FIX.id, RAISES)
+        return vars(model).setdefault("warnings_issued", {})
 
 
 def _patch(patcher: Patcher, module: Any) -> None:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import CLASH, Fix
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 def _unwrap_model(
-    stock: Any, accelerator: Any, /, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
-) -> Any:
-    model = stock(accelerator, model, keep_fp32_wrapper)
-    return model if keep_torch_compile else getattr(model, "_orig_mod", model)
-
-
-def _patch(patcher: Patcher, module: Any) -> None:
-    patcher.wrap(module.Accelerator, "unwrap_model", _unwrap_model, takes=("model", "keep_fp32_wrapper"))
+    stock: Callable[..., Module], /, *args: Any, keep_torch_compile: bool | None = None, **kwargs: Any
+) -> Module:
+    model = stock(*args, **kwargs)
+    if keep_torch_compile is not None:
+        messages.helped(FIX.id, RAISES)
+    return getattr(model, "_orig_mod", model) if keep_torch_compile is False else model
 
 
 FIX = Fix(
@@ -30,6 +31,6 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/pull/3282",
     affects=({"transformers": Span("4.52.0"), "accelerate": Span(fixed="1.3.0")},),
     bites_if=[["always"]],
-    hooks=(Hook("accelerate.accelerator", _patch),),
+    hooks=(gate.around("accelerate.accelerator:Accelerator.unwrap_model", _unwrap_model),),
     kind=CLASH,
 )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, modeling_utils: Any) -> None:
@@ -14,6 +16,7 @@ def _patch(patcher: Patcher, modeling_utils: Any) -> None:
 
     def getter(stock: Any, model: Any) -> Any:
         if getattr(model, "loss_type", None) is None and not hasattr(model, "_loss_function"):
+            messages.helped(FIX.id, SAME_RESULT)
             return losses["ForCausalLM"]
         return stock(model)
 

@@ -8,10 +8,12 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher, Wrapper
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import PatchError
-from compatfix.runtime.patching import Patcher, Wrapper
 
 # A loss function, the releases where it is at fault, and the arguments that must follow another's device.
 _MOVES = (
@@ -35,7 +37,8 @@ def _moving(function: Any, moves: dict[str, str]) -> Wrapper:
         for name, index, to, to_index in places:
             value = given[index] if index < len(given) else kwargs.get(name)
             logits = given[to_index] if to_index < len(given) else kwargs.get(to)
-            if isinstance(value, Tensor) and isinstance(logits, Tensor):
+            if isinstance(value, Tensor) and isinstance(logits, Tensor) and value.device != logits.device:
+                messages.helped(FIX.id, RAISES)
                 if index < len(given):
                     given[index] = value.to(logits.device)
                 else:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import functions, messages, source
+from compatfix.core.calls import ARITHMETIC
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runtime import functions, source
-from compatfix.runtime.patching import Patcher
 
 MODELS = {
     "VisionEncoderDecoderModel": Span("4.50.0", "5.0.0"),
@@ -40,6 +41,7 @@ def _patch(patcher: Patcher, modeling_utils: Any) -> None:
     def aligned(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("shift_labels") is not None:  # the caller's way round the bug
             return causal(logits, labels, *args, **kwargs)
+        messages.helped(FIX.id, ARITHMETIC)
         return in_place(logits.contiguous(), labels.contiguous(), *args, **kwargs)
 
     def getter(stock: Any, model: Any) -> Any:

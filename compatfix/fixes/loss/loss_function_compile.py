@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.patching import Patcher
+from compatfix.core.stock_loss import known_or_causal, named_in
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.stock_loss import known_or_causal, named_in
 
 
 def _patch(patcher: Patcher, modeling_utils: Any) -> None:
@@ -19,6 +21,7 @@ def _patch(patcher: Patcher, modeling_utils: Any) -> None:
 
     def getter(stock: Any, model: Any) -> Any:
         loss_type = getattr(model.config, "loss_type", None)
+        messages.helped(FIX.id, SAME_RESULT)
         return losses[known_or_causal(named_in(type(model)) if loss_type is None else loss_type)]
 
     patcher.wrap_property(modeling_utils.PreTrainedModel, "loss_function", getter)

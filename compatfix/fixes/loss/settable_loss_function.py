@@ -13,11 +13,12 @@ from typing import Any
 
 import wrapt
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import functions, messages
+from compatfix.core.calls import CONTRADICTS
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
+from compatfix.core.source import loss_calls, loss_forward
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.source import loss_calls, loss_forward
 
 _FITS, _MISFITS = "*", "!"
 
@@ -86,6 +87,7 @@ def _patch(patcher: Patcher, modeling_utils: Any) -> None:
         module = model._modules.get("loss_function")
         keywords = _MISFITS if module is None else _fit(type(model), type(module))
         if keywords == _FITS:
+            messages.helped(FIX.id, CONTRADICTS)
             return module
         if keywords != _MISFITS:
             instead = functools.partial(_without_extras, module, keywords)

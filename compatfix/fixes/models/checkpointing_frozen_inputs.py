@@ -13,11 +13,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module
 
 _ID = "checkpointing-frozen-inputs"
 
@@ -84,6 +84,12 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
     patcher.wrap(modeling.PreTrainedModel, "gradient_checkpointing_enable", _enable)
 
 
+_EVENTS = (
+    "transformers.modeling_utils:PreTrainedModel.gradient_checkpointing_enable",
+    "transformers.trainer",
+    *gate.OWN_MODEL,
+)
+
 FIX = Fix(
     id=_ID,
     severity="wrong-training",
@@ -95,7 +101,7 @@ FIX = Fix(
     upstream=issue(21381),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["reentrant-checkpointing", "frozen-inputs"]],
-    hooks=(Hook("transformers.modeling_utils", _patch),),
+    hooks=(Hook("transformers.modeling_utils", _patch, when=_EVENTS),),
     changes_numbers=True,
     only_if="embeddings are frozen, as under LoRA, and checkpointing is reentrant, which is the default before 5.0",
 )

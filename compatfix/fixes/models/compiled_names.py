@@ -9,42 +9,36 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from compatfix import saving
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import compiled, gate
+from compatfix.core.calls import CONTRADICTS, SAME_RESULT, Call, Edit
+from compatfix.core.compiled import INNER
+from compatfix.core.fix import Fix, source
+from compatfix.core.patching import Proxy, Shadow
 from compatfix.core.versions import Span
-from compatfix.formats import weight_files
-from compatfix.resuming import applying
-from compatfix.runtime import compiled, messages
-from compatfix.runtime.compiled import INNER
-from compatfix.runtime.patching import Patcher, Proxy, Shadow
-from compatfix.runtime.protocols import Module, Trainer
+from compatfix.files import saving
+from compatfix.files.formats import weight_files
+from compatfix.training import resuming
 
 _ID = "compiled-names"
-_trials: dict[str, Callable[[], bool]] = {}  # by package, whether its `save_pretrained` has the bug
+_WAS = "a compiled model would have been saved under keys that do not load"
+_NOW = "it now has the keys of the uncompiled model"
 
 
 def _renamed(tensors: dict[str, Any]) -> dict[str, Any]:
     return {name.replace(f"{INNER}.", ""): tensor for name, tensor in tensors.items()}
 
 
-def _acted() -> None:
-    messages.acted(
-        _ID,
-        "a compiled model would have been saved under keys that do not load",
-        "it now has the keys of the uncompiled model",
-    )
-
-
-def _writes_names_as_they_are(save: Any) -> bool:
+@cache
+def _writes_names_as_they_are() -> bool:
     """Try transformers' `save_pretrained` on a tiny model, but not among ranks, where a save may be a collective."""
     torch, transformers = sys.modules["torch"], sys.modules["transformers"]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
+    save = transformers.PreTrainedModel.save_pretrained
     while type(save) is Proxy:  # the other fixes need not hear of it
         save = save.__wrapped__
     with suppress(Exception), tempfile.TemporaryDirectory() as folder:  # some releases raise on a compiled part
@@ -56,47 +50,36 @@ def _writes_names_as_they_are(save: Any) -> bool:
     return True
 
 
-def _uncompile(save: saving.Save) -> None:
+def _uncompile(save: saving.Save) -> Edit | None:
     given = save.kwargs.get("state_dict")
-    misnamed = any(INNER in name for name in given or ())
-    if (misnamed or compiled.has_wrappers(save.saved)) and (save.kind is saving.ADAPTER or _trials["transformers"]()):
-        save.enter(compiled.without_wrappers(save.saved))
-        if misnamed or not given:
-            _acted()
-        if given and misnamed:
-            save.kwargs["state_dict"] = _renamed(given)
+    is_misnamed = any(INNER in name for name in given or ())
+    if not (is_misnamed or compiled.has_wrappers(save.saved)):
+        return None
+    if save.kind is saving.MODEL and not _writes_names_as_they_are():
+        return None
+    arguments = {"state_dict": _renamed(given)} if given and is_misnamed else {}
+    was = _WAS if is_misnamed or not given else ""
+    return Edit(CONTRADICTS, was, _NOW, arguments, during=[compiled.without_wrappers(save.saved)])
 
 
-def _save(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+def _save_the_inner(call: Call) -> Edit | None:
     """A module without `save_pretrained` is saved as a bare state dict, for its owner to load as they see fit."""
-    inner = compiled.inner(trainer.model)
-    if inner is trainer.model or not hasattr(inner, "save_pretrained"):
-        return stock(trainer, *args, **kwargs)
-    with Shadow(trainer, "model", inner):
-        if _trials["transformers"]():
-            _acted()
-        return stock(trainer, *args, **kwargs)
+    inner = compiled.inner(call.instance.model)
+    if inner is call.instance.model or not hasattr(inner, "save_pretrained"):
+        return None
+    during = [Shadow(call.instance, "model", inner)]
+    return (
+        Edit(CONTRADICTS, _WAS, _NOW, during=during)
+        if _writes_names_as_they_are()
+        else Edit(SAME_RESULT, during=during)
+    )
 
 
-def _load_adapter(
-    stock: Any, /, model: Module, peft_model_state_dict: dict[str, Any], *args: Any, **kwargs: Any
-) -> Any:
-    is_wrapped = any(INNER in name for name in peft_model_state_dict)
-    with nullcontext() if is_wrapped else compiled.without_wrappers(model):
-        return stock(model, peft_model_state_dict, *args, **kwargs)
-
-
-def _patch_models(patcher: Patcher, modeling: Any) -> None:
-    save = modeling.PreTrainedModel.save_pretrained
-    patcher.set(_trials, "transformers", cache(partial(_writes_names_as_they_are, save)))
-
-
-def _patch_trainer(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "_save", _save)
-
-
-def _patch_peft(patcher: Patcher, peft_model: Any) -> None:
-    patcher.wrap(peft_model, "set_peft_model_state_dict", _load_adapter)
+def _load_into_the_inner(call: Call) -> Edit | None:
+    is_wrapped = any(INNER in name for name in call["peft_model_state_dict"])
+    if is_wrapped or not compiled.has_wrappers(call["model"]):
+        return None
+    return Edit(CONTRADICTS, during=[compiled.without_wrappers(call["model"])])
 
 
 FIX = Fix(
@@ -110,11 +93,10 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["compiled-by-hand"]],
     hooks=(
-        Hook("transformers.modeling_utils", _patch_models),
-        Hook("transformers.trainer", _patch_trainer),
-        Hook("peft.peft_model", _patch_peft),
-        *saving.BEFORE.add(_ID, _uncompile, saving.MODEL, saving.ADAPTER),
-        *applying.HOOKS,
+        *saving.BEFORE.add(_uncompile, saving.MODEL, saving.ADAPTER),
+        gate.before("transformers.trainer:Trainer._save", _save_the_inner),
+        gate.before("peft.peft_model:set_peft_model_state_dict", _load_into_the_inner),
+        *resuming.HOOKS,
     ),
     only_if="you call torch.compile on the model or its layers yourself",
 )

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
 
 _ID = "dropped-token-ids"
 _NAMES = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def _align(on_trainer: bool, stock: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
-    before = []
-    with fail_safe(_ID):
-        model = first.model if on_trainer else first
-        text = getattr(model.config, "get_text_config", lambda: None)()
-        configs = (model.config, text, getattr(model, "generation_config", None))
-        before = [(config, name, getattr(config, name, None)) for config in configs for name in _NAMES]
-    result = stock(first, *args, **kwargs)
+def _align(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    call = Call(stock, args, kwargs)
+    model = call["model"] if "model" in call.named() else call.instance.model
+    text = getattr(model.config, "get_text_config", lambda: None)()
+    configs = (model.config, text, getattr(model, "generation_config", None))
+    before = [(config, name, getattr(config, name, None)) for config in configs for name in _NAMES]
+    call.run()
     for config, name, value in before:
         if value is not None and getattr(config, name) is None:
             setattr(config, name, value)
             messages.acted(_ID, f"Trainer dropped the model's {name}, as the tokenizer has none", "it is now kept")
-    return result
 
 
 def _patch(patcher: Patcher, trainer_module: Any) -> None:
     if hasattr(trainer_module, "align_special_tokens"):
-        patcher.wrap(trainer_module, "align_special_tokens", partial(_align, False), takes=("model",))
+        patcher.wrap(trainer_module, "align_special_tokens", _align, takes=("model",))
     else:
-        patcher.wrap(trainer_module.Trainer, "_align_special_tokens", partial(_align, True))
+        patcher.wrap(trainer_module.Trainer, "_align_special_tokens", _align)
 
 
 FIX = Fix(

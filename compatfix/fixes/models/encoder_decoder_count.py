@@ -4,31 +4,21 @@ encoder, and their own loss is a plain mean.
 
 from __future__ import annotations
 
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import functions, gate, models
+from compatfix.core.calls import RAISES, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages, models
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Trainer
 
 _ID = "encoder-decoder-count"
 _FORWARDS = tuple(f"{kind}EncoderDecoderModel.forward" for kind in ("", "Vision", "Speech"))
 
 
-def _init(stock: Any, trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
-    stock(trainer, *args, **kwargs)
-    with fail_safe(_ID):
-        forward = type(models.unwrap(trainer.model)).forward
-        composite = getattr(forward, "__qualname__", "") in _FORWARDS and functions.is_upstream(forward)
-        if composite and trainer.model_accepts_loss_kwargs:
-            vars(trainer)["model_accepts_loss_kwargs"] = False
-            messages.acted(_ID)
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "__init__", _init)
+def _withhold_count(call: Call) -> Edit | None:
+    forward = type(models.unwrap(call.instance.model)).forward
+    is_composite = getattr(forward, "__qualname__", "") in _FORWARDS and functions.is_upstream(forward)
+    if not (is_composite and call.instance.model_accepts_loss_kwargs):
+        return None
+    return Edit(RAISES, assign=[(vars(call.instance), "model_accepts_loss_kwargs", False)])
 
 
 FIX = Fix(
@@ -42,7 +32,7 @@ FIX = Fix(
     # On 4.47.0 and 4.48.0 the stock training_step drops the count. A subclass's hands it on, as does the fixed one.
     affects=({"transformers": Span("4.47.0", "4.50.0")},),
     bites_if=[["composite-model"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(gate.after("transformers.trainer:Trainer.__init__", _withhold_count),),
     requires=("gradient-accumulation",),
     only_if="the model is an EncoderDecoderModel, or its vision or speech kind",
 )

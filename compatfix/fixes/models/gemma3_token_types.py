@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
 
 
 def _patch(patcher: Patcher, modeling: Any) -> None:
@@ -18,6 +19,7 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
         pictures = args[place] if len(args) > place else kwargs.get("pixel_values")
         if pictures is None and kwargs.get("is_training"):
             kwargs["is_training"] = False  # it only turns that check on
+            messages.helped(FIX.id, RAISES)
         return stock(*args, **kwargs)
 
     patcher.wrap(modeling, name, masks, takes=("is_training",), traced=True)

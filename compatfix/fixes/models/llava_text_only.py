@@ -7,10 +7,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Module, Tensor
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module, Tensor
 
 _CLASSES = {"llava": "Llava", "vipllava": "VipLlava", "llava_next": "LlavaNext"}
 
@@ -28,6 +30,7 @@ def _forward(
     is_text = pixel_values is None and input_ids is not None and kwargs.get("inputs_embeds") is None
     if is_text and len(args) < 4 and input_ids.shape[1] > 1:
         input_ids, kwargs["inputs_embeds"] = None, model.get_input_embeddings()(input_ids)
+        messages.helped(FIX.id, RAISES)
     return stock(model, input_ids, pixel_values, *args, **kwargs)
 
 

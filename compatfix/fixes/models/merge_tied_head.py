@@ -8,29 +8,29 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import messages, tensors
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.patching import Patcher, intercept
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.fixes.models import heads
-from compatfix.runtime import messages, tensors
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.runtime.protocols import Module
+from compatfix.fixes.models import _heads as heads
 
 _ID = "merge-tied-head"
 
 
 def _tied(tuner: Module, layer_class: type, for_good: bool) -> Iterator[tuple[Module, list[tensors.Held]]]:
     """Each adapted layer whose weight is shared, with the other places that hold it."""
+    modules = list(tuner.modules())
     # The copy that `modules_to_save` keeps aside is not in use, and trainable tokens are meant for both layers.
-    idle = {module.original_module for module in tuner.modules() if "original_module" in module._modules}
+    idle = {module.original_module for module in modules if "original_module" in module._modules}
     users: dict[int, list[tensors.Held]] = {}
-    for one in tensors.held(tuner):
-        if one.module not in idle:
-            users.setdefault(id(one.tensor), []).append(one)
-    for layer in [one for one in tuner.modules() if isinstance(one, layer_class)]:
+    for module in (module for module in modules if (module._parameters or module._buffers) and module not in idle):
+        for held in tensors.own(module):
+            users.setdefault(id(held.tensor), []).append(held)
+    for layer in [module for module in modules if "base_layer" in module._modules and isinstance(module, layer_class)]:
         inner = layer.get_base_layer()
         weight = inner._parameters.get("weight")
-        others = [one for one in users.get(id(weight), ()) if one.module is not inner]
+        others = [held for held in users.get(id(weight), ()) if held.module is not inner]
         shared = others and tensors.is_whole(weight)
         if shared and not hasattr(layer, "token_indices") and (for_good or not weight.requires_grad):
             yield layer, others
@@ -66,10 +66,9 @@ def _patch(patcher: Patcher, tuners: Any) -> None:
     def merge(for_good: bool, stock: Any, tuner: Module, /, *args: Any, **kwargs: Any) -> Any:
         untied: list[Module] = []
         with ExitStack() as stack:
-            with fail_safe(_ID):
-                for layer, others in _tied(tuner, tuners.BaseTunerLayer, for_good):
-                    apart = partial(_merge_apart, layer.get_base_layer(), others, untied)
-                    stack.enter_context(intercept(layer, "merge", apart))
+            for layer, others in _tied(tuner, tuners.BaseTunerLayer, for_good):
+                apart = partial(_merge_apart, layer.get_base_layer(), others, untied)
+                stack.enter_context(intercept(layer, "merge", apart, _ID))
             result = stock(tuner, *args, **kwargs)
         if untied:
             messages.acted(
@@ -77,9 +76,8 @@ def _patch(patcher: Patcher, tuners: Any) -> None:
                 "merging the adapter would have changed both of two tied layers",
                 "the adapted one now has its own weight",
             )
-            with fail_safe(_ID):
-                if for_good:
-                    _say_untied(result)
+            if for_good:
+                _say_untied(result)
         return result
 
     def wrap(cls: type) -> None:

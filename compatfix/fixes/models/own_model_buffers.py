@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.loading import own_models
+from compatfix.files.loading import own_models
 
 FIX = Fix(
     id=own_models.BUFFERS,

@@ -8,34 +8,31 @@ Nor does it shield a slice of a loaded tensor, so a few of upstream's own models
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate, messages
+from compatfix.core.calls import CONTRADICTS
+from compatfix.core.fix import Fix, issue
+from compatfix.core.protocols import Module, Tensor
+from compatfix.core.tensors import is_whole
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module, Tensor
-from compatfix.runtime.tensors import is_whole
 
 _ID = "own-model-init"
 
 
-def _initialize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+def _initialize(stock: Callable[..., None], model: Module, /, *args: Any, **kwargs: Any) -> None:
     if type(model).__module__.startswith("transformers."):
         return stock(model, *args, **kwargs)
-    from compatfix.loading.writes import Shield
+    from compatfix.files.loading.writes import Shield
 
-    shield = None
-    with ExitStack() as stack:
-        with fail_safe(_ID):
-            shield = stack.enter_context(Shield(model))
-        result = stock(model, *args, **kwargs)
-    with fail_safe(_ID):
-        if shield is not None and (shield.restore() or shield.refused):
-            messages.acted(_ID, f"{type(model).__name__}._init_weights overwrote loaded weights", "they are now kept")
-    return result
+    with Shield(model) as shield:
+        stock(model, *args, **kwargs)
+    if shield.restore() or shield.refused:
+        messages.acted(
+            _ID, f"{type(model).__name__}._init_weights overwrote loaded weights", "they are now kept", CONTRADICTS
+        )
+    return None
 
 
 def _zeros(stock: Any, /, tensor: Tensor) -> Tensor:
@@ -44,14 +41,6 @@ def _zeros(stock: Any, /, tensor: Tensor) -> Tensor:
     if tensor.any():
         messages.acted(_ID, "_init_weights would have zeroed the padding token's loaded embedding", "it is now kept")
     return tensor
-
-
-def _patch_initialization(patcher: Patcher, initialization: Any) -> None:
-    patcher.wrap(initialization, "zeros_", _zeros, takes=("tensor",))
-
-
-def _patch(patcher: Patcher, modeling: Any) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "_initialize_missing_keys", _initialize)
 
 
 FIX = Fix(
@@ -63,7 +52,12 @@ FIX = Fix(
     upstream=issue(46620),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["own-model", "own-init"], ["zeroed-padding"]],
-    hooks=(Hook("transformers.modeling_utils", _patch), Hook("transformers.initialization", _patch_initialization)),
+    hooks=(
+        gate.around("transformers.initialization:zeros_", _zeros, takes=("tensor",)),
+        gate.around(
+            "transformers.modeling_utils:PreTrainedModel._initialize_missing_keys", _initialize, when=gate.OWN_MODEL
+        ),
+    ),
     changes_numbers=True,
     only_if="your own or remote model code initializes in place, as in module.weight.data.normal_(), or you load "
     "Funnel, BLT, Chinese-CLIP or Kosmos-2, which lose their padding token's embedding",

@@ -4,9 +4,9 @@ it was made with. See `loading.construction`.
 
 from __future__ import annotations
 
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.loading import own_models
+from compatfix.files.loading import own_models
 
 FIX = Fix(
     id=own_models.PARAMETERS,

@@ -10,13 +10,12 @@ from contextlib import nullcontext
 from typing import Any
 from weakref import WeakSet
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate, messages
+from compatfix.core.fix import Fix, issue
+from compatfix.core.patching import intercept
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.fixes.models import heads
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher, intercept
-from compatfix.runtime.protocols import Module
+from compatfix.fixes.models import _heads as heads
 
 _ID = "resize-untied-head"
 
@@ -26,14 +25,12 @@ _made_untied: WeakSet[Module] = WeakSet()
 
 def _untied(model: Module) -> list[str]:
     """The weights that the config would tie, but that have values of their own."""
-    with fail_safe(_ID):
-        if model in _made_untied and _says_tied(model):
-            return []
-        weights = dict(model.named_parameters(remove_duplicate=False))
-        pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-        apart = (name for name, source in pairs if heads.differ(weights.get(name), weights.get(source)))
-        return [name for name in apart if _has_its_weights(model, name)]
-    return []
+    if model in _made_untied and _says_tied(model):
+        return []
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    apart = (name for name, source in pairs if heads.differ(weights.get(name), weights.get(source)))
+    return [name for name in apart if _has_its_weights(model, name)]
 
 
 def _says_tied(model: Module) -> bool:
@@ -57,15 +54,14 @@ def _resize(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
             )
         return {name: source for name, source in pairs.items() if name not in untied}
 
-    with intercept(model, "get_expanded_tied_weights_keys", still_tied) if untied else nullcontext():
+    with intercept(model, "get_expanded_tied_weights_keys", still_tied, _ID) if untied else nullcontext():
         return stock(model, *args, **kwargs)
 
 
 def _tie(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs:  # as in loading and in `post_init`
-        with fail_safe(_ID):
-            if not _says_tied(model):
-                _made_untied.add(model)
+        if not _says_tied(model):
+            _made_untied.add(model)
         return stock(model, *args, **kwargs)
     if "get_expanded_tied_weights_keys" in vars(model):  # `_resize` is at work
         return stock(model)
@@ -80,11 +76,6 @@ def _tie(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _patch(patcher: Patcher, modeling: Any) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "resize_token_embeddings", _resize)
-    patcher.wrap(modeling.PreTrainedModel, "tie_weights", _tie, takes=("recompute_mapping",))
-
-
 FIX = Fix(
     id=_ID,
     severity="lost-work",
@@ -94,7 +85,10 @@ FIX = Fix(
     upstream=issue(48154),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["own-head", "resized"]],
-    hooks=(Hook("transformers.modeling_utils", _patch),),
+    hooks=(
+        gate.around("transformers.modeling_utils:PreTrainedModel.resize_token_embeddings", _resize),
+        gate.around("transformers.modeling_utils:PreTrainedModel.tie_weights", _tie, takes=("recompute_mapping",)),
+    ),
     changes_numbers=True,
     only_if="you resize flan-t5, mT5 or another model whose config says tied although its head has its own weights",
 )

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import SAME_RESULT, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module
+
+_MARK, _MODEL = "_is_hf_initialized", "transformers.modeling_utils:PreTrainedModel"
 
 
-def _resized(stock: Any, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    old = args[0] if args else kwargs.get("old_lm_head", kwargs.get("old_embeddings"))
-    new = stock(model, *args, **kwargs)
-    if getattr(old, "_is_hf_initialized", False):
-        new._is_hf_initialized = True
-    return new
-
-
-def _patch(patcher: Patcher, modeling: Any) -> None:
-    patcher.wrap(modeling.PreTrainedModel, "_get_resized_lm_head", _resized, takes=("old_lm_head",))
-    patcher.wrap(modeling.PreTrainedModel, "_get_resized_embeddings", _resized, takes=("old_embeddings",))
+def _keep_mark(call: Call) -> Edit | None:
+    old = call.named().get("old_lm_head", call["old_embeddings"])
+    is_lost = getattr(old, _MARK, False) and not getattr(call.result, _MARK, False)
+    return Edit(SAME_RESULT, assign=[(call.result, _MARK, True)]) if is_lost else None
 
 
 FIX = Fix(
@@ -32,7 +25,7 @@ FIX = Fix(
     upstream=issue(35141),
     affects=({"transformers": Span("4.38.0", "5.5.0")},),
     bites_if=[["own-model", "resized"]],
-    hooks=(Hook("transformers.modeling_utils", _patch),),
+    hooks=(gate.after(f"{_MODEL}._get_resized_lm_head PreTrainedModel._get_resized_embeddings", _keep_mark),),
     changes_numbers=True,
     only_if="post_init() or init_weights() runs after resize_token_embeddings, as in a model that wraps another",
 )

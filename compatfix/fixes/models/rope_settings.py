@@ -9,11 +9,11 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import functions, messages
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.guard import fail_safe
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
 
 _ID = "rope-settings"
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
@@ -85,10 +85,9 @@ def _from_dict(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = stock(*args, **kwargs)
     if "rope_theta" in kwargs and not kwargs.get("rope_parameters"):
         config, unused = result if isinstance(result, tuple) else (result, {})
-        with fail_safe(_ID):
-            if _assigned(config, "rope_theta", kwargs["rope_theta"]):
-                config.rope_theta = kwargs["rope_theta"]
-                unused.pop("rope_theta", None)
+        if _assigned(config, "rope_theta", kwargs["rope_theta"]):
+            config.rope_theta = kwargs["rope_theta"]
+            unused.pop("rope_theta", None)
     return result
 
 

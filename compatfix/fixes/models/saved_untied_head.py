@@ -11,14 +11,15 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from compatfix import saving
-from compatfix.core.record import Fix, issue
+from compatfix.core import messages
+from compatfix.core.calls import CONTRADICTS, Edit
+from compatfix.core.fix import Fix, issue
+from compatfix.core.patching import Shadow
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.fixes.models import heads
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Shadow
-from compatfix.runtime.protocols import Module
-from compatfix.saving import checkpoints
+from compatfix.files import saving
+from compatfix.fixes.models import _heads as heads
+from compatfix.training import checkpoints
 
 _ID = "saved-untied-head"
 # Encoder-decoder models in which the option only ties, and those in which it also scales.
@@ -70,15 +71,17 @@ def _untied_tensors(model: Module, given: dict[str, Any] | None) -> dict[str, An
     return tensors
 
 
-def _untie(save: saving.Save) -> None:
-    model, configs = save.saved, _wrongly_tied(save.saved)
-    if configs and getattr(model.config, "is_encoder_decoder", False):
-        save.set_argument(2, "state_dict", _untied_tensors(model, save.argument(2, "state_dict")))
-    for config in configs:
-        save.enter(Shadow(config, "tie_word_embeddings", False))
-        messages.acted(
-            _ID, "an untied head would have been saved as tied", "the saved config now has tie_word_embeddings=False"
-        )
+def _untie(save: saving.Save) -> Edit | None:
+    if not (configs := _wrongly_tied(model := save.saved)):
+        return None
+    is_seq2seq = getattr(model.config, "is_encoder_decoder", False)
+    return Edit(
+        CONTRADICTS,
+        "an untied head would have been saved as tied",
+        "the saved config now has tie_word_embeddings=False",
+        {"state_dict": _untied_tensors(model, save["state_dict"])} if is_seq2seq else {},
+        during=[Shadow(config, "tie_word_embeddings", False) for config in configs],
+    )
 
 
 FIX = Fix(
@@ -90,6 +93,6 @@ FIX = Fix(
     upstream=issue(45127),
     affects=({"transformers": Span("4.38.0", "5.0.0")},),
     bites_if=[["head-trained-apart"]],
-    hooks=(*saving.BEFORE.add(_ID, _untie, saving.MODEL), checkpoints.HOOK),
+    hooks=(*saving.BEFORE.add(_untie, saving.MODEL), checkpoints.HOOK),
     only_if="the head of a tied model gets its own weights, as with PEFT's modules_to_save and merge_and_unload",
 )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import functions, gate, guard, messages
+from compatfix.core.calls import CONTRADICTS, Call
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages
-from compatfix.runtime.patching import Patcher
 
 _ID = "scheduler-options"
 _OPTIONS = "scheduler_specific_kwargs"
@@ -17,33 +19,27 @@ _OPTIONS = "scheduler_specific_kwargs"
 _outer: ContextVar[dict[str, Any] | None] = ContextVar("outer", default=None)
 
 
-def _patch(patcher: Patcher, optimization: Any) -> None:
-    signature = functions.signature(optimization.get_scheduler)
-
-    def get_scheduler(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        options = given.get(_OPTIONS) or _outer.get()
-        if not options:
-            return stock(*args, **kwargs)
-        if hasattr(given["optimizer"], "optimizer_dict"):
-            token = _outer.set(options)
-            try:
-                return stock(*args, **kwargs)
-            finally:
-                _outer.reset(token)
-        schedule = optimization.TYPE_TO_SCHEDULER_FUNCTION[optimization.SchedulerType(given["name"])]
-        # An option that the schedule does not have was ignored so far, and must not begin to raise.
-        known = {name: value for name, value in options.items() if name in functions.signature(schedule).parameters}
-        known = {name: value for name, value in known.items() if name not in signature.parameters}
-        if known and given["name"] == "inverse_sqrt" and given.get("num_warmup_steps") is not None:
-            messages.acted(_ID, f"the scheduler ignored {', '.join(known)}", "it now gets its options")
-            return schedule(given["optimizer"], num_warmup_steps=given["num_warmup_steps"], **known)
-        if known and not given.get(_OPTIONS):
-            messages.acted(_ID, f"the scheduler ignored {', '.join(known)}", "it now gets its options")
-            return stock(**{**given, _OPTIONS: known})
-        return stock(*args, **kwargs)
-
-    patcher.wrap_everywhere(optimization, "get_scheduler", get_scheduler, ("transformers",))
+def _get_scheduler(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call, optimization = Call(stock, args, kwargs), sys.modules["transformers.optimization"]
+    if not (options := call[_OPTIONS] or _outer.get()):
+        return call.run()
+    if hasattr(call["optimizer"], "optimizer_dict"):
+        with call.cleanup:
+            call.cleanup.callback(_outer.reset, _outer.set(options))
+            return call.run()
+    schedule = optimization.TYPE_TO_SCHEDULER_FUNCTION.get(call["name"])
+    # An option that the schedule does not have was ignored so far, and must not begin to raise.
+    takes = set(functions.parameters(schedule)) - set(functions.parameters(stock)) if schedule else ()
+    known = {name: value for name, value in options.items() if name in takes}
+    is_inverse_root = call["name"] == "inverse_sqrt" and call["num_warmup_steps"] is not None
+    if not known or (call[_OPTIONS] and not is_inverse_root):
+        return call.run()
+    messages.acted(_ID, f"the scheduler ignored {', '.join(known)}", "it now gets its options", CONTRADICTS)
+    if is_inverse_root:
+        with guard.users_code():
+            return schedule(call["optimizer"], num_warmup_steps=call["num_warmup_steps"], **known)
+    call[_OPTIONS] = known
+    return call.run()
 
 
 FIX = Fix(
@@ -55,7 +51,7 @@ FIX = Fix(
     upstream=issue(44908),
     affects=({"transformers": Span("4.38.0", "5.4.0")},),
     bites_if=[["ignored-scheduler-options"]],
-    hooks=(Hook("transformers.optimization", _patch),),
+    hooks=(gate.around("transformers.optimization:get_scheduler", _get_scheduler, imported_in=("transformers",)),),
     changes_numbers=True,
     only_if="you give options to inverse_sqrt, or before 4.52 to the schedule of a layer-wise optimizer",
 )

@@ -6,18 +6,16 @@ no non-persistent buffer, and a state dict that the user's code has filtered is 
 
 from __future__ import annotations
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from compatfix import runs
-from compatfix.core.record import SERVICE, Fix, Hook
+from compatfix.core import gate, messages, models, tensors
+from compatfix.core.calls import CONTRADICTS, Call
+from compatfix.core.fix import SERVICE, Fix
+from compatfix.core.protocols import Module, Trainer
+from compatfix.core.tensors import Held, Sample
 from compatfix.core.versions import Span
-from compatfix.formats import weight_files
-from compatfix.runtime import messages, models, tensors
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module, Trainer
-from compatfix.runtime.tensors import Held, Sample
+from compatfix.files.formats import weight_files
+from compatfix.training import runs
 
 _ID = "unsaved-tensors"
 _RECOMPUTED = ("cache", "inv_freq")  # parts of the names of tables that `forward` makes again when it needs to
@@ -64,23 +62,17 @@ def _absent(held: list[Held], written: dict[str, int]) -> list[Held]:
     return [one for one in absent.values() if one.tensor.numel() == lacking]
 
 
-def _save_model(stock: Any, trainer: Trainer, /, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-    result = stock(trainer, output_dir, *args, **kwargs)
-    with fail_safe(_ID):
-        if _at_start and trainer.args.should_save:
-            held, written = _tensors(trainer), weight_files.names(output_dir or trainer.args.output_dir)
-            suspects = [one for one in held if not one.is_persistent]
-            suspects += [] if written is None else _absent(held, written)
-            if lost := [one.path for one in suspects if _changed(one)]:
-                messages.alarm(
-                    f"{_ID}: training has changed {tensors.listed(lost)}, which the saved files lack, so the model "
-                    "will not load as it is now. To be saved, a buffer needs persistent=True."
-                )
-    return result
-
-
-def _patch(patcher: Patcher, trainer_module: Any) -> None:
-    patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
+def _compare(call: Call) -> None:
+    if _at_start and (trainer := call.instance).args.should_save:
+        held, written = _tensors(trainer), weight_files.names(call["output_dir"] or trainer.args.output_dir)
+        suspects = [one for one in held if not one.is_persistent]
+        suspects += [] if written is None else _absent(held, written)
+        if lost := [one.path for one in suspects if _changed(one)]:
+            messages.helped(_ID, CONTRADICTS)
+            messages.alarm(
+                f"{_ID}: training has changed {tensors.listed(lost)}, which the saved files lack, so the model "
+                "will not load as it is now. To be saved, a buffer needs persistent=True."
+            )
 
 
 FIX = Fix(
@@ -92,6 +84,9 @@ FIX = Fix(
     upstream="https://github.com/huggingface/peft/issues/876",
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
-    hooks=(*runs.subscribe(_ID, _start), Hook("transformers.trainer", _patch)),
+    hooks=(
+        *runs.subscribe(_start),
+        gate.after("transformers.trainer:Trainer.save_model", _compare, takes=("output_dir",)),
+    ),
     kind=SERVICE,
 )

@@ -1,3 +1,1 @@
 """Evaluating and predicting."""
-
-MODULES = ("eval_concatenation",)

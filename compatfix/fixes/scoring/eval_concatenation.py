@@ -4,21 +4,23 @@ Here they are kept in a list, and joined once at the end.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Trainer
 from compatfix.core.versions import Span
 from compatfix.errors import PatchError
-from compatfix.runtime.patching import Patcher
 
 _evaluating: ContextVar[bool] = ContextVar("evaluating", default=False)
 
 
 def _patch_container(patcher: Patcher, trainer_module: Any) -> None:
-    from compatfix.fixes.scoring.joining import Results
+    from compatfix.fixes.scoring._joining import Results
 
     stock = trainer_module.EvalLoopContainer
     if unknown := {name for name in vars(stock) if name[0] != "_"} - {"add", "to_cpu_and_numpy", "get_arrays"}:
@@ -29,6 +31,7 @@ def _patch_container(patcher: Patcher, trainer_module: Any) -> None:
 
     def container(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         made = stock(*args, **kwargs)
+        messages.helped(FIX.id, SAME_RESULT)
         return Container(made.padding_index) if made.do_nested_concat else made
 
     patcher.wrap(trainer_module, "EvalLoopContainer", container)
@@ -36,19 +39,19 @@ def _patch_container(patcher: Patcher, trainer_module: Any) -> None:
 
 def _patch_functions(patcher: Patcher, trainer_module: Any) -> None:
     """Before 4.40 the loop has no container, so one stands for the tensors between its two functions."""
-    from compatfix.fixes.scoring.joining import Results
+    from compatfix.fixes.scoring._joining import Results
 
-    @contextmanager
-    def evaluating(trainer: Any) -> Iterator[None]:
+    def evaluate(stock: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
         token = _evaluating.set(trainer.args.eval_accumulation_steps is None)  # with it, arrays are joined too
         try:
-            yield
+            return stock(trainer, *args, **kwargs)
         finally:
             _evaluating.reset(token)
 
     def concatenate(stock: Any, /, tensors: Any, new_tensors: Any, padding_index: int = -100) -> Any:
         if not _evaluating.get():
             return stock(tensors, new_tensors, padding_index)
+        messages.helped(FIX.id, SAME_RESULT)
         results = tensors
         if not isinstance(results, Results):
             results = Results(padding_index)
@@ -59,7 +62,7 @@ def _patch_functions(patcher: Patcher, trainer_module: Any) -> None:
     def numpify(stock: Any, /, tensors: Any) -> Any:
         return tensors.whole() if isinstance(tensors, Results) else stock(tensors)
 
-    patcher.around(trainer_module.Trainer, "evaluation_loop", evaluating)
+    patcher.wrap(trainer_module.Trainer, "evaluation_loop", evaluate)
     patcher.wrap(trainer_module, "nested_concat", concatenate)
     patcher.wrap(trainer_module, "nested_numpify", numpify)
 

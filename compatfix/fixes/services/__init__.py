@@ -1,6 +1,1 @@
-"""What compatfix adds to every run. They come last, so that the watch is outermost and can take itself off."""
-
-MODULES = (
-    "run_record",
-    "watch",
-)
+"""What compatfix adds to every run."""

@@ -6,28 +6,28 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from compatfix import runs
-from compatfix.core.record import SERVICE, Fix, Hook, source
+from compatfix.comparing import RECORD, capturing, writing
+from compatfix.core import gate
+from compatfix.core.calls import Call
+from compatfix.core.fix import SERVICE, Fix, source
+from compatfix.core.protocols import Trainer
+from compatfix.core.state import process
 from compatfix.core.versions import Span
-from compatfix.record import RECORD, capturing, diverting, writing
-from compatfix.runs import accelerate_loop
-from compatfix.runs.accelerate_loop import AccelerateLoop
-from compatfix.runs.loop import Loop
-from compatfix.runs.trainer_loop import TrainerLoop
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Accelerator, Trainer
-from compatfix.runtime.state import process
+from compatfix.training import runs
+from compatfix.training.runs import accelerate_loop
+from compatfix.training.runs.accelerate_loop import AccelerateLoop
+from compatfix.training.runs.loop import Loop
+from compatfix.training.runs.trainer_loop import TrainerLoop
 
 _histories: WeakKeyDictionary[Any, writing.History] = WeakKeyDictionary()  # by trainer, or by accelerate's loop
 
 
 def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
     """Trace the loop's first steps into its history. Gives the function that stops this."""
-    from compatfix.record.tracing import Tracer
+    from compatfix.comparing.tracing import Tracer
 
     if loop.accelerator.device.type == "xla":  # there each reading of a tensor would compile a graph
         return lambda: None
@@ -44,9 +44,9 @@ def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
     return Tracer(loop, stepped, with_values=bool(capturing.scratch())).stop
 
 
-def _start_loop(loop: AccelerateLoop) -> None:
+def _start_loop(made: Call) -> None:
     if writing.is_wanted():
-        _trace(loop, _history_of(loop))
+        _trace(made.result, _history_of(made.result))
 
 
 def _start(run: runs.Run) -> None:
@@ -102,44 +102,20 @@ def _history_of(loop: AccelerateLoop) -> writing.History:
     return _histories.setdefault(loop, writing.History([], loop.facts, False))
 
 
-def _write_for(accelerator: Accelerator, folder: Any) -> None:
-    loop = accelerate_loop.of(accelerator)
+def _saved(call: Call) -> None:
+    """After `save_state`, which returns its folder, and `save_model`."""
+    loop, folder = accelerate_loop.of(call.instance), call["save_directory"] or call.result
     if loop and not process.running and writing.is_wanted() and folder and os.path.isdir(folder):
         writing.write(loop, _history_of(loop), Path(folder))
 
 
-def _save_state(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
-    folder = stock(accelerator, *args, **kwargs)
-    _write_for(accelerator, folder)
-    return folder
-
-
-def _save_weights(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
-    result = stock(accelerator, *args, **kwargs)
-    _write_for(accelerator, args[1] if len(args) > 1 else kwargs.get("save_directory"))
-    return result
-
-
-def _load_state(stock: Callable[..., Any], accelerator: Accelerator, /, *args: Any, **kwargs: Any) -> Any:
-    result, folder = stock(accelerator, *args, **kwargs), args[0] if args else kwargs.get("input_dir")
-    if (loop := accelerate_loop.of(accelerator)) and not process.running:
-        earlier = writing.parts_in(Path(folder)) if folder else [{"compatfix": None}]
+def _loaded(call: Call) -> None:
+    if (loop := accelerate_loop.of(call.instance)) and not process.running:
+        earlier = writing.parts_in(Path(call["input_dir"])) if call["input_dir"] else [{"compatfix": None}]
         history = _history_of(loop)
         history.earlier, history.resumed = [] if capturing.scratch() else earlier, True
         last = earlier[-1].get("last_step")
         history.first_step = loop.step = last if isinstance(last, int) else 0
-    return result
-
-
-def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module.Accelerator, "save_state", _save_state)
-    patcher.wrap(module.Accelerator, "load_state", _load_state)
-    patcher.wrap(module.Accelerator, "save_model", _save_weights, takes=("save_directory",))
-    patcher.set(accelerate_loop.starters, RECORD, _start_loop)
-
-
-def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
-    patcher.wrap(trainer_module.Trainer, "save_model", _save_model, takes=("output_dir",))
 
 
 FIX = Fix(
@@ -152,12 +128,11 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
     hooks=(
-        accelerate_loop.HOOK,
-        Hook(accelerate_loop.HOOK.module, _patch_accelerate),
-        Hook("transformers.trainer", _patch),
-        *runs.subscribe(RECORD, _start),
-        # Again, outside the other fixes: when apply() installs them anew, they must not get the user's real folder.
-        *(diverting.HOOKS if capturing.scratch() else ()),
+        *accelerate_loop.STARTS.add(_start_loop, accelerate_loop.HOOK),
+        gate.after("accelerate.accelerator:Accelerator.save_state Accelerator.save_model", _saved, gate.TRAINING),
+        gate.after("accelerate.accelerator:Accelerator.load_state", _loaded, gate.TRAINING),
+        gate.around("transformers.trainer:Trainer.save_model", _save_model, takes=("output_dir",)),
+        *runs.subscribe(_start),
     ),
     kind=SERVICE,
 )

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 
-from compatfix import runs
-from compatfix.core.record import SERVICE, Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import Call
+from compatfix.core.fix import SERVICE, Fix, issue
+from compatfix.core.state import process
 from compatfix.core.versions import Span
-from compatfix.runs import accelerate_loop
-from compatfix.runs.loop import Loop
-from compatfix.runs.trainer_loop import TrainerLoop
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.state import process
-from compatfix.watch import WATCH, untrained_tokens
+from compatfix.training import runs
+from compatfix.training.runs import accelerate_loop
+from compatfix.training.runs.loop import Loop
+from compatfix.training.runs.trainer_loop import TrainerLoop
+from compatfix.training.watch import WATCH, untrained_tokens
 
 
 def _watch(loop: Loop) -> Callable[[], None]:
-    from compatfix.watch.watching import Watch
+    from compatfix.training.watch.watching import Watch
 
+    process.has_watched = True
     return Watch(loop).stop
+
+
+def _start_loop(made: Call) -> None:
+    _watch(made.result)
 
 
 def _start(run: runs.Run) -> None:
@@ -27,12 +32,7 @@ def _start(run: runs.Run) -> None:
         run.callback(_watch(TrainerLoop(run.trainer)))
 
 
-def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
-    patcher.set(accelerate_loop.starters, WATCH, _watch)
-
-
-def _patch_models(patcher: Patcher, modeling_utils: ModuleType) -> None:
-    patcher.wrap(modeling_utils.PreTrainedModel, "resize_token_embeddings", untrained_tokens.resizing)
+_RESIZE = "transformers.modeling_utils:PreTrainedModel.resize_token_embeddings"
 
 
 FIX = Fix(
@@ -46,10 +46,9 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
     hooks=(
-        accelerate_loop.HOOK,
-        Hook(accelerate_loop.HOOK.module, _patch_accelerate),
-        *runs.subscribe(WATCH, _start),
-        Hook("transformers.modeling_utils", _patch_models),
+        *accelerate_loop.STARTS.add(_start_loop, accelerate_loop.HOOK),
+        *runs.subscribe(_start),
+        gate.around(_RESIZE, untrained_tokens.resizing, when=(_RESIZE,)),
     ),
     kind=SERVICE,
 )

@@ -6,21 +6,20 @@ given a lazy `Column`, and looks up each of its values in every epoch. Upstream'
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import gate
+from compatfix.core.calls import SAME_RESULT, Call, Edit
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
-from compatfix.fixes.speed import columns
-from compatfix.runs import train_loader
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.stages import Call
+from compatfix.fixes.speed import _columns as columns
+from compatfix.training import runs
+from compatfix.training.runs import train_loader
 
 _ID = "length-grouping"
 
@@ -47,36 +46,27 @@ def _showing_progress(wanted: bool) -> Iterator[None]:
 
 def _before_loader(call: train_loader.TrainLoader) -> None:
     arguments = call.trainer.args
-    call.run.enter_context(_showing_progress(not arguments.disable_tqdm and arguments.process_index == 0))
+    call.training.enter_context(_showing_progress(not arguments.disable_tqdm and arguments.process_index == 0))
 
 
-def _indices(stock: Callable[..., Any], /, lengths: Any, *args: Any, **kwargs: Any) -> Any:
-    if columns.is_a(lengths, "Column"):
-        with fail_safe(_ID):
-            lengths = columns.numbers(lengths.source, lengths.column_name) or lengths
-    return stock(lengths, *args, **kwargs)
+def _as_list(call: Call) -> Edit | None:
+    column = call["lengths"]
+    lengths = columns.is_a(column, "Column") and columns.numbers(column.source, column.column_name)
+    return Edit(SAME_RESULT, arguments={"lengths": lengths}) if lengths else None
 
 
-def _initialize(stock: Callable[..., None], sampler: object, /, *args: Any, **kwargs: Any) -> None:
-    call = Call(_HOOK, args, kwargs)
-    dataset = call.argument(1, "dataset")
-    if dataset is not None and call.argument(2, "lengths") is None:
-        name, lengths = call.argument(3, "model_input_name"), None
-        with fail_safe(_ID):
-            lengths = columns.lengths(dataset, "input_ids" if name is None else name)
-        if lengths:
-            call.set_argument(2, "lengths", lengths)
-        elif _shows_progress.get():
-            call.set_argument(1, "dataset", _WithProgress(dataset))
-    stock(sampler, *call.args, **call.kwargs)
+def _measure(call: Call) -> Edit | None:
+    dataset, name = call["dataset"], call["model_input_name"]
+    if dataset is None or call["lengths"] is not None:
+        return None
+    if lengths := columns.lengths(dataset, "input_ids" if name is None else name):
+        return Edit(SAME_RESULT, arguments={"lengths": lengths})
+    return Edit(SAME_RESULT, arguments={"dataset": _WithProgress(dataset)}) if _shows_progress.get() else None
 
 
-def _patch(patcher: Patcher, utilities: ModuleType) -> None:
-    patcher.wrap(utilities.LengthGroupedSampler, "__init__", _initialize, ("dataset", "lengths", "model_input_name"))
-    patcher.wrap(utilities, "get_length_grouped_indices", _indices, takes=("lengths",))
+_SAMPLER = "transformers.trainer_pt_utils:LengthGroupedSampler.__init__"
+_INDICES = "transformers.trainer_pt_utils:get_length_grouped_indices"
 
-
-_HOOK = Hook("transformers.trainer_pt_utils", _patch)
 
 FIX = Fix(
     id=_ID,
@@ -90,5 +80,12 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     only_if="you group by length",
     bites_if=[["length-grouping"]],
-    hooks=(_HOOK, *train_loader.RUN_HOOKS, *train_loader.BEFORE_RUN.add(_ID, _before_loader, train_loader.HOOK)),
+    hooks=(
+        gate.before(
+            _SAMPLER, _measure, (_SAMPLER, "transformers.trainer"), takes=("dataset", "lengths", "model_input_name")
+        ),
+        gate.before(_INDICES, _as_list, (_INDICES, "transformers.trainer"), takes=("lengths",)),
+        runs.HOOK,
+        *train_loader.BEFORE_RUN.add(_before_loader, train_loader.HOOK),
+    ),
 )

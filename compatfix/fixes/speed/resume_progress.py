@@ -8,10 +8,11 @@ from typing import Any
 
 import wrapt
 
-from compatfix import runs
-from compatfix.core.record import Fix, source
+from compatfix.core import messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime.guard import fail_safe
+from compatfix.training import runs
 
 _ID = "resume-progress"
 
@@ -51,8 +52,8 @@ def _start(run: runs.Run) -> None:
     def skip_first_batches(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loader = stock(*args, **kwargs)
         if getattr(loader, "skip_batches", 0):  # a dataset with a length skips indices, which takes no time
-            with fail_safe(_ID):
-                _follow(run, loader)
+            _follow(run, loader)
+            messages.helped(_ID, SAME_RESULT)
         return loader
 
     arguments = run.trainer.args
@@ -70,5 +71,5 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     only_if="you resume, and the dataset is an IterableDataset",
     bites_if=[["stream-replayed"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=runs.subscribe(_start),
 )

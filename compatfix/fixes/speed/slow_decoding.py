@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 def _to_python(to_py_obj: Callable[[Any], Any], /, obj: Any) -> Any:
     if type(obj) in (list, tuple) and set(map(type, obj)) == {int}:
+        messages.helped(FIX.id, SAME_RESULT)
         return list(obj)
     return to_py_obj(obj)
-
-
-def _patch(patcher: Patcher, tokenization: ModuleType) -> None:
-    patcher.wrap(tokenization, "to_py_obj", _to_python, takes=("obj",))
 
 
 FIX = Fix(
@@ -31,5 +28,5 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0", "4.51.0")},),
     only_if="you decode lists of ids",
     bites_if=[["decoded-lists"]],
-    hooks=(Hook("transformers.tokenization_utils_base", _patch),),
+    hooks=(gate.around("transformers.tokenization_utils_base:to_py_obj", _to_python, takes=("obj",)),),
 )

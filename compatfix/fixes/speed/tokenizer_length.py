@@ -12,9 +12,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 _CHECK_COST = 16  # checking one added token takes as long as copying up to this many entries of the vocabulary
 
@@ -46,6 +48,8 @@ def _patch(patcher: Patcher, tokenizer_class: type) -> None:
             counted = stock(tokenizer)
             owner = weakref.ref(tokenizer, lambda _: counts.pop(key, None))
             kept = counts[key] = _Count(owner, state if len(state[-1]) * _CHECK_COST < counted else None, counted)
+        else:
+            messages.helped(FIX.id, SAME_RESULT)
         return kept.length
 
     patcher.wrap(tokenizer_class, "__len__", length, traced=True)

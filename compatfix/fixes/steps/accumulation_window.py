@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, issue
+from compatfix.core import messages
+from compatfix.core.fix import Fix, issue
+from compatfix.core.protocols import Trainer
 from compatfix.core.versions import Span, loaded_in
 from compatfix.fixes.steps import cut_window
-from compatfix.runs import engines
-from compatfix.runtime import messages
-from compatfix.runtime.protocols import Trainer
+from compatfix.training import runs
+from compatfix.training.runs import engines
 
 WINDOW = "accumulation-window"
 
@@ -96,7 +96,7 @@ FIX = Fix(
     upstream=issue(37777),
     affects=({"transformers": Span("4.46.0", "5.27.1")},),
     bites_if=[["accumulation", "window-cut-short"]],
-    hooks=(*runs.subscribe(WINDOW, _start), *cut_window.HOOKS),
+    hooks=(*runs.subscribe(_start), *cut_window.HOOKS),
     requires=("rounded-steps",),
     changes_numbers=True,
 )

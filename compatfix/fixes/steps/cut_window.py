@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, source
+from compatfix.core import guard, messages
+from compatfix.core.fix import Fix, source
+from compatfix.core.protocols import Tensor
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runs import engines
-from compatfix.runs.batches import is_tensor
-from compatfix.runtime import guard, messages
-from compatfix.runtime.protocols import Tensor
+from compatfix.training import runs
+from compatfix.training.runs import engines
+from compatfix.training.runs.batches import is_tensor
 
 _ID = "cut-window"
 _SPAN = Span("4.47.0")
@@ -59,7 +59,7 @@ def _start(run: runs.Run) -> None:
         run.intercept(trainer.callback_handler, "on_epoch_begin", on_epoch_begin)
 
 
-HOOKS = runs.subscribe((_ID, "accumulation-window"), _start)
+HOOKS = runs.subscribe(_start, _ID)
 
 FIX = Fix(
     id=_ID,

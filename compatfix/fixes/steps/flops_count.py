@@ -9,15 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import chain
 from operator import is_
-from types import ModuleType
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages, models
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, source
+from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
-from compatfix.runtime import models
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module
+from compatfix.training import runs
 
 _ID = "flops-count"
 
@@ -43,20 +42,20 @@ class _Tree:
 
 
 def _start(run: runs.Run) -> None:
-    run.keep(_ID, {}, owner=models.unwrap(run.trainer.model))
+    run.keep(models.unwrap(run.trainer.model), parameter_count={})
 
 
 def _num_parameters(stock: Callable[..., int], model: Module, /, *args: Any, **kwargs: Any) -> int:
-    kept = runs.kept_for(model, _ID)
+    kept = runs.state_of(model).parameter_count
     if kept is None or args or kwargs != {"exclude_embeddings": True}:
         return stock(model, *args, **kwargs)
     if not kept or not kept["tree"].is_unchanged():
         kept.update(number=stock(model, **kwargs), tree=_Tree(model))
+        messages.helped(_ID, SAME_RESULT)
     return kept["number"]  # type: ignore[no-any-return]
 
 
-def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
-    patcher.wrap(modeling_utils.ModuleUtilsMixin, "num_parameters", _num_parameters, takes=("exclude_embeddings",))
+_COUNT = "transformers.modeling_utils:ModuleUtilsMixin.num_parameters"
 
 
 FIX = Fix(
@@ -69,5 +68,8 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
-    hooks=(*runs.subscribe(_ID, _start), Hook("transformers.modeling_utils", _patch)),
+    hooks=(
+        *runs.subscribe(_start),
+        gate.around(_COUNT, _num_parameters, when=("transformers.trainer",), takes=("exclude_embeddings",)),
+    ),
 )

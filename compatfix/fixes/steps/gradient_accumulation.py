@@ -3,9 +3,9 @@
 Upstream's scaling changed about a dozen times. The mechanism in `scaling` does not depend on which one is installed.
 """
 
-from compatfix import scaling
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
+from compatfix.training import scaling
 
 FIX = Fix(
     id=scaling.ACCUMULATION,

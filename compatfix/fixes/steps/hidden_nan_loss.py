@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix
+from compatfix.core import guard, messages
+from compatfix.core.fix import Fix
+from compatfix.core.protocols import Tensor
 from compatfix.core.versions import Span
-from compatfix.runtime import guard, messages
-from compatfix.runtime.protocols import Tensor
+from compatfix.training import runs
 
 _ID = "hidden-nan-loss"
 _KEPT = 64  # losses, before they are added up
@@ -45,6 +45,7 @@ def _start(run: runs.Run) -> None:
 
     def look() -> None:
         if losses and not math.isfinite(total().tolist()):
+            messages.helped(_ID)
             messages.alarm(
                 "a training loss was NaN or infinite (hidden-nan-loss).\n  Trainer's log hides that: it shows the "
                 "average of earlier losses, or 0.0.\n  Set logging_nan_inf_filter=False to see the real loss.",
@@ -77,6 +78,6 @@ FIX = Fix(
     upstream="https://github.com/huggingface/trl/issues/6702",
     affects=({"transformers": Span("4.31.0")},),
     bites_if=[["non-finite-loss"]],
-    hooks=runs.subscribe(_ID, _start),
+    hooks=runs.subscribe(_start),
     only_if="a loss is not finite",
 )

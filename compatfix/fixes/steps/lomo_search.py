@@ -8,19 +8,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
 
-from compatfix.core.record import Fix, Hook
+from compatfix.core import gate, messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
 def _if_imported(is_lomo_available: Callable[[], bool]) -> bool:
+    messages.helped(FIX.id, SAME_RESULT)
     return "lomo_optim" in sys.modules and is_lomo_available()
-
-
-def _patch(patcher: Patcher, optimizer_module: ModuleType) -> None:
-    patcher.wrap(optimizer_module, "is_lomo_available", _if_imported, traced=True)
 
 
 FIX = Fix(
@@ -34,5 +31,5 @@ FIX = Fix(
     affects=({"accelerate": Span("0.30.0")},),
     only_if="lomo-optim is not installed",
     bites_if=[["always"]],
-    hooks=(Hook("accelerate.optimizer", _patch),),
+    hooks=(gate.around("accelerate.optimizer:is_lomo_available", _if_imported, when=gate.TRAINING, traced=True),),
 )

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from compatfix.core.record import CLASH, Fix, Hook, issue
+from compatfix.core import gate, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.fix import CLASH, Fix, issue
 from compatfix.core.versions import Span
-from compatfix.runtime.patching import Patcher
 
 
-def _if_it_has_modes(stock: Any, wrapper: Any) -> Any:
-    return stock(wrapper) if callable(getattr(wrapper.optimizer, stock.__name__, None)) else None
-
-
-def _patch(patcher: Patcher, module: Any) -> None:
-    for mode in ("train", "eval"):
-        patcher.wrap(module.AcceleratedOptimizer, mode, _if_it_has_modes)
+def _if_it_has_modes(stock: Callable[..., object], wrapper: Any) -> object:
+    if callable(getattr(wrapper.optimizer, stock.__name__, None)):
+        return stock(wrapper)
+    messages.helped(FIX.id, RAISES)
+    return None
 
 
 FIX = Fix(
@@ -28,6 +28,6 @@ FIX = Fix(
     upstream=issue(33620),
     affects=({"transformers": Span("4.45.0"), "accelerate": Span("0.30.0", "0.34.0")},),
     bites_if=[["always"]],
-    hooks=(Hook("accelerate.optimizer", _patch),),
+    hooks=(gate.around("accelerate.optimizer:AcceleratedOptimizer.train AcceleratedOptimizer.eval", _if_it_has_modes),),
     kind=CLASH,
 )

@@ -1,6 +1,6 @@
 """Up to 4.51 Trainer plans `epochs * (batches // accumulation steps)` steps, and stops short of the epochs asked for.
 
-It keeps that number in a local variable, and before 4.46 also its count of micro-batches. `runtime.presets` sets both.
+It keeps that number in a local variable, and before 4.46 also its count of micro-batches. `core.presets` sets both.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from compatfix import runs
-from compatfix.core.record import Fix
+from compatfix.core import guard, messages, presets
+from compatfix.core.fix import Fix
+from compatfix.core.state import process
 from compatfix.core.versions import Span, loaded_in
-from compatfix.runs import train_loader
-from compatfix.runtime import guard, messages, presets
-from compatfix.runtime.state import process
-from compatfix.scaling import SCALER
+from compatfix.training import runs
+from compatfix.training.runs import train_loader
 
 _ID = "rounded-steps"
 
@@ -61,13 +60,13 @@ def _ends_before(scheduler: Any, released: int, steps: int) -> bool:
 
 
 def _plan(made: train_loader.TrainLoader) -> None:
-    run, trainer, batches = made.run, made.trainer, made.batches
+    run, trainer, batches = made.training, made.trainer, made.batches
     size, epochs = trainer.args.gradient_accumulation_steps, trainer.args.num_train_epochs
     if loaded_in("transformers", Span("4.46.0")) and "accumulation-window" not in process.applied:
         return  # then the release does not step at an epoch's end, and would never reach the planned number
     if trainer.args.max_steps > 0 or batches is None or batches % size == 0:
         return
-    rolling = getattr(runs.kept_for(trainer, SCALER), "window", None)
+    rolling = getattr(runs.state_of(trainer).scaler, "window", None)
     released = math.ceil(epochs * max(batches // size, 1))
     steps, rest = _steps(epochs, batches, size, rolling is not None)
     if steps <= released:
@@ -94,7 +93,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/transformers/compare/v4.51.3...v4.52.0",
     affects=({"transformers": Span("4.38.0", "4.52.0")},),
     bites_if=[["accumulation", "ended-short"]],
-    hooks=(*train_loader.RUN_HOOKS, *train_loader.OF_RUN.add(_ID, _plan, train_loader.HOOK)),
+    hooks=(runs.HOOK, *train_loader.OF_RUN.add(_plan, train_loader.HOOK)),
     requires=("resume-position",),
     changes_numbers=True,
 )

@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
-
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate
+from compatfix.core.calls import ARITHMETIC, Call, Edit
+from compatfix.core.fix import Fix, source
 from compatfix.core.versions import Span
-from compatfix.runtime import messages
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Tensor, Trainer
 
 _ID = "rounded-token-count"
 
 
-def _whole(stock: Callable[..., Tensor], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Tensor:
-    count = stock(trainer, *args, **kwargs)
+def _whole(call: Call) -> Edit | None:
+    trainer, count = call.instance, call.result
     casts = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
     casts = casts or getattr(trainer, "is_distributed_loading_by_transformers", False)
     if not casts or not getattr(count, "is_floating_point", bool)():
-        return count
+        return None
     # Trainer divides by the ranks that share a batch, which leaves a whole number only if it has gathered them.
-    if (
-        trainer.args.average_tokens_across_devices
-        or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() == 1
-    ):
-        messages.acted(_ID)
-        return count.round().long()
-    return count
-
-
-def _patch(patcher: Patcher, trainer_module: ModuleType) -> None:
-    patcher.wrap(trainer_module.Trainer, "_get_num_items_in_batch", _whole)
+    is_shared = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1
+    is_whole = trainer.args.average_tokens_across_devices or not is_shared
+    return Edit(ARITHMETIC, result=count.round().long()) if is_whole else None
 
 
 FIX = Fix(
@@ -45,7 +32,7 @@ FIX = Fix(
     upstream=source("transformers", "5.23.0", "trainer.py"),
     affects=({"transformers": Span("5.23.0")},),
     bites_if=[["fsdp", "bf16"], ["fsdp", "fp16"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(gate.after("transformers.trainer:Trainer._get_num_items_in_batch", _whole),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
     only_if="you train with FSDP in bf16 or fp16",

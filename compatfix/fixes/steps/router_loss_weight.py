@@ -1,8 +1,8 @@
 """A router's auxiliary loss, a micro-batch mean, is added to a loss that is divided by the window's count."""
 
-from compatfix import scaling
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
+from compatfix.training import scaling
 
 FIX = Fix(
     id=scaling.ROUTER,

@@ -4,9 +4,9 @@ A causal loss scores `labels[..., 1:]`. 4.46.0 and 4.46.1 count those for every 
 `labels`, and from 5.10 the choice goes by the class's name. The mechanism in `scaling` sees what the loss was given.
 """
 
-from compatfix import scaling
-from compatfix.core.record import Fix, issue
+from compatfix.core.fix import Fix, issue
 from compatfix.core.versions import Span
+from compatfix.training import scaling
 
 FIX = Fix(
     id=scaling.TOKEN_COUNT,

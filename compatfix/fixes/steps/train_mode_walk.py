@@ -11,12 +11,14 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import functions, messages
+from compatfix.core.calls import SAME_RESULT
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Module
+from compatfix.core.state import process
 from compatfix.core.versions import Span
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module
-from compatfix.runtime.state import process
+from compatfix.training import runs
 
 
 def _classes_in_training_mode(model: Module) -> set[Any] | None:
@@ -65,6 +67,7 @@ def _patch(patcher: Patcher, modeling_utils: ModuleType) -> None:
         if to_training and not is_compiling() and process.running and untouched:
             classes = _classes_in_training_mode(model)
             if classes and only_set_flags(classes):
+                messages.helped(FIX.id, SAME_RESULT)
                 return model
         return stock(model, *args, **kwargs)
 
@@ -87,5 +90,5 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
-    hooks=(Hook("transformers.modeling_utils", _patch),),
+    hooks=(Hook("transformers.modeling_utils", _patch, when=("transformers.trainer",)), runs.HOOK),
 )

@@ -10,12 +10,14 @@ import copy
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+from compatfix.core import functions, introspection, messages
+from compatfix.core.calls import Call
+from compatfix.core.guard import fail_safe
+from compatfix.core.patching import Patcher
 from compatfix.legacy.models import evidence
-from compatfix.runtime import functions, introspection, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
 
 FIX_ID = "old-config-attributes"
 
@@ -70,11 +72,12 @@ def _read(config: Any, name: str) -> Any:
     """The base class's `__getattr__`. torch.compile cannot trace a look at the caller, so there it needs proof."""
     is_known = name in _NAMES or name in vars(config).get(_DROPPED, ())
     if is_known and (id(config) in _of_old_models if _is_compiling() else introspection.would_raise()):
-        if name in vars(config).get(_DROPPED, ()):  # the code uses it, so it is saved again
-            vars(config)[name] = vars(config)[_DROPPED][name]
-        if name in (values := _earlier_values(config)):
-            _note_answer()
-            return copy.deepcopy(values[name])
+        with nullcontext() if _is_compiling() else fail_safe(FIX_ID):
+            if name in vars(config).get(_DROPPED, ()):  # the code uses it, so it is saved again
+                vars(config)[name] = vars(config)[_DROPPED][name]
+            if name in (values := _earlier_values(config)):
+                _note_answer()
+                return copy.deepcopy(values[name])
     raise AttributeError(f"{type(config).__name__!r} object has no attribute {name!r}")
 
 
@@ -87,8 +90,7 @@ def _made(stock: Callable[..., None], config: Any, /, *args: Any, **kwargs: Any)
     """Wraps the base class's initialization, which drops the settings for generation."""
     stock(config, *args, **kwargs)
     if evidence.is_foreign(type(config)):
-        with fail_safe(FIX_ID):
-            _note_keywords(config, kwargs)
+        _note_keywords(config, kwargs)
 
 
 def _note_keywords(config: Any, keywords: dict[str, Any]) -> None:
@@ -101,12 +103,10 @@ def _note_keywords(config: Any, keywords: dict[str, Any]) -> None:
         vars(config).update({name: keywords[name] for name in dropped & evidence.parameters(type(config), "__init__")})
 
 
-def _model_made(stock: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
-    config = args[0] if args else kwargs.get("config")
-    with fail_safe(FIX_ID):
-        if evidence.is_foreign(type(model)) and evidence.is_proved_old(type(model), config):
-            _adopt(config)
-    stock(model, *args, **kwargs)
+def note_model(call: Call) -> None:
+    """Before a model's `__init__`. Its class is evidence for the config that it is given."""
+    if evidence.is_foreign(cls := type(call.instance)) and evidence.is_proved_old(cls, call["config"]):
+        _adopt(call["config"])
 
 
 def _adopt(config: Any) -> None:
@@ -139,9 +139,9 @@ def _set_scaling(stock: Callable[[Any, Any], None], config: Any, value: Any) -> 
     stock(config, value)
 
 
-def _serialized(stock: Callable[..., None], config: Any, values: dict[str, Any]) -> None:
+def _serialized(stock: Callable[..., None], config: Any, /, d: dict[str, Any]) -> None:
     """A class that keeps its own `rope_scaling` is saved with that spelling alone, which every release reads."""
-    values.pop(_DROPPED, None)
+    (values := d).pop(_DROPPED, None)  # `d` is upstream's name
     scaling, parameters = values.get("rope_scaling"), values.get("rope_parameters") or {}
     is_derived = scaling and parameters and all(parameters.get(key) == value for key, value in scaling.items())
     if is_derived and _takes_rope_scaling(type(config)):
@@ -169,8 +169,3 @@ def install(patcher: Patcher, configuration: Any) -> None:
     stock = vars(base)["rope_scaling"]
     getter, setter = patcher.switched(stock.fget, _scaling, traced=True), patcher.switched(stock.fset, _set_scaling)
     patcher.set(base, "rope_scaling", property(getter, setter))
-
-
-def install_on_models(patcher: Patcher, modeling: Any) -> None:
-    """A model's class is evidence for the config that it is given."""
-    patcher.wrap(modeling.PreTrainedModel, "__init__", _model_made, takes=("config",))

@@ -7,8 +7,8 @@ import sys
 import weakref
 from typing import Any
 
+from compatfix.core import functions
 from compatfix.core.versions import Span
-from compatfix.runtime import functions
 
 PREPARE = "prepare_inputs_for_generation"
 _LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers", "huggingface_hub", "torch", "compatfix.legacy")

@@ -6,21 +6,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
+from compatfix.core.patching import Patcher
 
 
-def on_first_use(
-    patcher: Patcher, base: type, fix_id: str, adapt: Callable[[Any], None], parents: bool = False
-) -> None:
+def on_first_use(patcher: Patcher, base: type, adapt: Callable[[Any], None], parents: bool = False) -> None:
     """`adapt` is called once for each subclass of `base` that is used, and if wanted for each of its `parents`."""
     seen = weakref.WeakSet[type]()
 
     def init(stock: Callable[..., None], instance: object, /, *args: Any, **kwargs: Any) -> None:
         for cls in type(instance).__mro__ if parents else (type(instance),):
             if cls not in seen:
-                with fail_safe(fix_id):
-                    adapt(cls)
+                adapt(cls)
                 seen.add(cls)
         stock(instance, *args, **kwargs)
 

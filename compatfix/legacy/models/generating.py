@@ -9,12 +9,12 @@ from typing import Any
 
 from transformers import Cache, GenerationMixin
 
+from compatfix.core import code, functions, messages
+from compatfix.core.patching import Patcher
 from compatfix.legacy.models import evidence, mixin
 from compatfix.legacy.models.evidence import PREPARE, Caching
 from compatfix.legacy.models.mixin import NAME, OLD_NAME, Keywords
 from compatfix.legacy.restored import caches
-from compatfix.runtime import code, functions, messages
-from compatfix.runtime.patching import Patcher
 
 FIX_ID = "old-model-generation"
 _FOR_THE_LOOP = ("next_sequence_length", "is_first_iteration", "cache_position")

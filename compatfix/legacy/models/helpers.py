@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from compatfix.legacy.models import evidence
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher, Shadow
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.patching import Patcher, Shadow
+from compatfix.legacy.models import evidence, first_use
 
+_ID = "old-model-helpers"
 _MASKS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
@@ -42,6 +44,7 @@ class _WithDefault(dict[str, Any]):
     def __missing__(self, kind: str) -> Any:
         from compatfix.legacy.restored.layers import default_rope
 
+        messages.helped(_ID, RAISES)
         return default_rope if kind == "default" and kind not in self.table else self.table[kind]
 
     def __setitem__(self, kind: str, function: Any) -> None:
@@ -62,17 +65,19 @@ def _init_weights(stock: Callable[..., None], model: Any, module: Any) -> None:
         return stock(model, module)
     from compatfix.legacy.restored.layers import default_rope
 
+    messages.helped(_ID, RAISES)
     with Shadow(module, method, default_rope):
         return stock(model, module)
 
 
 def install_on_models(patcher: Patcher, modeling: Any) -> None:
     """The base class initializes rotary embeddings from 5.0."""
+    first_use.on_first_use(patcher, modeling.PreTrainedModel, partial(_rename_flags, patcher))
     if hasattr(modeling, "ROPE_INIT_FUNCTIONS"):
         patcher.wrap(modeling.PreTrainedModel, "_init_weights", _init_weights, takes=("module",))
 
 
-def rename_flags(patcher: Patcher, cls: Any) -> None:
+def _rename_flags(patcher: Patcher, cls: Any) -> None:
     """Upstream reads `_supports_flash_attn` from 4.54."""
     old, new = "_supports_flash_attn_2", "_supports_flash_attn"
     if evidence.owner(cls, old) and getattr(cls, old) and hasattr(cls, new) and not evidence.owner(cls, new):
@@ -88,6 +93,7 @@ def _rotary(stock: Callable[..., None], module: Any, /, *args: Any, **kwargs: An
         config, device = args[0] if args else kwargs["config"], args[1] if len(args) == 2 else kwargs["device"]
     else:
         return stock(module, *args, **kwargs)
+    messages.helped(_ID, RAISES)
     stock(module, config=config)
     module.to(device=device)
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import Cache, EncoderDecoderCache, GenerationMixin, LogitsProcessorList
 
+from compatfix.core import functions
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Tensor
 from compatfix.legacy.models import evidence
 from compatfix.legacy.models.evidence import Caching
 from compatfix.legacy.restored import caches
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Tensor
 
 Keywords = dict[str, Any]  # as `model_kwargs`, the state that the loop carries along
 Stock = Callable[..., Any]

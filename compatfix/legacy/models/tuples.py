@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from compatfix.runtime import functions
-from compatfix.runtime.patching import Patcher
+from compatfix.core import functions, messages
+from compatfix.core.calls import RAISES
+from compatfix.core.patching import Patcher
 
 _NAME = "past_key_values"
 
@@ -19,6 +20,7 @@ def _forward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from compatfix.legacy.restored import caches
 
     cache = caches.from_tuples(layers)
+    messages.helped("old-tuple-caches", RAISES)
     outputs = stock(*args, **{**kwargs, keyword: cache})
     if isinstance(outputs, tuple):
         return tuple(caches.to_legacy_cache(cache) if one is cache else one for one in outputs)

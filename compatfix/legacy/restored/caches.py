@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import cache_utils
 
-from compatfix.runtime.protocols import Tensor
+from compatfix.core.protocols import Tensor
 
 Layers = Sequence[Sequence[Tensor]]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compatfix.runtime.protocols import Module
+from compatfix.core.protocols import Module
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _CHATML = (

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from compatfix.runtime.protocols import Module, Tensor
+from compatfix.core.protocols import Module, Tensor
 
 
 class ShardedDDPOption(str, enum.Enum):

@@ -8,7 +8,7 @@ from typing import Any, Optional, TypedDict
 
 import torch
 
-from compatfix.runtime.protocols import Module, Tensor
+from compatfix.core.protocols import Module, Tensor
 
 # Upstream's decorators put these into docstrings, and nothing else reads them.
 LLAMA_START_DOCSTRING = "\n    A model with Llama's architecture. `config` holds its settings.\n"

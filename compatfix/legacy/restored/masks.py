@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compatfix.runtime.protocols import Module, Tensor
+from compatfix.core.protocols import Module, Tensor
 
 
 def _additive(allowed: Tensor, dtype: Any) -> Tensor:

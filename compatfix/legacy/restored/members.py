@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from compatfix.core import messages
+from compatfix.core.protocols import Accelerator
 from compatfix.errors import OldArgumentError
-from compatfix.runtime import messages
-from compatfix.runtime.protocols import Accelerator
 
 NOT_SHARDED = None  # Trainer.sharded_ddp without fairscale
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import trl
 
+from compatfix.core import messages
 from compatfix.legacy.classes import earlier_defaults
-from compatfix.runtime import messages
 
 
 class TrlParser(trl.TrlParser):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compatfix.runtime.protocols import Tensor
+from compatfix.core.protocols import Tensor
 
 
 class ConstantLengthDataset(torch.utils.data.IterableDataset):

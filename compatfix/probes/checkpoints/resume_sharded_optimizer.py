@@ -19,12 +19,12 @@ def _moments(optimizer: Any) -> float:
     return sum(ranks.from_both(sum(float(getattr(one, "_local_tensor", one).abs().sum()) for one in shards)))
 
 
-def lost(version: str, folder: str, unused: bool = False) -> str | None:
+def lost(version: str, folder: str, unused: bool = False, kind: str = "SHARDED") -> str | None:
     """On one of two ranks. An `unused` layer gets no gradient, and so has no state."""
     PartialState(cpu=True)
     ranks.as_if_on_gpus(
         FSDP_VERSION=version,
-        FSDP_STATE_DICT_TYPE="SHARDED_STATE_DICT",
+        FSDP_STATE_DICT_TYPE=f"{kind}_STATE_DICT",
         FSDP_USE_ORIG_PARAMS="true",
         FSDP_RESHARD_AFTER_FORWARD="true" if version == "2" else "FULL_SHARD",
     )

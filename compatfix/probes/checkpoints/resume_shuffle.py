@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compatfix.probes import Finding
 from compatfix.probes.kit import data, scoring, training
-from compatfix.resuming.random_state import numpy_arrays_allowed
+from compatfix.training.resuming.random_state import numpy_arrays_allowed
 
 
 def probe() -> Finding:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from compatfix.runtime import functions
+from compatfix.core import functions
 
 
 def trl_trainer(method: str) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
+from compatfix.core import functions
 from compatfix.probes import Finding, crash
 from compatfix.probes.kit import data, models, training
-from compatfix.runtime import functions
 
 
 class Old(transformers.TrainerCallback):

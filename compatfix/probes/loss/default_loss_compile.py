@@ -11,5 +11,6 @@ def probe() -> Finding:
     model = models.own_model("Own")
     if not hasattr(model, "loss_type"):
         return Finding(False, "this release's models have no loss_type")
+    assert callable(model.loss_function)
     fault = compile_fault(model)
     return Finding(bool(fault), fault or "the loss compiles as one graph")

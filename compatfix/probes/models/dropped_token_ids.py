@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import transformers
 
+from compatfix.core import functions
 from compatfix.probes import Finding
 from compatfix.probes.kit import data, folders, models, training
-from compatfix.runtime import functions
 
 
 def probe() -> Finding:

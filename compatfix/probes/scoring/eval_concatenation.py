@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import trainer_pt_utils
 
+from compatfix.core.patching import intercept
 from compatfix.probes import Finding
 from compatfix.probes.kit import data, scoring, training
-from compatfix.runtime.patching import intercept
 
 
 def probe() -> Finding:

@@ -9,7 +9,7 @@ import torch
 
 import compatfix
 from compatfix.probes.kit import data, ranks, scoring
-from compatfix.resuming import random_state
+from compatfix.training.resuming import random_state
 
 from . import small
 

@@ -15,7 +15,7 @@ import transformers
 
 import compatfix
 from compatfix.probes.kit import data, models, ranks, scoring, training
-from compatfix.resuming import checkpoint
+from compatfix.training.resuming import checkpoint
 
 from . import small
 

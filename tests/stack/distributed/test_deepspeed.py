@@ -10,7 +10,7 @@ import transformers
 import compatfix
 from compatfix.probes.kit import data, models, ranks
 from compatfix.probes.kit.training import next_token, same_position
-from compatfix.runs.loop import innermost
+from compatfix.training.runs.loop import innermost
 
 from .. import replay
 from .test_ranks import averaging

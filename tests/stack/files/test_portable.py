@@ -250,7 +250,7 @@ def test_an_earlier_wrapper_of_from_pretrained_gets_the_callers_arguments():
 
 
 def test_a_stage_that_fails_leaves_the_unpatched_result(said, monkeypatch):
-    from compatfix.formats import configs
+    from compatfix.files.formats import configs
 
     compatfix.apply()
     monkeypatch.setattr(configs, "translate", lambda *_: 1 / 0)

@@ -8,7 +8,7 @@ import transformers
 
 import compatfix
 import compatfix.cli
-from compatfix.formats import configs, renamed
+from compatfix.files.formats import configs, renamed
 from compatfix.probes.kit import folders
 
 from . import cargo

@@ -11,9 +11,9 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import compatfix
-from compatfix.doctor.scripts import installed
 from compatfix.probes.kit import models, published
 from compatfix.probes.kit.published import PROMPTS, generated, without_cache
+from compatfix.source import installed
 
 from ..conftest import STACK
 

@@ -7,7 +7,7 @@ import torch
 
 import compatfix
 from compatfix.core import catalogue
-from compatfix.core.record import NEW_CODE, OLD_CODE
+from compatfix.core.fix import NEW_CODE, OLD_CODE
 from compatfix.probes.kit import models, published, training
 from compatfix.probes.kit.published import PROMPTS, generated
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.on(peft=("0.13.0",))
 
 def assert_unchanged(observe):
     wanted = observe()
-    compatfix.apply(only=[fix.id for fix in catalogue.FIXES if fix.kind in (OLD_CODE, NEW_CODE)])
+    compatfix.apply(only=[fix.id for fix in catalogue.records().values() if fix.kind in (OLD_CODE, NEW_CODE)])
     torch.testing.assert_close(observe(), wanted, rtol=0, atol=0)
 
 

@@ -76,7 +76,7 @@ def test_the_old_parser_gives_the_old_defaults_and_a_flag_wins():
 
 @pytest.mark.on(trl=("0.13.0", "0.23.0"), transformers=("5.3.0",))
 def test_a_trl_with_all_three_clashes_trains():
-    clashes = [catalogue.BY_ID[f"trl-{name}"] for name in ("removed-imports", "optional-packages", "warnings-issued")]
+    clashes = [catalogue.load(f"trl-{name}") for name in ("removed-imports", "optional-packages", "warnings-issued")]
     results = verification.run([verification.Task.of(fix, verification.UNPATCHED) for fix in clashes])
     assert [verdict for _, verdict, _ in results] == [verification.BROKEN] * 3
     compatfix.apply(strict=True)

@@ -8,9 +8,8 @@ import transformers
 from accelerate import Accelerator, data_loader
 
 import compatfix
-from compatfix.core import catalogue
+from compatfix.core import catalogue, messages
 from compatfix.core.releases import NEWEST_TESTED
-from compatfix.runtime import messages
 
 pytestmark = pytest.mark.on(transformers=(NEWEST_TESTED["transformers"],))
 Model, Trainer = transformers.PreTrainedModel, transformers.Trainer

@@ -294,7 +294,7 @@ def test_an_error_in_a_fix_leaves_the_loading_to_upstream(said):
     path.write_text(json.dumps({**json.loads(path.read_text()), "pre_tokenizer": long}))
     compatfix.apply()
     assert transformers.GPT2Tokenizer.from_pretrained(folder).tokenize("hello") == ["hello"]
-    assert said("not applied in this run")
+    assert said("turned off (tokenizer-pipeline)")
 
 
 def factor_at(step, name, **options):

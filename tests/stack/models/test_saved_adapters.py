@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import compatfix
-from compatfix.formats import weight_files
+from compatfix.files.formats import weight_files
 from compatfix.probes.kit import data, folders, models, training
 
 from ..conftest import STACK

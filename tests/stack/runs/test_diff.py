@@ -15,8 +15,9 @@ import transformers
 import compatfix
 from compatfix import cli
 from compatfix.cli import diff
+from compatfix.comparing import capturing
+from compatfix.core.declarations import SCRATCH
 from compatfix.probes.kit import data, models, ranks, training
-from compatfix.record import SCRATCH, capturing
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 RECORDS = Path(__file__).parents[2] / "core" / "records"

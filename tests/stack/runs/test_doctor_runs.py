@@ -185,5 +185,5 @@ def test_a_probe_of_two_ranks_needs_no_fork():
     from compatfix.core import catalogue
     from compatfix.doctor import verification
 
-    tasks = [verification.Task.of(catalogue.BY_ID["eval-loss-ranks"], mode) for mode in ("unpatched", "patched")]
+    tasks = [verification.Task.of(catalogue.load("eval-loss-ranks"), mode) for mode in ("unpatched", "patched")]
     assert [result.verdict for result in verification.run(tasks, fork=False)] == ["broken", "fine"]

@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import compatfix
+from compatfix.comparing import reading
 from compatfix.probes.kit import data, models, ranks, training
-from compatfix.record import reading
 
 pytestmark = pytest.mark.on(transformers=("4.38.0",))
 SAMPLE = Path(__file__).parents[2] / "core" / "records" / "schema-1.json"

@@ -273,7 +273,7 @@ def test_a_model_that_asks_for_the_count_by_name_is_not_taken_for_a_mean():
 
 
 def test_batches_whose_parts_disagree_on_the_rows_weigh_equally():
-    from compatfix.runs.batches import rows_in
+    from compatfix.training.runs.batches import rows_in
 
     assert rows_in({"nodes": torch.ones(9, 2), "labels": torch.ones(3)}) is None
     assert rows_in({"pixel_values": torch.ones(1, 2), "labels": [torch.ones(5)]}) == 1

@@ -206,7 +206,7 @@ def test_a_scripts_own_classes_are_hashed_and_pickled_without_compatfix():
     made = training.arguments(cls=Mine, evaluation_strategy="no")
     assert Hasher.hash(Mine) == Hasher.hash(Mine)
     saved = dill.dumps(Mine, recurse=True)
-    assert b"compatfix.runtime" not in saved and b"compatfix.fixes" not in saved
+    assert b"compatfix.core" not in saved and b"compatfix.fixes" not in saved
     assert training.arguments(cls=dill.loads(saved), width=made.width + 1).width == 9
 
 

@@ -13,17 +13,17 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from compatfix import loading, runs
-from compatfix.core.record import Fix, Hook, source
+from compatfix.core import gate, messages
+from compatfix.core.calls import Call
+from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Module, Trainer
+from compatfix.core.state import process
 from compatfix.core.versions import Span
+from compatfix.files import loading
 from compatfix.fixes.models.half_precision_default import marks
 from compatfix.fixes.models.half_precision_default.marks import ID, MARK
-from compatfix.resuming import applying
-from compatfix.runtime import messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Module, Trainer
-from compatfix.runtime.state import process
+from compatfix.training import resuming, runs
 
 _saved_dtypes: dict[int, object] = {}  # by the id of each config that was loaded without a dtype: that of its file
 _on_first: dict[str, Callable[[], None]] = {}
@@ -66,8 +66,7 @@ def _note(load: loading.Load) -> None:
 def _from_config(stock: Callable[..., Module], cls: type, /, config: Any, **kwargs: Any) -> Module:
     is_named, model = _is_named(config, kwargs), stock(cls, config, **kwargs)
     if not loading.current():  # that of a part, whose model is marked as a whole
-        with fail_safe(ID):
-            _mark(model, is_named)
+        _mark(model, is_named)
     return model
 
 
@@ -78,16 +77,14 @@ def _copied(stock: Callable[..., None], model: Module, /, state: dict[str, Any])
         _on_first["install"]()
 
 
-def _apply(
-    stock: Callable[..., Module], model: Module, /, fn: Callable[[Any], Any], *args: Any, **kwargs: Any
-) -> Module:
-    """`to` and `half` of the model or a parent end here. A cast to the present dtype would show in no weight."""
-    if vars(model).get(MARK):
-        torch = sys.modules["torch"]
-        with fail_safe(ID):
-            if fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype != torch.float32:
-                vars(model)[MARK] = False
-    return stock(model, fn, *args, **kwargs)
+def _note_cast(call: Call) -> None:
+    """`to` and `half` of the model or a parent end in `_apply`. A cast to the present dtype shows in no weight."""
+    torch = sys.modules["torch"]
+    if (
+        vars(call.instance).get(MARK)
+        and call["fn"](torch.empty(0, dtype=torch.float32, device="cpu")).dtype != torch.float32
+    ):
+        vars(call.instance)[MARK] = False
 
 
 def _may_be_cast(trainer: Trainer) -> bool:
@@ -107,24 +104,22 @@ def _start(run: runs.Run) -> None:
             run.callback(undo)
 
 
-def _before_weights(resume: applying.Resume) -> None:
-    if _may_be_cast(resume.trainer):
+def _before_weights(resume: Call) -> None:
+    if _may_be_cast(resume.instance):
         from compatfix.fixes.models.half_precision_default import float32
 
-        if float32.is_saved_wider(resume.trainer.model, str(resume.argument(0, "resume_from_checkpoint"))):
-            float32.cast_for_checkpoint(resume.trainer.model)
+        if float32.is_saved_wider(resume.instance.model, str(resume["resume_from_checkpoint"])):
+            float32.cast_for_checkpoint(resume.instance.model)
 
 
-def _load_state(stock: Callable[..., Any], /, input_dir: str, models: list[Module], *args: Any, **kwargs: Any) -> Any:
-    with fail_safe(ID):
-        if marks.alive and models:
-            from compatfix.fixes.models.half_precision_default import float32
+def _before_state(call: Call) -> None:
+    if marks.alive and (loaded := call["models"]):
+        from compatfix.fixes.models.half_precision_default import float32
 
-            if (is_wider := float32.is_saved_wider(models[0], input_dir)) and hasattr(models[0], "reducer"):
-                messages.alarm(f'{ID}: the saved weights are float32, and are rounded. Load with dtype="float32".')
-            elif is_wider:
-                float32.cast_for_checkpoint(models[0])
-    return stock(input_dir, models, *args, **kwargs)
+        if (is_wider := float32.is_saved_wider(loaded[0], call["input_dir"])) and hasattr(loaded[0], "reducer"):
+            messages.alarm(f'{ID}: the saved weights are float32, and are rounded. Load with dtype="float32".')
+        elif is_wider:
+            float32.cast_for_checkpoint(loaded[0])
 
 
 def _merge(stock: Callable[..., Module], tuner: Module, /, *args: Any, **kwargs: Any) -> Module:
@@ -143,7 +138,7 @@ def _patch_models(patcher: Patcher, modeling: ModuleType) -> None:
         optimizers.install(patcher)
 
     patcher.set(_on_first, "install", cache(install))
-    for name, wrapper in (("_from_config", _from_config), ("_apply", _apply), ("__setstate__", _copied)):
+    for name, wrapper in (("_from_config", _from_config), ("__setstate__", _copied)):
         patcher.wrap(modeling.PreTrainedModel, name, wrapper)
     if marks.alive:  # `apply()` has installed the fixes anew
         _on_first["install"]()
@@ -152,10 +147,6 @@ def _patch_models(patcher: Patcher, modeling: ModuleType) -> None:
 def _patch_peft(class_name: str, patcher: Patcher, module: ModuleType) -> None:
     if "merge_and_unload" in vars(cls := getattr(module, class_name)):  # which class has it depends on the release
         patcher.wrap(cls, "merge_and_unload", _merge)
-
-
-def _patch_accelerate(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module, "load_accelerator_state", _load_state, takes=("input_dir", "models"))
 
 
 FIX = Fix(
@@ -172,10 +163,13 @@ FIX = Fix(
     bites_if=[["half-precision-weights"]],
     hooks=(
         Hook(loading.MODEL.module, _patch_models),
-        *loading.AFTER.add(ID, _note, loading.MODEL, loading.CONFIG, loading.AUTO_CONFIG),
-        *applying.BEFORE_WEIGHTS.add(ID, _before_weights, applying.HOOK),
-        *runs.subscribe(ID, _start),
-        Hook("accelerate.accelerator", _patch_accelerate),
+        *loading.AFTER.add(_note, loading.MODEL, loading.CONFIG, loading.AUTO_CONFIG),
+        *resuming.BEFORE_WEIGHTS.add(_before_weights, resuming.HOOK),
+        *runs.subscribe(_start),
+        gate.before("transformers.modeling_utils:PreTrainedModel._apply", _note_cast),
+        gate.before(
+            "accelerate.accelerator:load_accelerator_state", _before_state, gate.TRAINING, takes=("input_dir", "models")
+        ),
         Hook("peft.tuners.tuners_utils", partial(_patch_peft, "BaseTuner")),
         Hook("peft.tuners.lora.model", partial(_patch_peft, "LoraModel")),
     ),

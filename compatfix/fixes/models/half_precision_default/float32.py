@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from compatfix.core import messages, models
+from compatfix.core.protocols import Accelerator, Module, Tensor
+from compatfix.core.tensors import is_whole
 from compatfix.errors import HalfPrecisionError
+from compatfix.files.formats import weight_files
 from compatfix.fixes.models.half_precision_default import marks
-from compatfix.formats import weight_files
-from compatfix.runtime import messages, models
-from compatfix.runtime.protocols import Accelerator, Module, Tensor
-from compatfix.runtime.tensors import is_whole
 
 Undo = Callable[[], None]
 _HALVES = (torch.bfloat16, torch.float16)

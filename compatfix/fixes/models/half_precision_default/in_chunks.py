@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compatfix.core.protocols import Tensor
 from compatfix.fixes.models.half_precision_default import rounding
 from compatfix.fixes.models.half_precision_default.rounding import Key
-from compatfix.runtime.protocols import Tensor
 
 _WEIGHT, _GRADIENT = ".weight", ".gradient"  # beside the names in the optimizer's state
 _FUSES_ON_CPU = torch.__version__ >= (2, 4)

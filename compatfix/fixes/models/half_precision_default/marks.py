@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import weakref
 
-from compatfix.runtime import models
-from compatfix.runtime.protocols import Module
+from compatfix.core import models
+from compatfix.core.protocols import Module
 
 ID = "half-precision-default"
 MARK = models.WITHOUT_DTYPE

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from compatfix.core import messages
+from compatfix.core.patching import intercept
+from compatfix.core.protocols import Module
+from compatfix.core.tensors import is_whole
 from compatfix.fixes.models.half_precision_default import marks, rounding
-from compatfix.runtime import messages
-from compatfix.runtime.patching import intercept
-from compatfix.runtime.protocols import Module
-from compatfix.runtime.tensors import is_whole
 
 
 def _merge(base: Module, number: int, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

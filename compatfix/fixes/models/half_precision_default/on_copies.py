@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from compatfix.core.protocols import Tensor
 from compatfix.fixes.models.half_precision_default import rounding
 from compatfix.fixes.models.half_precision_default.rounding import Key
-from compatfix.runtime.protocols import Tensor
 
 _HALF = torch.bfloat16
 

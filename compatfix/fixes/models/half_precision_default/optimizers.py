@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from compatfix.core import code, functions, messages
+from compatfix.core.guard import fail_safe, stand_aside
+from compatfix.core.patching import Patcher
+from compatfix.core.protocols import Tensor
+from compatfix.core.state import process
 from compatfix.fixes.models.half_precision_default import float32, in_chunks, marks, on_copies
 from compatfix.fixes.models.half_precision_default.marks import ID
-from compatfix.runtime import code, functions, messages
-from compatfix.runtime.guard import fail_safe, stand_aside
-from compatfix.runtime.patching import Patcher
-from compatfix.runtime.protocols import Tensor
-from compatfix.runtime.state import process
 
 _BY_VALUE = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "Adadelta")
 _KEEPS_PRECISION = ("master", "kahan", "stochastic")  # in a name of an option, an attribute or a part of the state

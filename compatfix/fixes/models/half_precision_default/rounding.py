@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compatfix.runtime.protocols import Tensor
+from compatfix.core.protocols import Tensor
 
 Key = tuple[int, ...]
 _LOW_BITS = 1 << 16

@@ -10,11 +10,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from compatfix.core.record import Fix, Hook, issue
+from compatfix.core import functions, messages
+from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core.guard import fail_safe
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
-from compatfix.runtime import functions, messages
-from compatfix.runtime.guard import fail_safe
-from compatfix.runtime.patching import Patcher
 
 _ID = "tokenizer-pipeline"
 _SOURCES = {"vocab", "merges", "tokenizer_object"}
@@ -37,7 +37,8 @@ def _with_named_tokens(files: dict[str, Any], options: dict[str, Any]) -> dict[s
     return options
 
 
-def _load(stock: Any, cls: type, files: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+def _load(stock: Any, cls: type, /, resolved_vocab_files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    files = resolved_vocab_files
     path = kwargs.get("tokenizer_file") or files.get("tokenizer_file")
     with fail_safe(_ID):
         kwargs = _with_named_tokens(files, kwargs)

@@ -1,0 +1,154 @@
+"""What may explain a run's numbers: numbers and truth values, and words under the names below."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from compatfix.core import functions, models
+from compatfix.training.runs.loop import Loop, innermost
+
+_LIBRARIES = ("transformers", "trl", "peft", "accelerate", "torch", "sentence_transformers", "bitsandbytes")
+_WORDS = {
+    *("optim", "lr_scheduler_type", "train_sampling_strategy", "loss_type", "packing_strategy", "truncation_mode"),
+    *("model_type", "hidden_act", "activation", "activation_function", "problem_type", "position_embedding_type"),
+    *("rope_type", "_attn_implementation", "bias", "peft_type", "padding_side", "truncation_side", "scale_rewards"),
+}
+_MODULES = ("target_modules", "modules_to_save")
+_NESTED = ("rope_parameters", "rope_scaling", "lr_scheduler_kwargs", "gradient_checkpointing_kwargs")
+_OF_TOKENIZER = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "mask_token_id", "padding_side"),
+    *("truncation_side", "add_bos_token", "add_eos_token", "add_prefix_space", "model_max_length"),
+)
+# Transformers 4 takes these from a config's **kwargs.
+_OF_EVERY_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "problem_type", "is_decoder")
+_OF_ROPE = ("rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings")
+_OF_OPTIMIZER = (
+    *("class", "lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "maximize"),
+    *("alpha", "centered", "relative_step", "scale_parameter", "warmup_init", "clip_threshold", "decay_rate"),
+)
+_OF_THE_RUN = (  # not the seed, which orders the data and draws the noise of private training
+    *("dtype", "mixed_precision", "device", "tf32", "ranks", "gradient_accumulation_steps", "batch_size"),
+    "trainable_values",
+)
+_MOST = 160  # entries of one kind
+
+
+def of(loop: Loop) -> dict[str, Any]:
+    """By kind, each a flat table. `defaults` has those of the arguments that are not at theirs."""
+    model, accelerator, optimizer = models.unwrap(loop.model), loop.accelerator, innermost(loop.optimizer)
+    arguments, defaults = _arguments(loop.arguments)
+    config, adapters = getattr(model, "config", None), getattr(loop.model, "peft_config", None)
+    tokenizer, collator = loop.tokenizer, loop.collator
+    sizes: dict[str, int] = {}
+    for weight in loop.model.parameters():
+        sizes[str(weight.dtype)] = sizes.get(str(weight.dtype), 0) + weight.numel()
+    group = {**optimizer.param_groups[0]}
+    group.pop("initial_lr", None)
+    group["lr"] = list(dict.fromkeys(one.get("initial_lr", one.get("lr")) for one in optimizer.param_groups))[:8]
+    group["weight_decay"] = max(one.get("weight_decay") or 0 for one in optimizer.param_groups)
+    return {
+        "arguments": arguments,
+        "defaults": defaults,
+        "config": _table({**_members(config), "_attn_implementation": getattr(config, "_attn_implementation", None)}),
+        "adapter": _table(_members(next(iter(adapters.values()), None))) if isinstance(adapters, dict) else {},
+        "optimizer": {"class": _library_class(optimizer), **_table(group)},
+        "tokenizer": {} if tokenizer is None else _tokenizer(tokenizer),
+        "collator": {
+            "class": _library_class(collator),
+            **(_table(_members(collator)) if _is_librarys(collator) else {}),
+        },
+        "run": {
+            "dtype": max(sizes, key=sizes.__getitem__, default="").removeprefix("torch."),
+            "mixed_precision": str(accelerator.mixed_precision),
+            "device": accelerator.device.type,
+            "tf32": accelerator.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32,
+            "ranks": accelerator.num_processes,
+            "gradient_accumulation_steps": loop.accumulation,
+            "batch_size": _plain("", getattr(loop.loader, "total_batch_size", None)),
+            "trainable_values": sum(one.numel() for one in loop.model.parameters() if one.requires_grad),
+            "seed": torch.initial_seed() if torch.initial_seed() < 2**32 else None,  # a larger one was never set
+        },
+    }
+
+
+def library_keys(loop: Loop) -> dict[str, set[str]]:
+    """For each kind that can hold keys of the user's own, those that a library's class defines."""
+    config, adapters = getattr(models.unwrap(loop.model), "config", None), getattr(loop.model, "peft_config", None)
+    of_config = _defined(config) | {f"{table}.{name}" for table in _NESTED[:2] for name in _OF_ROPE}
+    for table in ("text_config", "vision_config"):
+        of_config |= {f"{table}.{name}" for name in _defined(getattr(config, table, None))}
+    return {
+        "config": of_config | {"_attn_implementation", *_OF_EVERY_CONFIG},
+        "adapter": _defined(next(iter(adapters.values()), None)) if isinstance(adapters, dict) else set(),
+        "collator": _defined(loop.collator) | {"class"},
+        "optimizer": set(_OF_OPTIMIZER),
+        "run": set(_OF_THE_RUN),
+    }
+
+
+def _defined(thing: object) -> set[str]:
+    classes = [one for one in type(thing).__mro__ if _is_librarys(one)]
+    fields = (name for one in classes for name in vars(one).get("__dataclass_fields__", ()))
+    makers = (vars(one)["__init__"] for one in classes if "__init__" in vars(one))
+    return {*fields, *(name for maker in makers for name in functions.parameters(maker))}
+
+
+def _is_librarys(thing: object) -> bool:
+    return (thing if isinstance(thing, type) else type(thing)).__module__.partition(".")[0] in _LIBRARIES
+
+
+def _library_class(thing: object) -> str | None:
+    """The nearest class that is a library's. Transformers 5 dropped the ending "Fast"."""
+    return next((one.__name__.removesuffix("Fast") for one in type(thing).__mro__ if _is_librarys(one)), None)
+
+
+def _members(thing: object) -> dict[str, Any]:
+    return dict(getattr(thing, "__dict__", {}))
+
+
+def _tokenizer(tokenizer: Any) -> dict[str, Any]:
+    members = {name: getattr(tokenizer, name, None) for name in _OF_TOKENIZER}
+    length = len(tokenizer) if hasattr(tokenizer, "__len__") else None
+    return {"class": _library_class(tokenizer), "length": length, **_table(members)}
+
+
+def _arguments(arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    owner = next((one for one in type(arguments).__mro__ if _is_librarys(one)), None)
+    if owner is None or not dataclasses.is_dataclass(owner):
+        return {}, {}
+    fields = dataclasses.fields(owner)
+    values = _table({one.name: vars(arguments).get(one.name) for one in fields})
+    defaults = _table({one.name: one.default for one in fields})
+    return values, {name: defaults.get(name) for name, value in values.items() if value != defaults.get(name)}
+
+
+def _table(members: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(list(_entries(members, ""))[:_MOST])
+
+
+def _entries(members: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in members.items():
+        if not isinstance(name, str) or not name.isidentifier() or len(name) > 60:
+            continue
+        if not prefix and (name in _NESTED or name in ("text_config", "vision_config")):
+            yield from _entries(value if isinstance(value, Mapping) else _members(value), f"{name}.")
+        elif value is None or _plain(name, value) is not None:
+            yield prefix + name, _plain(name, value)
+
+
+def _plain(name: str, value: Any) -> Any:
+    value = value.value if isinstance(value, enum.Enum) else value
+    if name in _MODULES and isinstance(value, (list, set)):
+        return sorted({one for one in (str(one).rpartition(".")[2] for one in value) if one.isidentifier()})[:32]
+    if isinstance(value, (list, tuple)) and 0 < len(value) <= 8 and name in ("betas", "lr", "loss_type"):
+        parts = [_plain(name, one) for one in value]
+        return None if None in parts else parts[0] if len(parts) == 1 else parts
+    if isinstance(value, str):
+        return value if name in _WORDS and value.isidentifier() and len(value) <= 32 else None
+    return value if type(value) in (bool, int, float) and math.isfinite(value) and abs(value) < 1e18 else None

@@ -1,0 +1,1 @@
+"""Loading and saving: one wrapper each, and the formats of the files."""

@@ -1,0 +1,67 @@
+"""Models that some releases compute wrongly from the right files. No spelling can change that, so it is reported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from compatfix.core.versions import Span, Unpinned
+from compatfix.files.formats import configs
+from compatfix.files.formats.json_files import Json
+from compatfix.files.formats.renamed import ROPE
+
+
+class Difference(NamedTuple):
+    """The releases in `wrong` have the bug, for a config of which `holds` is true."""
+
+    wrong: Span
+    holds: Callable[[Json], bool]
+    problem: str
+
+
+def _yarn(config: Json) -> tuple[object, object, object] | None:
+    """The factor, the original length and the present one."""
+    scaling = config.get("rope_scaling") or config.get(ROPE)
+    if not isinstance(scaling, dict) or scaling.get("rope_type", scaling.get("type")) != "yarn":
+        return None
+    length = config.get("max_position_embeddings")
+    return scaling.get("factor"), scaling.get("original_max_position_embeddings") or length, length
+
+
+def _has_other_original_length(config: Json) -> bool:
+    return (yarn := _yarn(config)) is not None and yarn[1] != yarn[2]
+
+
+def _has_other_factor(config: Json) -> bool:
+    scaling, yarn = config.get("rope_scaling") or config.get(ROPE), _yarn(config)
+    if yarn is None or not all(isinstance(one, (int, float)) for one in yarn):
+        return False
+    return "original_max_position_embeddings" in scaling and yarn[0] * yarn[1] != yarn[2]  # type: ignore[operator]
+
+
+def _has_two_bases(config: Json) -> bool:
+    bases = config.get("local_rope_theta"), config.get("global_rope_theta")
+    return config.get("model_type") == "modernbert-decoder" and bases[0] != bases[1]
+
+
+DIFFERENCES = (
+    Difference(Span(fixed="4.51.0"), _has_other_original_length, "YaRN ignores original_max_position_embeddings"),
+    Difference(
+        Span("4.51.0", "4.56.0"),
+        _has_other_factor,
+        "YaRN ignores its factor, and takes max_position_embeddings over original_max_position_embeddings for it",
+    ),
+    Difference(Span("4.54.0", "5.0.0"), _has_two_bases, "ModernBERT's decoder ignores local_rope_theta"),
+    Difference(
+        Span("4.54.0", "5.18.0"),
+        lambda config: config.get("model_type") == "doge",
+        'Doge attends to later tokens in a batch without padding, unless it has attn_implementation="eager"',
+    ),
+)
+
+
+def on(config: Json, release: str | Unpinned) -> list[str]:
+    """A sentence for each of those bugs that this config may meet on a release. Remote code computes for itself."""
+    nodes = [] if "auto_map" in config else [node for _, node in configs.nodes(config)]
+    found = (one for one in DIFFERENCES if one.wrong.covers(release) is not False and any(map(one.holds, nodes)))
+    return [f"On {one.wrong.describe('transformers')}, {one.problem}. Use {one.wrong.fixed} or later." for one in found]

@@ -1,7 +1,0 @@
-"""`compatfix.json`, which a run leaves beside its weights. docs/run-record.md describes it. Reading needs no torch."""
-
-RECORD = "run-record"  # the id under which it is turned off
-NAME = "compatfix.json"
-SCHEMA = 1
-TRACED_STEPS = 3
-SCRATCH = "COMPATFIX_SCRATCH"  # the variable that names a recording's own folder, where its record goes too

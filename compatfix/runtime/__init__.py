@@ -1,1 +1,0 @@
-"""Replacing and restoring code in this process, the hook on a training run, and messages."""
