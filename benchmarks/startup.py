@@ -32,8 +32,11 @@ compatfix.apply()
 import compatfix.legacy.names  # loaded outside any hook, by the first name that transformers fails to find
 applied = time.process_time()
 from transformers import Trainer
+imported = time.process_time()
 assert compatfix.status()["gradient-accumulation"].state == "applied"
-print(json.dumps([applied - start + sum(in_hooks), shared + time.process_time() - applied - sum(in_hooks)]))
+activation._happen("transformers.trainer:Trainer.__init__")
+first_use = time.process_time() - imported
+print(json.dumps([applied - start + sum(in_hooks), shared + imported - applied - sum(in_hooks), first_use]))
 """
 
 
@@ -47,8 +50,8 @@ def figures() -> Iterator[Figure]:
     needed = _python(_LOADED.format("import compatfix; compatfix.apply()"))
     shared = [name for name in needed if name in trainers and not name.startswith(("_", "wrapt", "typing."))]
     runs = [_python(_SCRIPT, str(objects), *shared) for objects in range(0, 7700, 1100)]
-    share, ours, theirs = map(statistics.median, zip(*((ours / theirs, ours, theirs) for ours, theirs in runs)))
+    share, ours, theirs, first_use = map(statistics.median, zip(*((run[0] / run[1], *run) for run in runs)))
     result = f"{share:.2%} ({ours * 1000:.0f} ms on {theirs:.1f} s)"
-    yield Figure(
-        "`import compatfix`, `apply()` and its hooks, of importing Trainer", result, "at most 1%", share <= 0.01
-    )
+    name = "`import compatfix`, `apply()` and its hooks, of importing Trainer"
+    yield Figure(name, result, "at most 1%", share <= 0.01)
+    yield Figure("loading the training fixes, with the first Trainer", f"{first_use * 1000:.0f} ms", "none", True)

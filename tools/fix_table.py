@@ -50,7 +50,10 @@ def text() -> str:
 
 def index() -> str:
     """What `apply()` reads in place of the records, with a line for each fix."""
-    lines = (f"{json.dumps(fix.id)}: {json.dumps(catalogue.entry(fix))}" for fix in catalogue.records().values())
+    lines = (
+        f"{json.dumps(catalogue.PLACES[fix.id])}: {json.dumps(catalogue.entry(fix))}"
+        for fix in catalogue.records().values()
+    )
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 

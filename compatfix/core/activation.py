@@ -47,7 +47,7 @@ def apply(choice: settings.Choice, is_implicit: bool = False) -> None:
         }
         only = None if wanted | left_out.keys() >= catalogue.INDEX.keys() else sorted(wanted)
         settings.pass_on(settings.Choice(only, left_out, bool(process.strict)) if wanted else None)
-        _settle(choose=True)
+        _settle()
 
 
 def revert() -> None:
@@ -106,13 +106,15 @@ def _on_import(name: str, module: object) -> None:
 def _happen(event: str) -> None:
     with process.lock:
         process.happened.add(event)
-        if process.wanted:
-            _settle(choose=_stack() != process.settled_for)
+        if process.wanted and _stack() != process.settled_for:
+            _settle()
+        elif event in process.waiting:
+            _settle(process.waiting[event])
 
 
 def _assume_events() -> None:
     """In a module that was imported before `apply()`, any event may have passed unseen."""
-    events = {event for fix in catalogue.INDEX.values() for hook in fix.hooks for event in hook.when}
+    events = {event for fix in catalogue.INDEX.values() for hook in fix.hooks for event in hook.events}
     process.happened |= {event for event in events if event.partition(":")[0] in process.happened}
 
 
@@ -138,7 +140,7 @@ def _watching(event: str) -> Hook:
         else:
             proxy = patcher.wrap(owner, name, called, imported_in=() if holder else (module_name.partition(".")[0],))
 
-    return Hook(module_name, patch, order.WAKING)
+    return Hook(module_name, patch, order.WAKING, (module_name,))
 
 
 def _obstacle(fix: Fix, stack: versions.Stack) -> tuple[str, str] | None:
@@ -166,8 +168,8 @@ def _status(fix: Fix, stack: versions.Stack, run: Facts) -> FixStatus:
     aside = {**process.outside.aside, **run.aside}
     if obstacle := _obstacle(fix, stack):
         state, detail = obstacle
-    elif fix.id not in process.applied:
-        state, detail = PENDING, _awaited(fix.hooks[0])
+    elif fix.hooks[0].module not in process.happened:  # from then on it is in time for any call that concerns it
+        state, detail = PENDING, f"until {fix.hooks[0].module} is imported"
     elif replaced := process.displaced(fix.id):
         state, detail = DISPLACED, f"other code replaced {', '.join(replaced)}"
     elif reason := next((aside[one] for one in (fix.id, *fix.requires) if one in aside), ""):
@@ -181,87 +183,79 @@ def _status(fix: Fix, stack: versions.Stack, run: Facts) -> FixStatus:
     )
 
 
-def _awaited(hook: Hook) -> str:
-    return f"until {hook.module} is {'used' if hook.module in process.happened else 'imported'}"
-
-
 def _is_due(hook: Hook) -> bool:
-    return hook.module in process.happened and (not hook.when or not process.happened.isdisjoint(hook.when))
+    return hook.module in process.happened and (not hook.events or not process.happened.isdisjoint(hook.events))
 
 
-def _settle(choose: bool) -> None:
-    """Make the installed patches match the wanted fixes, for what has happened so far.
-
-    An event that changes no version needs no new choice.
-    """
+def _settle(concerned: Iterable[str] | None = None) -> None:
+    """Make the installed patches match what has happened so far: for some fixes, or for a new choice of them."""
     error = None
-    while True:
-        if choose:
-            _choose()
-        due = _due()
-        failure = _install(due)
-        if failure is None:
-            break
+    while failure := next(filter(None, map(_install, _choose() if concerned is None else concerned)), None):
         fix_ids, cause = failure
         process.failed.update(dict.fromkeys(fix_ids, f"rolled back: {type(cause).__name__}: {cause}"))
         if strict := process.strict.intersection(fix_ids):
             error = error or (f"{min(strict)} could not be installed: {cause}", cause)
-        choose = True
-    for hook in [hook for hook in process.installed if hook not in due]:
+        concerned = None
+    for hook in [hook for hook, patcher in process.installed.items() if not patcher.users]:
         process.installed.pop(hook).undo()
-    applied: dict[str, list[Patcher]] = {}
-    for hook, fix_ids in due.items():
-        for fix_id in fix_ids if hook.name != order.WAKING else ():
-            applied.setdefault(fix_id, []).append(process.installed[hook])
-    process.applied = {fix_id: made for fix_id, made in applied.items() if _is_due(catalogue.INDEX[fix_id].hooks[0])}
     if error:
         raise PatchError(error[0]) from error[1]
 
 
-def _due() -> dict[Hook, list[str]]:
-    """Each hook that is to be installed, with the fixes that list it. Only their modules are imported."""
-    due: dict[Hook, list[str]] = {}
-    for fix_id in process.chosen:
-        reached = [hook for hook in catalogue.INDEX[fix_id].hooks if hook.module in process.happened]
-        if not reached or fix_id in process.off:
-            continue
-        events = {event for hook in reached if not _is_due(hook) for event in hook.when if ":" in event}
-        hooks = [_watching(event) for event in sorted(events)]
-        hooks += catalogue.load(fix_id).hooks if any(map(_is_due, reached)) else ()
-        for hook in filter(_is_due, hooks):
-            due.setdefault(hook, []).append(fix_id)
-    return due
+def _due_of(fix_id: str) -> list[Hook]:
+    """Its module is imported only once one of its own hooks is due."""
+    reached = [hook for hook in catalogue.INDEX[fix_id].hooks if hook.module in process.happened]
+    events = {event for hook in reached if not _is_due(hook) for event in hook.events if ":" in event}
+    own = catalogue.load(fix_id).hooks if any(map(_is_due, reached)) else ()
+    return list(filter(_is_due, (*map(_watching, sorted(events)), *own)))
 
 
-def _choose() -> None:
+def _choose() -> list[str]:
     """The fixes to install. Of one that is wanted and cannot be, the user is told."""
-    process.settled_for, process.chosen = _stack(), []
+    process.settled_for, process.waiting, process.applied, process.watchers = _stack(), {}, {}, {}
+    chosen = []
+    for patcher in process.installed.values():
+        patcher.users.clear()
     for fix in catalogue.INDEX.values():
         state, detail = _obstacle(fix, process.settled_for) or ("", "")
         if not state:
-            process.chosen.append(fix.id)
+            chosen.append(fix.id)
+            for event in {event for hook in fix.hooks for event in (hook.module, *hook.events)}:
+                process.waiting.setdefault(event, []).append(fix.id)
         elif detail and state != EXCLUDED and fix.id not in process.off:
             messages.say_once(f"{fix.id} is not applied: {detail}", in_process=True)
+    return chosen
 
 
-def _install(due: dict[Hook, list[str]]) -> tuple[list[str], Exception] | None:
-    """Install the hooks that are missing, up to the first that fails."""
-    for hook, fix_ids in due.items():
-        is_new = hook not in process.installed
-        patcher = process.installed.setdefault(hook, Patcher(hook.name or fix_ids[0]))
-        if hook.name != order.WAKING:
-            patcher.fix_ids.update(fix_ids)
+def _install(fix_id: str) -> tuple[list[str], Exception] | None:
+    """Install those of its hooks that are due and missing. Gives the fixes and the error of one that fails."""
+    for watcher in process.watchers.pop(fix_id, ()):
+        watcher.users.discard(fix_id)
+    process.applied.pop(fix_id, None)
+    for hook in () if fix_id in process.off else _due_of(fix_id):
+        is_new, is_own = hook not in process.installed, hook.name != order.WAKING
+        patcher = process.installed[hook] = Patcher(hook.name or fix_id) if is_new else process.installed[hook]
+        patcher.users.add(fix_id)
+        patcher.fix_ids.update([fix_id] * is_own)
+        (process.applied if is_own else process.watchers).setdefault(fix_id, []).append(patcher)
         try:
             if is_new:
                 hook.patch(patcher, sys.modules[hook.module])
         except Exception as cause:  # whatever it is, it must not break the user's import
             process.installed.pop(hook).undo()
-            return fix_ids, cause
+            return sorted(patcher.users), cause
     return None
 
 
 def _uninstall() -> None:
     while process.installed:
         process.installed.popitem()[1].undo()
-    for kept in (process.failed, process.off, process.applied, process.latest.aside, process.outside.aside):
+    for kept in (
+        process.failed,
+        process.off,
+        process.applied,
+        process.waiting,
+        process.latest.aside,
+        process.outside.aside,
+    ):
         kept.clear()

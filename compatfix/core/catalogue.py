@@ -26,15 +26,19 @@ INDEX_FILE = os.path.join(_FOLDER, "index.json")
 
 def _places() -> Iterator[str]:
     """Such as "data.data_seed". A module whose name begins with an underscore is a helper."""
-    for _, subject, _ in pkgutil.iter_modules([_FOLDER]):
-        names = (name for _, name, _ in pkgutil.iter_modules([os.path.join(_FOLDER, subject)]))
-        yield from (f"{subject}.{name}" for name in names if not name.startswith("_"))
+    if not os.path.isdir(_FOLDER):  # the package is in a zip file
+        yield from _ENTRIES
+        return
+    for subject in filter(str.isalpha, os.listdir(_FOLDER)):
+        names = (name.removesuffix(".py") for name in os.listdir(os.path.join(_FOLDER, subject)))
+        yield from (f"{subject}.{name}" for name in names if name.isidentifier() and not name.startswith("_"))
 
 
-_PLACES = {place.partition(".")[2].replace("_", "-"): place for place in sorted(_places())}
+_ENTRIES = json.loads(pkgutil.get_data("compatfix.fixes", "index.json") or "")  # by place
+PLACES = {place.partition(".")[2].replace("_", "-"): place for place in sorted(_places())}
 # A fix's probe has the same place under `probes` as its module under `fixes`.
-MODULES = {fix_id: f"compatfix.fixes.{place}" for fix_id, place in _PLACES.items()}
-PROBES = {fix_id: f"compatfix.probes.{place}" for fix_id, place in _PLACES.items()}
+MODULES = {fix_id: f"compatfix.fixes.{place}" for fix_id, place in PLACES.items()}
+PROBES = {fix_id: f"compatfix.probes.{place}" for fix_id, place in PLACES.items()}
 
 
 def load(fix_id: str) -> Fix:
@@ -67,9 +71,8 @@ def _outline(
 
 
 def _index() -> dict[str, Fix]:
-    entries = json.loads(pkgutil.get_data("compatfix.fixes", "index.json") or "")
-    in_order = sorted(MODULES, key=lambda fix_id: order.rank("loss_function", fix_id))
-    return {fix_id: _outline(fix_id, *entries[fix_id]) if fix_id in entries else load(fix_id) for fix_id in in_order}
+    in_order = sorted(PLACES.items(), key=lambda pair: order.rank("loss_function", pair[0]))
+    return {name: _outline(name, *_ENTRIES[place]) if place in _ENTRIES else load(name) for name, place in in_order}
 
 
 INDEX = _index()

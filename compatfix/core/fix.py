@@ -28,6 +28,18 @@ SERVICE = "service"  # not a bug, but what compatfix adds to every run; doctor l
 CHOICE = "choice"  # a changed default or a matter of taste: doctor reports it without failing, and nothing is patched
 
 
+# Events for a hook's `when`: the import of a module, the first call of a function, or a subclass from outside.
+TRAINING = (
+    "transformers.trainer:Trainer.__init__",
+    "transformers.trainer:Trainer.train",  # of one that was unpickled
+    "accelerate.accelerator:Accelerator.__init__",
+    "accelerate.data_loader:prepare_data_loader",
+    "accelerate.data_loader:skip_first_batches",
+)
+OWN_MODEL = ("transformers.modeling_utils:PreTrainedModel",)
+WITH_TRAINER = ("transformers.trainer",)  # for a patch that must be there before any Trainer is made
+
+
 class Hook(NamedTuple):
     """A patch, and the module whose import it waits for. With `when`, it also waits for one of those events.
 
@@ -38,6 +50,11 @@ class Hook(NamedTuple):
     patch: Callable[[Any, Any], None]  # given a Patcher, and the module
     name: str = ""
     when: tuple[str, ...] = ()
+
+    @property
+    def events(self) -> tuple[str, ...]:
+        """A patch of Trainer waits for TRAINING, unless it says otherwise."""
+        return self.when or (TRAINING if self.module == "transformers.trainer" else ())
 
 
 class Fix(NamedTuple):

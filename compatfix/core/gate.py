@@ -7,6 +7,7 @@ reader on a function. `around` is for a fix that must surround upstream's code, 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from functools import partial
@@ -22,17 +23,9 @@ from compatfix.core.state import process
 
 C = TypeVar("C", bound=Call)
 Reader = Callable[[C], Optional[Edit]]
-Lazy = Union[Callable[..., Any], str]  # "module:name" is imported when the hook is installed
+Lazy = Union[Callable[..., Any], str]  # "module:name" is imported at its first call
 
-# Events for a hook's `when`: the import of a module, the first call of a function, or a subclass from outside.
-TRAINING = (
-    "transformers.trainer",
-    "accelerate.accelerator:Accelerator.__init__",
-    "accelerate.data_loader:prepare_data_loader",
-    "accelerate.data_loader:skip_first_batches",
-)
 LIBRARIES = ("accelerate", "transformers")  # for `imported_in`
-OWN_MODEL = ("transformers.modeling_utils:PreTrainedModel",)
 
 
 def dispatch(patcher: Patcher, read: Reader[C], call: C) -> None:
@@ -81,16 +74,26 @@ def _assign(owner: Any, name: Any, value: Any) -> None:
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
-def _resolved(function: Lazy) -> Any:
+def resolved(function: Lazy) -> Any:
+    """The function, imported if need be."""
     if not isinstance(function, str):
         return function
     module, _, name = function.partition(":")
-    return getattr(import_module(module), name)
+    return getattr(sys.modules.get(module), name, None) or getattr(import_module(module), name)
+
+
+def _call(function: str, /, *args: Any, **kwargs: Any) -> Any:
+    return resolved(function)(*args, **kwargs)
+
+
+def lazy(function: Lazy) -> Callable[..., Any]:
+    """The function, or one that imports it at its first call."""
+    return partial(_call, function) if isinstance(function, str) else function
 
 
 def installing(module: str, patch: Lazy, name: str = "", when: tuple[str, ...] = ()) -> Hook:
     """For a `patch(patcher, module)` whose code is not to be imported before it is due."""
-    return Hook(module, lambda patcher, target: _resolved(patch)(patcher, target), name, when)
+    return Hook(module, lambda patcher, target: lazy(patch)(patcher, target), name, when)
 
 
 def around(target: str, wrapper: Lazy, name: str = "", when: tuple[str, ...] = (), **options: Any) -> Hook:
@@ -98,17 +101,17 @@ def around(target: str, wrapper: Lazy, name: str = "", when: tuple[str, ...] = (
 
     `wrapper(stock, ...)` gets each call. The `options` are those of `Patcher.wrap`.
     """
-    return _hook(target, lambda patcher: _resolved(wrapper), name, when, options)
+    return _hook(target, lambda patcher: lazy(wrapper), name, when, options)
 
 
 def before(target: str, read: Lazy, when: tuple[str, ...] = (), **options: Any) -> Hook:
     """`read(call)` may edit the arguments, or what holds during the call."""
-    return _hook(target, lambda patcher: partial(_before, patcher, _resolved(read)), "", when, options)
+    return _hook(target, lambda patcher: partial(_before, patcher, lazy(read)), "", when, options)
 
 
 def after(target: str, read: Lazy, when: tuple[str, ...] = (), **options: Any) -> Hook:
     """`read(call)` sees `call.result`, and may edit it."""
-    return _hook(target, lambda patcher: partial(_after, patcher, _resolved(read)), "", when, options)
+    return _hook(target, lambda patcher: partial(_after, patcher, lazy(read)), "", when, options)
 
 
 def _before(patcher: Patcher, read: Reader[Call], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +149,7 @@ class Stages(Generic[C]):
         """The hooks that install the wrappers of these kinds, with `read` among their stages."""
 
         def register(kind: Hook, patcher: Patcher, module: object) -> None:
-            patcher.set(self._installed, (kind, patcher), _resolved(read))
+            patcher.set(self._installed, (kind, patcher), lazy(read))
 
         own = (Hook(kind.module, partial(register, kind), name, when or kind.when) for kind in kinds)
         return (*own, *kinds)

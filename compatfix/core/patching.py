@@ -102,6 +102,9 @@ class Proxy(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-i
         return pkgutil.resolve_name, (name,)
 
 
+_on_classes: dict[tuple[int, str], Proxy] = {}  # and on modules: by the id of the owner, and the name
+
+
 def _restage(proxy: Proxy, add: Stage | None = None, remove: Stage | None = None) -> None:
     """Of stages with one rank, the later is the outer. Without any, the proxy leaves the places where it still is.
 
@@ -140,6 +143,7 @@ class Patcher:
 
     def __init__(self, name: str = "") -> None:
         self.on, self.name, self.fix_ids = True, name, set[str]()
+        self.users = set[str]()  # the fixes that need it now; `fix_ids` are those that its errors turn off
         self._made: list[tuple[Any, str, Any, Any]] = []
         self._placed: list[Proxy] = []
         self._undoers: list[Callable[[], None]] = []
@@ -193,19 +197,24 @@ class Patcher:
 
         `imported_in` names the packages whose modules may have imported the function by name.
         """
-        stock, own = _expect(owner, name, takes), _own(owner, name)
+        # One that is there takes the stage even if other code has wrapped it since, as if the stage had come in time.
+        earlier = _on_classes.get((id(owner), name))
+        earlier = earlier if earlier is not None and earlier._self_stages and not traced else None
+        stock, own = _expect(owner, name, takes, earlier), _own(owner, name)
         if not self.on:
             return None
         if traced:
             return self.set(owner, name, self.switched(stock, wrapper, traced))
-        proxy = _proxy_at(owner, name, stock)
+        proxy = _on_classes[id(owner), name] = _proxy_at(owner, name, stock) if earlier is None else earlier
         for holder in (
-            [module for key, module in list(sys.modules.items()) if key.partition(".")[0] in imported_in]
-            if imported_in
-            else ()
+            [module for key, module in list(sys.modules.items()) if key.startswith(imported_in)] if imported_in else ()
         ):
             held = getattr(holder, "__dict__", {}).get(name)
-            if held is own is not proxy or (type(held) is Proxy and not held._self_stages and held is not proxy):
+            if (
+                held is own is not proxy
+                or (held is proxy.__wrapped__)
+                or (type(held) is Proxy and not held._self_stages and held is not proxy)
+            ):
                 _place(proxy, holder, name)
         self._placed.append(proxy)
         return self._stage(proxy, wrapper, name)
@@ -327,8 +336,8 @@ def _name(owner: Any) -> str:
     return str(getattr(owner, "__name__", type(owner).__name__))
 
 
-def _expect(owner: Any, name: str, takes: tuple[str, ...]) -> Any:
-    target = getattr(owner, name, None)
+def _expect(owner: Any, name: str, takes: tuple[str, ...], ours: Proxy | None) -> Any:
+    target = getattr(owner, name, None) if ours is None else ours
     if not callable(target):
         raise PatchError(f"{_name(owner)} has no function {name}")
     missing = takes and [one for one in takes if one not in functions.parameters(target)]

@@ -57,8 +57,11 @@ class Process:
         self.versions: dict[str, str | None] = {}
         self.wanted: set[str] = set()
         self.is_implicit = False  # no code of this process has asked for them
-        self.chosen: list[str] = []  # the wanted fixes that suit the stack `settled_for`
         self.settled_for: dict[str, str | None] = {}
+        self.waiting: dict[
+            str, list[str]
+        ] = {}  # by event: the fixes that suit the stack `settled_for`, and wait for it
+        self.watchers: dict[str, list[Patcher]] = {}  # by fix id: what looks out for its events
         self.strict: set[str] = set()
         self.silenced: set[str] = set()  # invariants
         self.excluded: dict[str, str] = {}  # these two hold the reason, by fix id

@@ -87,7 +87,9 @@ def recorded(package: str) -> list[str]:
     found = []
     for distribution in metadata.distributions(name=package):
         try:
-            found.append(next(iter(distribution.metadata.get_all("Version") or ()), UNREADABLE))
+            # Parsing the whole record, with its README, would be a tenth of compatfix's start-up.
+            text = distribution.read_text("METADATA") or str(distribution.metadata)
+            found.append(text.partition("\nVersion:")[2].partition("\n")[0].strip() or UNREADABLE)
         except (OSError, ValueError, TypeError, AttributeError):  # not UTF-8, or empty; the error depends on Python
             found.append(UNREADABLE)
     return found

@@ -164,7 +164,9 @@ def test_every_wrapper_takes_each_parameter_of_its_function_by_keyword():
             is_method = bool(parameters) and parameters[0].name in ("self", "cls")
             keywords = {each.name: None for each in parameters[is_method:] if each.kind is each.POSITIONAL_OR_KEYWORD}
             try:
-                inspect.signature(stage.wrapper).bind(*[None] * (1 + is_method), **keywords)
+                is_lazy = getattr(stage.wrapper, "func", None) is gate._call
+                wrapper = gate.resolved(stage.wrapper.args[0]) if is_lazy else stage.wrapper
+                inspect.signature(wrapper).bind(*[None] * (1 + is_method), **keywords)
             except TypeError as error:
                 wrong.append(f"{patcher.name}, {proxy().__qualname__}: {error}")
     assert not wrong, "\n".join(wrong)

@@ -9,8 +9,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from compatfix.core import gate
-from compatfix.core.fix import Hook
+from compatfix.core.fix import OWN_MODEL, Hook
 from compatfix.core.patching import Patcher
 from compatfix.core.protocols import Module
 from compatfix.files import loading
@@ -89,10 +88,10 @@ def _patch(patcher: Patcher, modeling: ModuleType) -> None:
         patcher.wrap(base, "_move_missing_keys_from_meta_to_cpu", _release, takes=("missing_keys",))
 
 
-_HOOK = Hook(loading.MODEL.module, _patch, "own-models", gate.OWN_MODEL)
+_HOOK = Hook(loading.MODEL.module, _patch, "own-models", OWN_MODEL)
 
 
 def hooks(fix_id: str) -> tuple[Hook, ...]:
     """The hooks of either fix."""
-    before = loading.BEFORE.add(partial(_prepare, fix_id), loading.MODEL, when=gate.OWN_MODEL)
-    return _HOOK, *before, *loading.AFTER.add(partial(_report, fix_id), loading.MODEL, when=gate.OWN_MODEL)
+    before = loading.BEFORE.add(partial(_prepare, fix_id), loading.MODEL, when=OWN_MODEL)
+    return _HOOK, *before, *loading.AFTER.add(partial(_report, fix_id), loading.MODEL, when=OWN_MODEL)

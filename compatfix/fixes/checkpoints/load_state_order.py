@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, ref
 
 from compatfix.core import gate, messages
 from compatfix.core.calls import Call
-from compatfix.core.fix import Fix
+from compatfix.core.fix import TRAINING, Fix
 from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
 from compatfix.training.resuming import loader_state, random_state
@@ -140,12 +140,12 @@ FIX = Fix(
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["own-loop"]],
     hooks=(
-        gate.after(f"{_ACCELERATOR}.save_state", _save_state, when=gate.TRAINING),
-        gate.around(f"{_ACCELERATOR}.load_state", _load_state, when=gate.TRAINING),
-        gate.around(f"{_ACCELERATOR}.backward", _backward, when=gate.TRAINING),
+        gate.after(f"{_ACCELERATOR}.save_state", _save_state, when=TRAINING),
+        gate.around(f"{_ACCELERATOR}.load_state", _load_state, when=TRAINING),
+        gate.around(f"{_ACCELERATOR}.backward", _backward, when=TRAINING),
         loader_state.HOOK,
-        gate.around(f"{_LOADERS}:skip_first_batches", _skipping, when=gate.TRAINING, imported_in=gate.LIBRARIES),
-        gate.around(_ITERATORS, _iterate, when=gate.TRAINING),
+        gate.around(f"{_LOADERS}:skip_first_batches", _skipping, when=TRAINING, imported_in=gate.LIBRARIES),
+        gate.around(_ITERATORS, _iterate, when=TRAINING),
     ),
     changes_numbers=True,
     only_if="you resume a custom training loop",

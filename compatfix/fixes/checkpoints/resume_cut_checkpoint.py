@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from compatfix.core import gate
-from compatfix.core.fix import Fix, source
+from compatfix.core.fix import TRAINING, Fix, source
 from compatfix.core.patching import intercept
 from compatfix.core.versions import Span, loaded_in
 from compatfix.files.formats import weight_files
@@ -69,10 +68,10 @@ def _mark(save: checkpoints.CheckpointSave) -> None:
         save.enter(intercept(save.instance.state, "save_to_json", saves.save_state, resuming.CUT))
 
 
-def _last_checkpoint(*args: Any, **kwargs: Any) -> str | None:
-    from compatfix.training.resuming import applying
-
-    return applying.last_checkpoint(*args, **kwargs)
+_SEARCH, _FOUND = (
+    "transformers.trainer_utils:get_last_checkpoint",
+    "compatfix.training.resuming.applying:last_checkpoint",
+)
 
 
 FIX = Fix(
@@ -88,7 +87,7 @@ FIX = Fix(
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["resumed", "cut-checkpoint"]],
     hooks=(
-        gate.around("transformers.trainer_utils:get_last_checkpoint", _last_checkpoint, imported_in=("transformers",)),
+        gate.around(_SEARCH, _FOUND, when=(_SEARCH, *TRAINING), imported_in=("transformers",)),
         *resuming.HOOKS,
         *runs.subscribe(_start),
         *checkpoints.BEFORE.add(_mark, checkpoints.HOOK),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from compatfix.core import gate
 from compatfix.core.calls import ARITHMETIC, SAME_RESULT, Call, Edit
-from compatfix.core.fix import Fix, issue
+from compatfix.core.fix import TRAINING, Fix, issue
 from compatfix.core.versions import Span
 from compatfix.training.runs import loaders
 
@@ -30,9 +30,7 @@ FIX = Fix(
     affects=({"transformers": Span(fixed="5.0.0"), "accelerate": Span("1.7.0", "1.15.0")},),
     bites_if=[["resumed-within-later-epoch"]],
     hooks=(
-        gate.after(
-            "accelerate.data_loader:skip_first_batches", _carry_epoch, gate.TRAINING, imported_in=gate.LIBRARIES
-        ),
+        gate.after("accelerate.data_loader:skip_first_batches", _carry_epoch, TRAINING, imported_in=gate.LIBRARIES),
     ),
     changes_numbers=True,
     only_if="you resume in the middle of an epoch after the first",

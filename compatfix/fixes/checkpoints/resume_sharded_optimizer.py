@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from compatfix.core import gate, messages
-from compatfix.core.fix import Fix, source
+from compatfix.core.fix import TRAINING, Fix, source
 from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
 
@@ -60,7 +60,7 @@ FIX = Fix(
     upstream=source("accelerate", "1.12.0", "utils/fsdp_utils.py"),
     affects=({"accelerate": Span("1.7.0")},),
     bites_if=[["resumed", "fsdp", "sharded-optimizer-lost"]],
-    hooks=(gate.around(_LOAD, _loading, when=gate.TRAINING, imported_in=gate.LIBRARIES),),
+    hooks=(gate.around(_LOAD, _loading, when=TRAINING, imported_in=gate.LIBRARIES),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
     only_if="you resume under FSDP with SHARDED_STATE_DICT (from accelerate 1.13, FSDP 1)",

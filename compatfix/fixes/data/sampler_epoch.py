@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from compatfix.core import gate, guard, messages
+from compatfix.core import guard, messages
 from compatfix.core.calls import CONTRADICTS
-from compatfix.core.fix import Fix, Hook
+from compatfix.core.fix import TRAINING, Fix, Hook
 from compatfix.core.patching import Patcher, Proxy
 from compatfix.core.versions import Span
 from compatfix.training.runs import loaders
@@ -93,7 +93,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/issues/3246",
     affects=({"accelerate": Span("0.24.0")},),
     bites_if=[["several-ranks", "several-epochs", "own-sampler"]],
-    hooks=(Hook("accelerate.data_loader", _patch, when=gate.TRAINING),),
+    hooks=(Hook("accelerate.data_loader", _patch, when=TRAINING),),
     changes_numbers=True,
     only_if="your own sampler or batch sampler shuffles by set_epoch",
 )

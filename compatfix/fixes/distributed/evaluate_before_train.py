@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from compatfix.core import gate, messages
-from compatfix.core.fix import Fix, source
+from compatfix.core.fix import TRAINING, Fix, source
 from compatfix.core.versions import Span
 from compatfix.fixes.distributed._preparation import MARK, lacks_its_wrapper, unprepared
 
@@ -37,7 +37,7 @@ FIX = Fix(
         gate.around(
             "accelerate.accelerator:Accelerator.prepare_model",
             _prepare_model,
-            when=gate.TRAINING,
+            when=TRAINING,
             takes=("device_placement", "evaluation_mode"),
         ),
     ),

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from compatfix.core import gate, messages
-from compatfix.core.fix import Fix
+from compatfix.core.fix import TRAINING, Fix
 from compatfix.core.patching import intercept
 from compatfix.core.versions import Span
 
@@ -40,7 +40,7 @@ FIX = Fix(
     upstream="https://github.com/huggingface/accelerate/issues/3797",
     affects=({"accelerate": Span("0.20.3")},),
     bites_if=[["own-loop", "several-ranks"]],
-    hooks=(gate.around("accelerate.scheduler:AcceleratedScheduler.step", _step, when=gate.TRAINING),),
+    hooks=(gate.around("accelerate.scheduler:AcceleratedScheduler.step", _step, when=TRAINING),),
     stand_in="two gloo ranks on the CPU",
     changes_numbers=True,
     only_if="a custom training loop prepares that scheduler on several ranks",

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import ModuleType
+
 from compatfix.core.fix import Hook
+from compatfix.core.patching import Patcher
 from compatfix.legacy import imports
+
+
+def _at_once(module: str, patch: Callable[[Patcher, ModuleType], None]) -> Hook:
+    return Hook(module, patch, when=(module,))
 
 
 def hooks(package: str, modules: tuple[str, ...], members: tuple[str, ...] = ()) -> tuple[Hook, ...]:
@@ -13,6 +21,6 @@ def hooks(package: str, modules: tuple[str, ...], members: tuple[str, ...] = ())
     """
     named = [
         Hook(package, imports.answer_for),
-        *(Hook(f"{package}.{module}", imports.answer_for) for module in modules),
+        *(_at_once(f"{package}.{module}", imports.answer_for) for module in modules),
     ]
-    return (*named, *(Hook(f"{package}.{module}", imports.add_members) for module in members))
+    return (*named, *(_at_once(f"{package}.{module}", imports.add_members) for module in members))

@@ -49,7 +49,7 @@ def _taking_new_names(module_name: str, class_name: str, subclasses: bool = True
         elif later.rows_of(cls):
             patcher.wrap(cls, "__init__", later.renaming(cls, cls.__init__))
 
-    return Hook(module_name, patch)
+    return Hook(module_name, patch, when=(module_name,))
 
 
 FIX = Fix(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compatfix.core import gate
-from compatfix.core.fix import OLD_CODE, Fix, source
+from compatfix.core.fix import OLD_CODE, OWN_MODEL, Fix, source
 from compatfix.core.versions import Span
 
 _CONFIGS = "compatfix.legacy.models.configs"
@@ -27,9 +27,7 @@ FIX = Fix(
     bites_if=[["old-code"]],
     hooks=(
         gate.installing("transformers.configuration_utils", f"{_CONFIGS}:install"),
-        gate.before(
-            "transformers.modeling_utils:PreTrainedModel.__init__", f"{_CONFIGS}:note_model", when=gate.OWN_MODEL
-        ),
+        gate.before("transformers.modeling_utils:PreTrainedModel.__init__", f"{_CONFIGS}:note_model", when=OWN_MODEL),
     ),
     kind=OLD_CODE,
 )

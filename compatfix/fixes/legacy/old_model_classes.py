@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compatfix.core import gate
-from compatfix.core.fix import OLD_CODE, Fix, issue
+from compatfix.core.fix import OLD_CODE, OWN_MODEL, Fix, issue
 from compatfix.core.versions import Span
 
 FIX = Fix(
@@ -22,6 +22,6 @@ FIX = Fix(
     upstream=issue(43883),
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],
-    hooks=(gate.installing("transformers.modeling_utils", "compatfix.legacy.tying:install", when=gate.OWN_MODEL),),
+    hooks=(gate.installing("transformers.modeling_utils", "compatfix.legacy.tying:install", when=OWN_MODEL),),
     kind=OLD_CODE,
 )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from compatfix.core import functions, gate, messages
+from compatfix.core import functions, messages
 from compatfix.core.calls import RAISES
-from compatfix.core.fix import OLD_CODE, Fix, Hook, issue
+from compatfix.core.fix import OLD_CODE, OWN_MODEL, Fix, Hook, issue
 from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
 
@@ -57,6 +57,6 @@ FIX = Fix(
     upstream=issue(36071),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["old-code"]],
-    hooks=(Hook("transformers.modeling_utils", _patch, when=gate.OWN_MODEL),),
+    hooks=(Hook("transformers.modeling_utils", _patch, when=OWN_MODEL),),
     kind=OLD_CODE,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compatfix.core import gate
-from compatfix.core.fix import OLD_CODE, Fix, source
+from compatfix.core.fix import OLD_CODE, OWN_MODEL, Fix, source
 from compatfix.core.versions import Span
 
 _ID = "old-model-helpers"
@@ -28,7 +28,7 @@ FIX = Fix(
     affects=({"transformers": Span("4.48.0")},),
     bites_if=[["old-code"]],
     hooks=(
-        gate.installing("transformers.modeling_utils", f"{_HELPERS}:install_on_models", when=gate.OWN_MODEL),
+        gate.installing("transformers.modeling_utils", f"{_HELPERS}:install_on_models", when=OWN_MODEL),
         gate.installing("transformers.modeling_rope_utils", f"{_HELPERS}:install_rope_table"),
         gate.installing("transformers.masking_utils", f"{_HELPERS}:install_masks"),
         gate.installing("transformers.models.llama.modeling_llama", f"{_HELPERS}:install_llama"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from compatfix.core import messages
 from compatfix.core.calls import RAISES
-from compatfix.core.fix import OLD_CODE, Fix, Hook
+from compatfix.core.fix import OLD_CODE, WITH_TRAINER, Fix, Hook
 from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.legacy import arguments, attributes, renames
@@ -46,6 +46,6 @@ FIX = Fix(
     upstream="https://github.com/huggingface/trl/issues/6168",
     affects=({"transformers": Span("5.0.0")},),
     bites_if=[["old-code"]],
-    hooks=(Hook("transformers.trainer", _patch),),
+    hooks=(Hook("transformers.trainer", _patch, when=WITH_TRAINER),),
     kind=OLD_CODE,
 )

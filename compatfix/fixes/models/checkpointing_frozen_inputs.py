@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from compatfix.core import gate, messages
-from compatfix.core.fix import Fix, Hook, issue
+from compatfix.core import messages
+from compatfix.core.fix import OWN_MODEL, TRAINING, Fix, Hook, issue
 from compatfix.core.patching import Patcher
 from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
@@ -86,8 +86,8 @@ def _patch(patcher: Patcher, modeling: Any) -> None:
 
 _EVENTS = (
     "transformers.modeling_utils:PreTrainedModel.gradient_checkpointing_enable",
-    "transformers.trainer",
-    *gate.OWN_MODEL,
+    *TRAINING,
+    *OWN_MODEL,
 )
 
 FIX = Fix(

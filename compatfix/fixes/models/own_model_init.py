@@ -13,7 +13,7 @@ from typing import Any
 
 from compatfix.core import gate, messages
 from compatfix.core.calls import CONTRADICTS
-from compatfix.core.fix import Fix, issue
+from compatfix.core.fix import OWN_MODEL, Fix, issue
 from compatfix.core.protocols import Module, Tensor
 from compatfix.core.tensors import is_whole
 from compatfix.core.versions import Span
@@ -55,7 +55,7 @@ FIX = Fix(
     hooks=(
         gate.around("transformers.initialization:zeros_", _zeros, takes=("tensor",)),
         gate.around(
-            "transformers.modeling_utils:PreTrainedModel._initialize_missing_keys", _initialize, when=gate.OWN_MODEL
+            "transformers.modeling_utils:PreTrainedModel._initialize_missing_keys", _initialize, when=OWN_MODEL
         ),
     ),
     changes_numbers=True,

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from compatfix.comparing import RECORD, capturing, writing
 from compatfix.core import gate
 from compatfix.core.calls import Call
-from compatfix.core.fix import SERVICE, Fix, source
+from compatfix.core.fix import SERVICE, TRAINING, Fix, source
 from compatfix.core.protocols import Trainer
 from compatfix.core.state import process
 from compatfix.core.versions import Span
@@ -129,8 +129,8 @@ FIX = Fix(
     bites_if=[["always"]],
     hooks=(
         *accelerate_loop.STARTS.add(_start_loop, accelerate_loop.HOOK),
-        gate.after("accelerate.accelerator:Accelerator.save_state Accelerator.save_model", _saved, gate.TRAINING),
-        gate.after("accelerate.accelerator:Accelerator.load_state", _loaded, gate.TRAINING),
+        gate.after("accelerate.accelerator:Accelerator.save_state Accelerator.save_model", _saved, TRAINING),
+        gate.after("accelerate.accelerator:Accelerator.load_state", _loaded, TRAINING),
         gate.around("transformers.trainer:Trainer.save_model", _save_model, takes=("output_dir",)),
         *runs.subscribe(_start),
     ),

@@ -15,7 +15,7 @@ import wrapt
 
 from compatfix.core import gate
 from compatfix.core.calls import SAME_RESULT, Call, Edit
-from compatfix.core.fix import Fix, issue
+from compatfix.core.fix import TRAINING, Fix, issue
 from compatfix.core.versions import Span
 from compatfix.fixes.speed import _columns as columns
 from compatfix.training import runs
@@ -81,10 +81,8 @@ FIX = Fix(
     only_if="you group by length",
     bites_if=[["length-grouping"]],
     hooks=(
-        gate.before(
-            _SAMPLER, _measure, (_SAMPLER, "transformers.trainer"), takes=("dataset", "lengths", "model_input_name")
-        ),
-        gate.before(_INDICES, _as_list, (_INDICES, "transformers.trainer"), takes=("lengths",)),
+        gate.before(_SAMPLER, _measure, (_SAMPLER, *TRAINING), takes=("dataset", "lengths", "model_input_name")),
+        gate.before(_INDICES, _as_list, (_INDICES, *TRAINING), takes=("lengths",)),
         runs.HOOK,
         *train_loader.BEFORE_RUN.add(_before_loader, train_loader.HOOK),
     ),

@@ -13,7 +13,7 @@ from typing import Any
 
 from compatfix.core import gate, messages, models
 from compatfix.core.calls import SAME_RESULT
-from compatfix.core.fix import Fix, source
+from compatfix.core.fix import TRAINING, Fix, source
 from compatfix.core.protocols import Module
 from compatfix.core.versions import Span
 from compatfix.training import runs
@@ -70,6 +70,6 @@ FIX = Fix(
     bites_if=[["always"]],
     hooks=(
         *runs.subscribe(_start),
-        gate.around(_COUNT, _num_parameters, when=("transformers.trainer",), takes=("exclude_embeddings",)),
+        gate.around(_COUNT, _num_parameters, when=TRAINING, takes=("exclude_embeddings",)),
     ),
 )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from compatfix.core import gate, messages
 from compatfix.core.calls import SAME_RESULT
-from compatfix.core.fix import Fix
+from compatfix.core.fix import TRAINING, Fix
 from compatfix.core.versions import Span
 
 
@@ -31,5 +31,5 @@ FIX = Fix(
     affects=({"accelerate": Span("0.30.0")},),
     only_if="lomo-optim is not installed",
     bites_if=[["always"]],
-    hooks=(gate.around("accelerate.optimizer:is_lomo_available", _if_imported, when=gate.TRAINING, traced=True),),
+    hooks=(gate.around("accelerate.optimizer:is_lomo_available", _if_imported, when=TRAINING, traced=True),),
 )

@@ -13,7 +13,7 @@ from typing import Any
 
 from compatfix.core import functions, messages
 from compatfix.core.calls import SAME_RESULT
-from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.fix import TRAINING, Fix, Hook, source
 from compatfix.core.patching import Patcher
 from compatfix.core.protocols import Module
 from compatfix.core.state import process
@@ -90,5 +90,5 @@ FIX = Fix(
     upstream=source("transformers", "5.27.1", "trainer.py"),
     affects=({"transformers": Span("4.38.0")},),
     bites_if=[["always"]],
-    hooks=(Hook("transformers.modeling_utils", _patch, when=("transformers.trainer",)), runs.HOOK),
+    hooks=(Hook("transformers.modeling_utils", _patch, when=TRAINING), runs.HOOK),
 )

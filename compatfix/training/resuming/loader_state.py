@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from compatfix.core import gate, messages
-from compatfix.core.fix import Hook
+from compatfix.core import messages
+from compatfix.core.fix import TRAINING, Hook
 from compatfix.core.patching import Patcher, Shadow
 from compatfix.training.resuming import random_state
 from compatfix.training.resuming.random_state import State
@@ -174,4 +174,4 @@ def _patch(patcher: Patcher, data_loader: Any) -> None:
     patcher.wrap(data_loader, "skip_first_batches", _skipping, imported_in=("accelerate", "transformers"))
 
 
-HOOK = Hook("accelerate.data_loader", _patch, "loader-state", gate.TRAINING)
+HOOK = Hook("accelerate.data_loader", _patch, "loader-state", TRAINING)

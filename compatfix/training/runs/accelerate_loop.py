@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from compatfix.core import gate, models
+from compatfix.core import models
 from compatfix.core.calls import Call
-from compatfix.core.fix import Hook
+from compatfix.core.fix import TRAINING, Hook
 from compatfix.core.gate import Stages
 from compatfix.core.hooking import hooked
 from compatfix.core.patching import Patcher
@@ -225,4 +225,4 @@ def _install(patcher: Patcher, accelerator_module: Any) -> None:
     patcher.wrap(accelerator_module.Accelerator, "free_memory", _free_memory)
 
 
-HOOK = Hook("accelerate.accelerator", _install, "loop", gate.TRAINING)
+HOOK = Hook("accelerate.accelerator", _install, "loop", TRAINING)

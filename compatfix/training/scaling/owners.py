@@ -6,14 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compatfix.core import code, declarations, functions, models
-from compatfix.core.patching import Patcher
 from compatfix.core.protocols import Module, Trainer
 from compatfix.core.versions import Span, loaded_in
+from compatfix.training.scaling import FLAG, REASSIGNED
 
-_FLAG = "model_accepts_loss_kwargs"
-_REASSIGNED = "_compatfix_loss_kwargs_declared"
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "compatfix")
-_IGNORES_FLAG = Span("4.46.0", "4.48.1")  # these releases do not divide for it
 
 
 class Known(NamedTuple):
@@ -110,11 +107,11 @@ def _opted_out(trainer: Trainer, model: Module) -> bool:
     """Whether somebody said that the loss takes no count, as opposed to Trainer guessing it from a signature."""
     if any(getattr(owner, "accepts_loss_kwargs", None) is False for owner in (model, trainer.model)):
         return True
-    if getattr(type(trainer), _FLAG, None) is False:
+    if getattr(type(trainer), FLAG, None) is False:
         return True
-    if getattr(trainer, _FLAG, True):
+    if getattr(trainer, FLAG, True):
         return False
-    if _REASSIGNED in vars(trainer) or not loaded_in("transformers", Span("4.46.0")):
+    if REASSIGNED in vars(trainer) or not loaded_in("transformers", Span("4.46.0")):
         return True
     # From 4.47 Trainer's own guess is True for any **kwargs.
     return loaded_in("transformers", Span("4.47.0")) and functions.takes_any_keyword(model.forward)
@@ -138,21 +135,3 @@ def _known(compute_loss: Callable[..., Any]) -> Known | None:
     owner = functions.innermost(compute_loss).__qualname__.partition(".")[0]
     matching = (one for one in _KNOWN if one.package == package and owner in one.classes)
     return next((one for one in matching if loaded_in(package, one.releases)), None)
-
-
-def install(patcher: Patcher, trainer_class: type) -> None:
-    """Notice when `model_accepts_loss_kwargs` is assigned a second time: the first is Trainer's guess."""
-
-    def get(trainer: Trainer) -> Any:
-        try:
-            return vars(trainer)[_FLAG]
-        except KeyError:
-            raise AttributeError(_FLAG) from None
-
-    def assign(trainer: Trainer, value: object) -> None:
-        if _FLAG in vars(trainer):
-            vars(trainer)[_REASSIGNED] = True
-        vars(trainer)[_FLAG] = value
-
-    if loaded_in("transformers", _IGNORES_FLAG):
-        patcher.set(trainer_class, _FLAG, property(get, assign, lambda trainer: vars(trainer).pop(_FLAG)))

@@ -7,14 +7,32 @@ randomly initialized, a bias or a norm that was trained, running statistics, an 
 
 from __future__ import annotations
 
+from types import ModuleType
+
 from compatfix.core import gate
-from compatfix.core.fix import Fix
+from compatfix.core.fix import Fix, Hook
+from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span
 from compatfix.files import loading, saving
 
 _MODEL, _PEFT = "transformers.modeling_utils:PreTrainedModel", "peft.peft_model:PeftModel"
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _WITH_PEFT = ("peft.peft_model", f"{_MODEL}.load_adapter")
+
+_COMBINING = {
+    "set_adapter": "select",
+    "_check_add_weighted_adapter": "check",
+    "add_weighted_adapter": "weight",
+    "_unload_and_optionally_merge": "unload",
+}
+
+
+def _patch_tuner(patcher: Patcher, module: ModuleType) -> None:
+    """Which class defines these methods depends on the release."""
+    tuner = next(getattr(module, name) for name in ("LoraModel", "IA3Model", "BaseTuner") if hasattr(module, name))
+    for name in _COMBINING.keys() & vars(tuner):
+        patcher.wrap(tuner, name, gate.lazy(f"{__name__}.combining:{_COMBINING[name]}"))
+
 
 FIX = Fix(
     id="adapter-omissions",
@@ -41,10 +59,7 @@ FIX = Fix(
         ),
         *(gate.around(f"{cls}.__init__", f"{__name__}.combining:adapt", takes=("model",)) for cls in (_PEFT, _TUNER)),
         gate.before(f"{_TUNER}.inject_adapter", f"{__name__}.combining:make_room", takes=("model", "adapter_name")),
-        *(
-            gate.installing(f"peft.tuners.{module}", f"{__name__}.combining:install")
-            for module in ("tuners_utils", "lora.model", "ia3.model")
-        ),
+        *(Hook(f"peft.tuners.{module}", _patch_tuner) for module in ("tuners_utils", "lora.model", "ia3.model")),
     ),
     only_if="the model has a new pooler or running statistics, you train biases or other weights outside the adapter, "
     "or an earlier adapter was merged, as TRL does when it is given an adapter and a peft_config",

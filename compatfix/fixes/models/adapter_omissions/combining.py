@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 from compatfix.core.calls import Call
-from compatfix.core.patching import Patcher, Wrapper
 from compatfix.core.protocols import Module
 from compatfix.fixes.models.adapter_omissions import base, modules_to_save, sharing
 from compatfix.fixes.models.adapter_omissions.base import warn_of_the_base
@@ -55,12 +53,13 @@ def select(
     return result
 
 
-def _check(stock: Callable[..., Any], tuner: Module, /, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
+def check(stock: Callable[..., Any], tuner: Module, /, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
+    """PEFT refuses to weight adapters that copy the same layer."""
     with sharing.without_copies(sharing.copied(tuner, adapters)):
         return stock(tuner, adapters, *args, **kwargs)
 
 
-def _weight(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def weight(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """PEFT gives the new adapter the first one's `modules_to_save`, as copies of the base's layers."""
     call = Call(stock, args, kwargs)
     tuner, adapters, name = call.instance, call["adapters"], call["adapter_name"]
@@ -74,7 +73,7 @@ def _weight(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _unload(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def unload(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """PEFT refuses to merge two adapters' copies, or before 0.18 keeps the last one that was active."""
     tuner = (call := Call(stock, args, kwargs)).instance
     adapters = (call["adapter_names"] or tuner.active_adapters) if call.named().get("merge", True) else []
@@ -89,16 +88,3 @@ def _unload(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for layer in layers:
             layer.put(layer.wrapper)
         raise
-
-
-def install(patcher: Patcher, module: ModuleType) -> None:
-    """Which class defines these methods depends on the release."""
-    wrappers: dict[str, Wrapper] = {
-        "set_adapter": select,
-        "_check_add_weighted_adapter": _check,
-        "add_weighted_adapter": _weight,
-        "_unload_and_optionally_merge": _unload,
-    }
-    tuner = next(getattr(module, name) for name in ("LoraModel", "IA3Model", "BaseTuner") if hasattr(module, name))
-    for name in wrappers.keys() & vars(tuner):
-        patcher.wrap(tuner, name, wrappers[name])

@@ -15,7 +15,7 @@ from typing import Any
 
 from compatfix.core import gate, messages
 from compatfix.core.calls import Call
-from compatfix.core.fix import Fix, Hook, source
+from compatfix.core.fix import TRAINING, Fix, Hook, source
 from compatfix.core.patching import Patcher
 from compatfix.core.protocols import Module, Trainer
 from compatfix.core.state import process
@@ -168,7 +168,7 @@ FIX = Fix(
         *runs.subscribe(_start),
         gate.before("transformers.modeling_utils:PreTrainedModel._apply", _note_cast),
         gate.before(
-            "accelerate.accelerator:load_accelerator_state", _before_state, gate.TRAINING, takes=("input_dir", "models")
+            "accelerate.accelerator:load_accelerator_state", _before_state, TRAINING, takes=("input_dir", "models")
         ),
         Hook("peft.tuners.tuners_utils", partial(_patch_peft, "BaseTuner")),
         Hook("peft.tuners.lora.model", partial(_patch_peft, "LoraModel")),
