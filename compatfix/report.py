@@ -72,4 +72,4 @@ class Report:
 
     def __str__(self) -> str:
         plan = [f"{name}: {text}" for name, text in (("plan", self.plan), ("resume", self.resume)) if text]
-        return "\n".join([*map(str, self.fixes), *plan, *(f"warning: {one}" for one in self.warnings)])
+        return "\n".join([*map(str, self.fixes), *plan, *(f"warning: {warning}" for warning in self.warnings)])

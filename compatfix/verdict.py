@@ -55,7 +55,7 @@ class Verdict:
 
     def __str__(self) -> str:
         first = "A training check failed." if self.outcome == BROKEN_INVARIANT else f"{self.outcome}: {self.detail}"
-        lines = [first, *(f"Warning: {one}" for one in self.warnings), self.advice]
+        lines = [first, *(f"Warning: {warning}" for warning in self.warnings), self.advice]
         if self.unmended:
             lines.append(f"Known bugs that are not fixed in this process: {', '.join(self.unmended)}.")
         return "\n".join(filter(None, lines))

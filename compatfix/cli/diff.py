@@ -84,7 +84,7 @@ def _usable(path: Path) -> Part:
 
 def _as_json(answer: Answer) -> dict[str, Any]:
     found = answer.found
-    listed = [{key: value for key, value in one._asdict().items() if key != "rank"} for one in answer.causes]
+    listed = [{key: value for key, value in cause._asdict().items() if key != "rank"} for cause in answer.causes]
     return {
         "same": None if answer.not_compared and not found else found is None,
         "not_compared": answer.not_compared,

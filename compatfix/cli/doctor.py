@@ -275,7 +275,7 @@ def _of_code(options: argparse.Namespace) -> int:
     else:
         output.show_versions(stack)
         code_output.as_text(findings, remarks, options.all)
-    stopped = findings.stops or not all(one.mended for one in clashes)
+    stopped = findings.stops or not all(clash.mended for clash in clashes)
     return int(stopped or _exceeds(options, ["crash"] if findings.blockers or clashes else []))
 
 

@@ -36,7 +36,9 @@ def _refuse_unless_a_model(path: Path) -> None:
 
 
 def _refuse_unless_writable(path: Path, names: list[str]) -> None:
-    if any(one.name == "snapshots" and one.parent.name.startswith("models--") for one in path.resolve().parents):
+    if any(
+        parent.name == "snapshots" and parent.parent.name.startswith("models--") for parent in path.resolve().parents
+    ):
         raise CompatfixError(
             f"{path} is in the Hub's cache, which must match the Hub. Copy it with `cp -rL`, and repair the copy"
         )

@@ -74,7 +74,7 @@ def _train(
     """`True` stands for the last checkpoint in a folder that is now empty, so the run starts from its first step."""
     vars(trainer.args).update(output_dir=str(Path(os.environ[SCRATCH], "output")), save_strategy="no")
     handler = trainer.callback_handler
-    handler.callbacks = [one for one in handler.callbacks if not _is_tracker(one)]
+    handler.callbacks = [callback for callback in handler.callbacks if not _is_tracker(callback)]
     return stock(trainer, None if resume_from_checkpoint is True else resume_from_checkpoint, *args, **kwargs)
 
 

@@ -35,34 +35,34 @@ class Cause(NamedTuple):
     rank: int = POSSIBLE
 
 
-def of(one: Part, other: Part, found: Difference | None) -> list[Cause]:
+def of(part: Part, other: Part, found: Difference | None) -> list[Cause]:
     """For runs that are the same so far: the settings that may part them later."""
     if found is None:
-        later = (cause for cause, stage in _settings(one, other) if stage == "update" or cause.name in _PRECISION)
+        later = (cause for cause, stage in _settings(part, other) if stage == "update" or cause.name in _PRECISION)
         return [cause for cause in later if cause.kind == "setting"]
-    causes = list(_faults(one, other, found))
-    for cause, stage in _settings(one, other):
+    causes = list(_faults(part, other, found))
+    for cause, stage in _settings(part, other):
         if stage == found.stage or (stage and _carries_over(cause.name, stage, found)):
             causes.append(cause._replace(rank=DIRECT if stage == found.stage else POSSIBLE))
         elif not stage and found.stage != "update":
             causes.append(cause._replace(rank=POSSIBLE if cause.kind == "setting" else REMOTE))
     explained = any(cause.rank < POSSIBLE for cause in causes)
-    causes = [*_tokens(one, other, found, explained), *causes, *_dropout(one, other, found, explained)]
-    causes += () if explained else _by_shape(one, other, found)
+    causes = [*_tokens(part, other, found, explained), *causes, *_dropout(part, other, found, explained)]
+    causes += () if explained else _by_shape(part, other, found)
     faults = [cause for cause in causes if cause.kind == "known fault"]
     if any(cause.rank == SEEN for cause in faults):  # then one that only could have acted explains nothing
         causes = [cause for cause in causes if cause not in faults or cause.rank == SEEN]
     if not any(cause.rank < POSSIBLE for cause in causes):
-        causes += _fields(one, other, found)
-        causes += _versions(one, other)
+        causes += _fields(part, other, found)
+        causes += _versions(part, other)
     return sorted(causes, key=lambda cause: (cause.rank, cause.kind != "setting"))
 
 
-def unseen(one: Part, other: Part) -> list[Cause]:
+def unseen(part: Part, other: Part) -> list[Cause]:
     """For runs whose values are not known: the settings that differ and can matter, and bugs that only one has."""
-    faults = (cause for stage in STAGES for cause in _faults(one, other, Difference(stage, 1, "")))
+    faults = (cause for stage in STAGES for cause in _faults(part, other, Difference(stage, 1, "")))
     seen = {cause.name: cause for cause in faults if cause.rank == SEEN}
-    settings = [cause for cause, stage in _settings(one, other) if stage or cause.kind == "setting"]
+    settings = [cause for cause, stage in _settings(part, other) if stage or cause.kind == "setting"]
     return [*seen.values(), *settings]
 
 
@@ -80,8 +80,8 @@ def _carries_over(name: str, stage: str, found: Difference) -> bool:
     )
 
 
-def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
-    ours, theirs = one["settings"], other["settings"]
+def _settings(part: Part, other: Part) -> Iterator[tuple[Cause, str]]:
+    ours, theirs = part["settings"], other["settings"]
     told: list[str] = []
     for kind in KINDS:
         for name in (name for name in ours[kind] if name in theirs[kind] and ours[kind][name] != theirs[kind][name]):
@@ -89,7 +89,7 @@ def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
             follows = kind in ("run", "optimizer") and any(_SET_BY_ARGUMENTS.get(name, name) in each for each in told)
             if stage is None or follows or not (a or b or name == "seed"):  # releases spell "off" in several ways
                 continue
-            if name in ("max_length", "max_seq_length") and _all_rows_are_shorter((a, b), one, other):
+            if name in ("max_length", "max_seq_length") and _all_rows_are_shorter((a, b), part, other):
                 continue
             told += [name] * (kind == "arguments")
             by_default = kind == "arguments" and name not in {*ours["defaults"], *theirs["defaults"]}
@@ -106,9 +106,9 @@ def _settings(one: Part, other: Part) -> Iterator[tuple[Cause, str]]:
 def _all_rows_are_shorter(limits: tuple[Any, Any], *parts: Part) -> bool:
     fields = (field for part in parts for step in part["trace"]["steps"] for field in step["data"].values())
     widths = (shape.rpartition("x")[2] for field in fields for shape in field["shapes"])
-    longest = max((int(one) for one in widths if one.isdecimal() and len(one) < 12), default=math.inf)
+    longest = max((int(width) for width in widths if width.isdecimal() and len(width) < 12), default=math.inf)
     packs = any(part["settings"]["arguments"].get("packing") for part in parts)
-    return not packs and all(one is None or (isinstance(one, int) and one > longest) for one in limits)
+    return not packs and all(limit is None or (isinstance(limit, int) and limit > longest) for limit in limits)
 
 
 def _tokens(one: Part, other: Part, found: Difference, explained: bool) -> Iterator[Cause]:
@@ -164,7 +164,7 @@ def _is_a_power_of_the_steps(ratio: float | None, *parts: Part) -> bool:
     return (
         ratio is not None
         and ratio > 0
-        and any(math.isclose(max(ratio, 1 / ratio), one, rel_tol=0.02) for one in factors)
+        and any(math.isclose(max(ratio, 1 / ratio), factor, rel_tol=0.02) for factor in factors)
     )
 
 
@@ -211,7 +211,7 @@ def _fields(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
         )
 
 
-def _versions(one: Part, other: Part) -> Iterator[Cause]:
-    for name, a in one["packages"].items():
+def _versions(part: Part, other: Part) -> Iterator[Cause]:
+    for name, a in part["packages"].items():
         if (b := other["packages"].get(name, a)) != a:
             yield Cause("version", name, a, b, f"{name} is {a} in A and {b} in B", f"{name}=={a}", POSSIBLE)

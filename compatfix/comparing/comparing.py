@@ -67,9 +67,9 @@ def validate(part: Part) -> None:
     tables = [part["packages"], *(settings[kind] for kind in (*KINDS, "defaults"))]
     numbers = [trace["first_step"], *(settings["run"][name] for name in ("ranks", "gradient_accumulation_steps"))]
     fits = len(groups) == len(trace["sizes"]) <= _MOST and all(
-        len(one.weights) == 5 and one.sampled >= 0 for one in groups
+        len(group.weights) == 5 and group.sampled >= 0 for group in groups
     )
-    fits &= all(isinstance(one, dict) for one in tables) and all(
+    fits &= all(isinstance(table, dict) for table in tables) and all(
         isinstance(one, str) for one in part["packages"].values()
     )
     fits &= all(isinstance(part[name], list) for name in ("applied", "mended")) and len(trace["steps"]) <= _MOST
@@ -89,14 +89,16 @@ def validate(part: Part) -> None:
     if (
         not fits
         or not precision(part)
-        or not all(isinstance(one, (int, float)) and not abs(one) > 1e30 for one in numbers if one != math.inf)
+        or not all(
+            isinstance(number, (int, float)) and not abs(number) > 1e30 for number in numbers if number != math.inf
+        )
     ):
         raise ValueError("a value has the wrong type or size")
 
 
-def steps_compared(one: Part, other: Part) -> int:
+def steps_compared(part: Part, other: Part) -> int:
     """How many both traces hold."""
-    return min(len(one["trace"]["steps"]), len(other["trace"]["steps"]))
+    return min(len(part["trace"]["steps"]), len(other["trace"]["steps"]))
 
 
 def first(one: Part, other: Part) -> Difference | None:
@@ -157,10 +159,10 @@ def _shared_ending(one: str, other: str) -> int:
     return next((place for place, (a, b) in enumerate(zip(one[::-1], other[::-1])) if a != b), len(one))
 
 
-def _differences(one: Part, other: Part, allowed: Precision) -> Iterator[Difference | None]:
-    pairs, *left = _paired(_groups(one), _groups(other))
+def _differences(part: Part, other: Part, allowed: Precision) -> Iterator[Difference | None]:
+    pairs, *left = _paired(_groups(part), _groups(other))
     yield _weights(pairs, left)
-    for number, (ours, theirs) in enumerate(zip(one["steps"], other["steps"]), 1):
+    for number, (ours, theirs) in enumerate(zip(part["steps"], other["steps"]), 1):
         growth = 1 + 2 * (number - 1)  # of rounding error, as the steps build on each other
         yield _data(number, ours, theirs)
         yield _loss(number, ours["loss"], theirs["loss"], allowed.loss * growth)

@@ -43,7 +43,7 @@ def _step(step: Part) -> Part:
         if name in _FIELDS or name.isdigit()
     }
     shapes = data.get("labels", {}).get("shapes", ())
-    if shapes and all(one.startswith("1x") for one in shapes):  # the lengths of single answers may tell the answers
+    if shapes and all(shape.startswith("1x") for shape in shapes):  # the lengths of single answers may tell the answers
         data["labels"].pop("count", None)
     return {"data": data, **{name: step[name] for name in ("rate", "bos", "eos") if name in step}}
 

@@ -93,9 +93,9 @@ def library_keys(loop: Loop) -> dict[str, set[str]]:
 
 
 def _defined(thing: object) -> set[str]:
-    classes = [one for one in type(thing).__mro__ if _is_librarys(one)]
-    fields = (name for one in classes for name in vars(one).get("__dataclass_fields__", ()))
-    makers = (vars(one)["__init__"] for one in classes if "__init__" in vars(one))
+    classes = [parent for parent in type(thing).__mro__ if _is_librarys(parent)]
+    fields = (name for cls in classes for name in vars(cls).get("__dataclass_fields__", ()))
+    makers = (vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls))
     return {*fields, *(name for maker in makers for name in functions.parameters(maker))}
 
 
@@ -105,7 +105,7 @@ def _is_librarys(thing: object) -> bool:
 
 def _library_class(thing: object) -> str | None:
     """The nearest class that is a library's. Transformers 5 dropped the ending "Fast"."""
-    return next((one.__name__.removesuffix("Fast") for one in type(thing).__mro__ if _is_librarys(one)), None)
+    return next((parent.__name__.removesuffix("Fast") for parent in type(thing).__mro__ if _is_librarys(parent)), None)
 
 
 def _members(thing: object) -> dict[str, Any]:
@@ -119,12 +119,12 @@ def _tokenizer(tokenizer: Any) -> dict[str, Any]:
 
 
 def _arguments(arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    owner = next((one for one in type(arguments).__mro__ if _is_librarys(one)), None)
+    owner = next((parent for parent in type(arguments).__mro__ if _is_librarys(parent)), None)
     if owner is None or not dataclasses.is_dataclass(owner):
         return {}, {}
     fields = dataclasses.fields(owner)
-    values = _table({one.name: vars(arguments).get(one.name) for one in fields})
-    defaults = _table({one.name: one.default for one in fields})
+    values = _table({field.name: vars(arguments).get(field.name) for field in fields})
+    defaults = _table({field.name: field.default for field in fields})
     return values, {name: defaults.get(name) for name, value in values.items() if value != defaults.get(name)}
 
 

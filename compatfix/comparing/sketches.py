@@ -70,7 +70,7 @@ def of(values: Tensor, along: Tensor | None = None) -> str:
     numbers = [values.square().sum().sqrt(), *(_signs()[:, : len(values)] * values).sum(1)]
     if along is not None:
         numbers.append((values * along).sum() / along.square().sum().sqrt().clamp(min=1e-300))
-    return " ".join(f"{float(one):.7g}" for one in numbers)
+    return " ".join(f"{float(number):.7g}" for number in numbers)
 
 
 def of_update(before: Tensor, after: Tensor, gradient: Tensor) -> str:

@@ -73,7 +73,7 @@ class Tracer(Listener):
 
     def _note_weights(self) -> None:
         groups = self._groups()
-        samples = [sketches.sample(one if self._with_values else []) for one in groups.values()]
+        samples = [sketches.sample(group if self._with_values else []) for group in groups.values()]
         sizes = (f"{sketches.size(one)} {len(values)}" for one, values in zip(groups.values(), samples))
         self.trace["sizes"] = dict(zip(groups, sizes))
         if self._with_values:
@@ -85,7 +85,7 @@ class Tracer(Listener):
             return None
         device = self._loop.accelerator.device
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-        return hashlib.sha256(b"".join(one.numpy().tobytes() for one in states)).hexdigest()[:8]
+        return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:8]
 
     def forward(self, inputs: Mapping[str, Any]) -> None:
         """What the model is given counts. The batch keeps its labels, which an override may have taken out."""
@@ -135,7 +135,9 @@ class Tracer(Listener):
 
     def gradients(self) -> None:
         with self._guarded():
-            self._step["rate"] = max(float(one.get("lr") or 0) for one in innermost(self._loop.optimizer).param_groups)
+            self._step["rate"] = max(
+                float(group.get("lr") or 0) for group in innermost(self._loop.optimizer).param_groups
+            )
             for name, tensors in self._groups().items() if self._with_values else ():
                 if name in self.trace.get("sizes", ()) and any(one.grad is not None for one in tensors):
                     gradient = sketches.sample(tensors, gradient=True) / self._loop.gradient_scale

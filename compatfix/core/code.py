@@ -30,9 +30,11 @@ def words(function: Any) -> frozenset[str]:
 
 @lru_cache(maxsize=512)
 def _words(code: CodeType) -> frozenset[str]:
-    constants = [part for one in code.co_consts for part in (one if isinstance(one, tuple) else (one,))]
-    keys = (one for one in constants if isinstance(one, str) and one.isidentifier())
-    inner = (_words(one) for one in constants if isinstance(one, CodeType))
+    constants = [
+        part for constant in code.co_consts for part in (constant if isinstance(constant, tuple) else (constant,))
+    ]
+    keys = (constant for constant in constants if isinstance(constant, str) and constant.isidentifier())
+    inner = (_words(constant) for constant in constants if isinstance(constant, CodeType))
     named = frozenset((*code.co_names, *inspect.getargs(code).args, *code.co_freevars, *keys))
     return named | frozenset().union(*inner) - {*code.co_cellvars}
 
@@ -40,7 +42,7 @@ def _words(code: CodeType) -> frozenset[str]:
 def numbers(function: Any) -> list[float]:
     """The numbers that are written out in a function."""
     inner = functions.innermost(function)
-    return [one for one in inner.__code__.co_consts if type(one) in (int, float)] if inner else []
+    return [constant for constant in inner.__code__.co_consts if type(constant) in (int, float)] if inner else []
 
 
 def variables(function: Any) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def package_of(function: Any) -> str:
 def is_upstream(function: Any, makers: tuple[str, ...] = ("transformers",)) -> bool:
     """Whether the callable is transformers' own, or these makers', with no wrapper from other code around it."""
     packages = [package_of(layer) for layer in layers(function)]
-    return bool(packages) and packages[-1] in makers and all(one in _LIBRARIES + makers for one in packages)
+    return bool(packages) and packages[-1] in makers and all(package in _LIBRARIES + makers for package in packages)
 
 
 def signature(function: Any, follow_wrapped: bool = True) -> inspect.Signature:

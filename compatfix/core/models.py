@@ -80,10 +80,10 @@ def token_loss(model: Module) -> str | None:
 @functools.lru_cache(maxsize=64)
 def _pairing(forward: Any) -> tuple[str | None, list[str]]:
     """What a `forward` does with its labels; if it does not score them, the submodules that it hands them to."""
-    if any(ast.unparse(one) in _SHIFTS for one in source.nodes(forward, ast.Subscript)):
+    if any(ast.unparse(node) in _SHIFTS for node in source.nodes(forward, ast.Subscript)):
         return "shifted", []
     calls = [
-        (ast.unparse(call.func), {one.arg: ast.unparse(one.value) for one in call.keywords})
+        (ast.unparse(call.func), {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords})
         for call in source.nodes(forward, ast.Call)
     ]
     if source.loss_calls(forward):

@@ -52,8 +52,8 @@ def divides_by(function: Any, number: int, instance: object = None) -> bool:
     if not nodes(function, ast.AST):  # typed into a console, or a lambda amid other code: any number may be a divisor
         named = (*(known.get(name) for name in code.words(function)), *code.numbers(function))
         return any(type(value) in (int, float) and value == number for value in named)
-    divisors = [one.right for one in nodes(function, ast.BinOp) if isinstance(one.op, ast.Div)]
-    divisors += [one.value for one in nodes(function, ast.AugAssign) if isinstance(one.op, ast.Div)]
+    divisors = [node.right for node in nodes(function, ast.BinOp) if isinstance(node.op, ast.Div)]
+    divisors += [node.value for node in nodes(function, ast.AugAssign) if isinstance(node.op, ast.Div)]
     parts = (vars(part) for divisor in divisors for part in ast.walk(divisor))
     values = (known.get(part.get("id") or part.get("attr") or "", part.get("value")) for part in parts)
     return any(type(value) in (int, float) and value == number for value in values)

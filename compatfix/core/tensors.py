@@ -100,7 +100,7 @@ def is_cast_of(new: Tensor, old: Tensor) -> bool:
     if not (old.is_floating_point() and new.is_floating_point()):
         return False
     casts = (old.to(dtype).to(new.dtype).float() for dtype in (old.dtype, torch.bfloat16, torch.float16))
-    return any(torch.allclose(one, new.float(), rtol=0, atol=0, equal_nan=True) for one in casts)
+    return any(torch.allclose(cast, new.float(), rtol=0, atol=0, equal_nan=True) for cast in casts)
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:

@@ -59,7 +59,7 @@ class Span(NamedTuple):
         if version is None:
             return False
         if isinstance(version, Unpinned):
-            outside = version.candidates and all(self.covers(one) is False for one in version.candidates)
+            outside = version.candidates and all(self.covers(candidate) is False for candidate in version.candidates)
             return False if outside else None
         parsed = parse(version)
         if parsed is None:

@@ -104,12 +104,12 @@ def _without(fix: Fix, stack: Stack, package: str) -> tuple[str, str]:
     version = stack.get(package)
 
     def first_good(candidates: list[str]) -> str:
-        return next((one for one in candidates if fix.affected({**stack, package: one}) is False), "")
+        return next((candidate for candidate in candidates if fix.affected({**stack, package: candidate}) is False), "")
 
     if not isinstance(version, str) or not parse(version):
         last = first_good(bounds[-1:]) if all(span.fixed for span in spans) else ""
         return last, last
-    later = first_good([one for one in bounds if release(one) >= release(version)])
+    later = first_good([bound for bound in bounds if release(bound) >= release(version)])
     # A range that starts at the oldest supported release was not measured below it.
     starts = [releases.index(span.first) for span in spans if span.first in releases[1:]]
     before = [releases[index - 1] for index in sorted(starts, reverse=True)]

@@ -37,21 +37,21 @@ def as_json(
     print(json.dumps({**report, **more, "notes": list(map(printable, remarks))}, indent=2))
 
 
-def _entry(one: Diagnosis, proofs: Proofs) -> dict[str, Any]:
-    fix = one.fix
+def _entry(diagnosis: Diagnosis, proofs: Proofs) -> dict[str, Any]:
+    fix = diagnosis.fix
     entry = {
         "id": fix.id,
-        "affected": one.affected,
+        "affected": diagnosis.affected,
         "severity": fix.severity,
         "summary": fix.summary,
         "kind": fix.kind,
         "only_if": fix.only_if,
-        "mended": one.mended,
+        "mended": diagnosis.mended,
         "releases": fix.releases(),
-        "fixed_in": one.fixed_in,
-        "nearest_without": one.nearest,
+        "fixed_in": diagnosis.fixed_in,
+        "nearest_without": diagnosis.nearest,
         "upstream": fix.upstream,
-        "note": printable(one.note),
+        "note": printable(diagnosis.note),
     }
     if proof := proofs.get(fix.id):
         entry.update({mode: verdict for mode, (verdict, _) in proof.items()})
@@ -95,9 +95,9 @@ def _sections(found: list[Diagnosis]) -> dict[str, list[Diagnosis]]:
     """What the user must see to, and then what `apply()` does, worst first."""
     present = [one for one in found if one.affected]
     bugs = _bugs(found)
-    sections = {"apply() does NOT fix these": [one for one in bugs if not one.mended]}
+    sections = {"apply() does NOT fix these": [bug for bug in bugs if not bug.mended]}
     for severity in SEVERITIES:
-        members = [one for one in bugs if one.mended and one.fix.severity == severity]
+        members = [bug for bug in bugs if bug.mended and bug.fix.severity == severity]
         sections[f"{severity}: {_LOSSES[severity]}"] = members
     sections["Only for code written for an earlier release"] = [one for one in present if one.fix.kind == OLD_CODE]
     sections["Only for code written for a later release"] = [one for one in present if one.fix.kind == NEW_CODE]
@@ -113,7 +113,7 @@ def _bugs(found: list[Diagnosis]) -> list[Diagnosis]:
 def _show_briefly(found: list[Diagnosis]) -> None:
     """One screen: what the user must see to, and then a count of what `apply()` fixes."""
     bugs = _bugs(found)
-    if remaining := [one for one in bugs if not one.mended]:
+    if remaining := [bug for bug in bugs if not bug.mended]:
         print()
         show("apply() does NOT fix these", colour="bold")
         for one in remaining[:_IN_FULL]:
@@ -125,11 +125,11 @@ def _show_briefly(found: list[Diagnosis]) -> None:
         print()
         show("apply() fixes", colour="bold")
     for severity in SEVERITIES:
-        members = [one for one in bugs if one.mended and one.fix.severity == severity]
+        members = [bug for bug in bugs if bug.mended and bug.fix.severity == severity]
         members.sort(key=lambda one: (not one.fixed_in, bool(one.fix.only_if)))  # first, what these versions add
         if members:
             show(f"{len(members)} {severity} ({_LOSSES[severity]})", 2)
-            show(listed([one.fix.id for one in members], _NAMED), 6)
+            show(listed([member.fix.id for member in members], _NAMED), 6)
     if others := sum(one not in bugs for one in fixed):
         show(f"{others} that stop code written for another release", 2)
 
@@ -145,29 +145,32 @@ def _either(releases: dict[str, str]) -> str:
     return " or ".join(f"{name} {version}" for name, version in releases.items())
 
 
-def _show_fault(one: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
-    choice = one.fix.kind == CHOICE
+def _show_fault(diagnosis: Diagnosis, proof: dict[str, tuple[str, str]]) -> None:
+    choice = diagnosis.fix.kind == CHOICE
     print()
-    show(f"{one.fix.id} [{one.fix.severity}]", 2, "" if choice else "yellow" if one.mended else "red")
-    show(f"{one.fix.summary} Only if {one.fix.only_if}." if one.fix.only_if else one.fix.summary, 4)
-    facts = ["apply() fixes it." if one.mended else "apply() does NOT fix it."]
-    if one.fix.kind == OLD_CODE:
-        facts.append(f"Upstream changed this on purpose, in {one.fix.releases().rstrip('+')} and since.")
-    elif one.fixed_in:
-        facts.append(f"Fixed upstream in {_either(one.fixed_in)}.")
-    elif one.affected:
+    show(f"{diagnosis.fix.id} [{diagnosis.fix.severity}]", 2, "" if choice else "yellow" if diagnosis.mended else "red")
+    show(
+        f"{diagnosis.fix.summary} Only if {diagnosis.fix.only_if}." if diagnosis.fix.only_if else diagnosis.fix.summary,
+        4,
+    )
+    facts = ["apply() fixes it." if diagnosis.mended else "apply() does NOT fix it."]
+    if diagnosis.fix.kind == OLD_CODE:
+        facts.append(f"Upstream changed this on purpose, in {diagnosis.fix.releases().rstrip('+')} and since.")
+    elif diagnosis.fixed_in:
+        facts.append(f"Fixed upstream in {_either(diagnosis.fixed_in)}.")
+    elif diagnosis.affected:
         facts.append("Not fixed upstream.")
-    if one.nearest != one.fixed_in and one.fix.kind != OLD_CODE:
-        facts.append(f"Nearest release without it: {_either(one.nearest)}.")
-    show(one.note if choice else " ".join([*facts, one.note]), 4)
+    if diagnosis.nearest != diagnosis.fixed_in and diagnosis.fix.kind != OLD_CODE:
+        facts.append(f"Nearest release without it: {_either(diagnosis.nearest)}.")
+    show(diagnosis.note if choice else " ".join([*facts, diagnosis.note]), 4)
     for mode, (verdict, measured) in proof.items():
         expected = verdict == ("fine" if mode == "patched" else "broken")
         label = "inconclusive, so not verified" if verdict == "inconclusive" else verdict
         show(
             f"{mode}: {label} ({measured})", 4, "green" if expected and mode == "patched" else "" if expected else "red"
         )
-    if proof and one.fix.stand_in:
-        show(f"Tested on substitute hardware: {one.fix.stand_in}.", 4)
+    if proof and diagnosis.fix.stand_in:
+        show(f"Tested on substitute hardware: {diagnosis.fix.stand_in}.", 4)
 
 
 def _summary(stack: Stack, found: list[Diagnosis], proofs: Proofs) -> str:

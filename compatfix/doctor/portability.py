@@ -50,16 +50,19 @@ def _problem(change: Change) -> str:
     return f"{change.file}: {change.key} should be {brief(change.value)}, and would be {brief(change.instead)}."
 
 
-def _disagreement(one: Conflict) -> str:
-    return f"{one.file}: {one.old_key} is {brief(one.old_value)}, but {one.new_key} says {brief(one.new_value)}."
+def _disagreement(conflict: Conflict) -> str:
+    old, new = brief(conflict.old_value), brief(conflict.new_value)
+    return f"{conflict.file}: {conflict.old_key} is {old}, but {conflict.new_key} says {new}."
 
 
 def unrepairable(folder: Folder) -> list[str]:
     """What no spelling can give an earlier release, and what only the user can decide."""
     conflicts = [
-        f"{_disagreement(one)} Delete the one that you do not mean." for one in folder.conflicts if not one.everywhere
+        f"{_disagreement(conflict)} Delete the one that you do not mean."
+        for conflict in folder.conflicts
+        if not conflict.everywhere
     ]
-    return [*(_problem(one) for one in folder.changes if one.obstacle), *conflicts]
+    return [*(_problem(change) for change in folder.changes if change.obstacle), *conflicts]
 
 
 def _is_another_release(path: Path, stack: Stack) -> bool:
@@ -93,9 +96,9 @@ def answer(path: Path, stack: Stack) -> Answer:
     }
     changes = [folder.changes[at] for at, verdict in needed.items() if verdict is not False]
     conflicts = [
-        one
-        for one in folder.conflicts
-        if not one.everywhere and Span(fixed=one.since).covers(readers["transformers"]) is not False
+        conflict
+        for conflict in folder.conflicts
+        if not conflict.everywhere and Span(fixed=conflict.since).covers(readers["transformers"]) is not False
     ]
     computed = differences.on(folder.json(configs.FILE) or {}, readers["transformers"])
     problems = [*map(_problem, changes), *map(_disagreement, conflicts), *computed]
@@ -104,9 +107,12 @@ def answer(path: Path, stack: Stack) -> Answer:
         for name, one in readers.items()
         if name == "transformers" or any(each.package == name for each in changes)
     ]
-    is_certain = True in needed.values() or not any(isinstance(one, Unpinned) for one in readers.values())
-    repairable = any(not one.obstacle for one in changes)
-    fails, unchecked = any(one.effect == FAILS for one in changes), (_MODULES,) if folder.find("modules.json") else ()
+    is_certain = True in needed.values() or not any(isinstance(reader, Unpinned) for reader in readers.values())
+    repairable = any(not change.obstacle for change in changes)
+    fails, unchecked = (
+        any(change.effect == FAILS for change in changes),
+        (_MODULES,) if folder.find("modules.json") else (),
+    )
     return Answer(" with ".join(named), problems, fails, is_certain, repairable, unchecked)
 
 

@@ -22,17 +22,17 @@ def recommend(stack: Stack, found: list[Diagnosis]) -> str:
     if old := unsupported(stack):
         wanted = " ".join(f'"{name}>={OLDEST_SUPPORTED[name]}"' for name in old)
         return f"Install {wanted}: the bugs of earlier releases are not known. Then {_APPLY}."
-    left = [one for one in faults if one.affected and not one.mended]
+    left = [fault for fault in faults if fault.affected and not fault.mended]
     if any(not one.fix.mends(stack) for one in left):
         moves = _upgrades(stack, {name for one in left if not one.fix.mends(stack) for name in one.fix.packages})
         pins = " ".join(f"{name}=={version}" for name, version in moves.items())
         return f"Install {pins}, and {_APPLY}." if moves else next(one.note for one in left if not one.fix.mends(stack))
     if left:
         return f"Unset COMPATFIX_EXCLUDE and COMPATFIX_DISABLE, and {_APPLY}."
-    unsure = {name for one in faults if one.affected is None for name in one.fix.packages}
+    unsure = {name for fault in faults if fault.affected is None for name in fault.fix.packages}
     if loose := [name for name, version in stack.items() if name in unsure and isinstance(version, Unpinned)]:
         return f"Pin {', '.join(loose)} and ask again. Then {_APPLY}."
-    return f"Keep these versions, and {_APPLY}." if any(one.affected for one in faults) else ""
+    return f"Keep these versions, and {_APPLY}." if any(fault.affected for fault in faults) else ""
 
 
 def is_damaged(version: str | Unpinned | None) -> bool:
@@ -51,7 +51,9 @@ def _upgrades(stack: Stack, packages: set[str]) -> dict[str, str]:
         spans = [spans.get(name) for fix in fixes for spans in (*fix.affects, fix.beyond_repair or {})]
         bounds = {span.fixed for span in spans if span and span.fixed} | {NEWEST_TESTED.get(name, "0")}
         if isinstance(version := stack[name], str) and parse(version):
-            known = (one for one in bounds if one in RELEASES.get(name, bounds) and release(one) > release(version))
+            known = (
+                bound for bound in bounds if bound in RELEASES.get(name, bounds) and release(bound) > release(version)
+            )
             later[name] = sorted(known, key=release)
     for size in range(1, len(later) + 1):
         for names in combinations(later, size):

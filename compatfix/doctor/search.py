@@ -75,7 +75,7 @@ def by_error(text: str) -> tuple[list[Vanished], list[Fix]]:
     rows += [row for module in _MODULE.findall(text) for row in lookup.everything() if row.name == module]
     rows += [row for method in _POSITIONAL.findall(text) for row in _rows_named(f"Trainer.{method}")]
     rows += [row for flags in _FLAGS.findall(text) for flag in re.findall(r"\w+_\w+", flags) for row in _keywords(flag)]
-    fixes = [fix for fix in catalogue.records().values() if any(one.lower() in text.lower() for one in fix.errors)]
+    fixes = [fix for fix in catalogue.records().values() if any(error.lower() in text.lower() for error in fix.errors)]
     return list(dict.fromkeys(rows)), _worst_first(fixes)
 
 

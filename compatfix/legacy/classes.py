@@ -32,7 +32,9 @@ def earlier_defaults(cls: Any, old: Iterable[str], given: Container[str]) -> dic
 
     fields, found = getattr(cls, "__dataclass_fields__", {}), {}
     for name, value in (pair for keyword in old for pair in EARLIER_DEFAULTS.get(keyword, {}).items()):
-        home = next((one for one in cls.__mro__ if name in vars(one)), object)  # a subclass's own default stays
+        home = next(
+            (parent for parent in cls.__mro__ if name in vars(parent)), object
+        )  # a subclass's own default stays
         if (
             name in fields
             and name not in given

@@ -82,8 +82,8 @@ def missing(table: tuple[Added, ...]) -> dict[str, Added]:
 
 def rows_of(cls: type) -> dict[str, Added]:
     """Those of a class of arguments or a trainer."""
-    parents = (one for one in cls.__mro__ if one.__module__.startswith(("transformers.", "trl.")))
-    return missing(tuple(row for one in parents for row in _BY_CLASS.get(one.__name__, ())))
+    parents = (parent for parent in cls.__mro__ if parent.__module__.startswith(("transformers.", "trl.")))
+    return missing(tuple(row for parent in parents for row in _BY_CLASS.get(parent.__name__, ())))
 
 
 def concerns(row: Added, value: Any) -> bool:

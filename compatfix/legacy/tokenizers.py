@@ -69,7 +69,7 @@ def _init(stock: Callable[..., None], tokenizer: Any, /, *args: Any, **kwargs: A
 
 
 def _return_token_types(tokenizer: Any, keywords: dict[str, Any]) -> None:
-    home: Any = next(one for one in type(tokenizer).__mro__ if "model_input_names" in vars(one))
+    home: Any = next(parent for parent in type(tokenizer).__mro__ if "model_input_names" in vars(parent))
     is_default = tokenizer.model_input_names == home.model_input_names and "model_input_names" not in keywords
     if is_default and home.__name__ == "PreTrainedTokenizerBase":
         tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
@@ -136,7 +136,7 @@ def _batch_decode(
     if _EARLIER not in vars(tokenizer):
         return stock(tokenizer, sequences, *args, **kwargs)
     kwargs.update(zip(("skip_special_tokens", "clean_up_tokenization_spaces"), args))
-    return [tokenizer.decode(one, **kwargs) for one in sequences]
+    return [tokenizer.decode(sequence, **kwargs) for sequence in sequences]
 
 
 def install(patcher: Patcher, base: Any) -> None:

@@ -50,7 +50,7 @@ class Call:
 
     def prepare_with(self, prepare: Callable[[Any], Any]) -> None:
         """Have the data prepared by `prepare`, in place of today's way."""
-        homes = [one for one in type(self.trainer).__mro__ if "_prepare_dataset" in vars(one)]
+        homes = [parent for parent in type(self.trainer).__mro__ if "_prepare_dataset" in vars(parent)]
         if not homes[0].__module__.startswith("trl."):
             raise OldArgumentError(
                 f"{homes[0].__name__} overrides _prepare_dataset, whose arguments have changed. Install "

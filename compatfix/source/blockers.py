@@ -68,7 +68,7 @@ class Findings(NamedTuple):
     @property
     def stops(self) -> bool:
         """Whether the code needs a change even with `apply()`."""
-        return not all(one.mended for one in self.blockers)
+        return not all(blocker.mended for blocker in self.blockers)
 
 
 def find(code: Code, stack: Stack) -> Findings:
@@ -103,7 +103,9 @@ def find(code: Code, stack: Stack) -> Findings:
 def _guarded_parts(node: ast.AST, names: Names) -> list[ast.AST]:
     if isinstance(node, ast.Try):
         # A handler that ends the program, as one around a whole script does, offers no other way.
-        caught = [one for one in node.handlers if one.type is None or _CAUGHT.search(ast.dump(one.type))]
+        caught = [
+            handler for handler in node.handlers if handler.type is None or _CAUGHT.search(ast.dump(handler.type))
+        ]
         imports = [one for one in node.body if isinstance(one, (ast.Import, ast.ImportFrom))]
         specific = any(re.search("TypeError|AttributeError", ast.dump(one.type)) for one in caught if one.type)
         if any(not _ends_the_program(one.body[-1]) for one in caught) and (imports or specific):
@@ -169,7 +171,12 @@ class _Reader:
             if (path := f"{prefix}{alias.name}".removesuffix(".*")).partition(".")[0] in UPSTREAM:
                 row = lookup.imported(path, self.stack) or self._not_installed(path)
                 word = re.compile(rf"[^#]*\b{re.escape(alias.name)}\b")  # Python 3.9 gives an alias no line
-                yield row, next((one for one in numbers if row and word.match(self.piece.lines[one - 1])), node.lineno)
+                yield (
+                    row,
+                    next(
+                        (number for number in numbers if row and word.match(self.piece.lines[number - 1])), node.lineno
+                    ),
+                )
 
     def _not_installed(self, path: str) -> Vanished | None:
         """The tables hold only what much code uses, so there is no `since` for the rest."""

@@ -53,7 +53,9 @@ def _roots(folder: Path, module: str) -> Iterator[Path]:
 def loaded(path: str, tree: ast.Module, unread: list[str]) -> Iterator[str]:
     """The code of the models that `path` loads with `trust_remote_code`, where it names a folder that is there."""
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        trust = next((one.value for one in call.keywords if one.arg == "trust_remote_code"), ast.Constant(False))
+        trust = next(
+            (keyword.value for keyword in call.keywords if keyword.arg == "trust_remote_code"), ast.Constant(False)
+        )
         if getattr(trust, "value", True) and dotted(call.func).endswith(("from_pretrained", "pipeline")):
             name = getattr(next(iter(call.args), None), "value", None)
             places = (name, os.path.join(os.path.dirname(path), name)) if isinstance(name, str) else ()
@@ -70,7 +72,7 @@ def auto_maps(folder: str) -> Iterator[tuple[str, str]]:
     for path in filter(os.path.isfile, (os.path.join(folder, name) for name in _WITH_AUTO_MAP)):
         with suppress(BadInput):
             classes = _strings(documents.from_json(files.read(path)))
-            yield from ((path, module) for module in dict.fromkeys(one.rpartition(".")[0] for one in classes))
+            yield from ((path, module) for module in dict.fromkeys(cls.rpartition(".")[0] for cls in classes))
 
 
 def mapped(folder: str, unread: list[str]) -> Iterator[str]:

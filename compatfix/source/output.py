@@ -12,25 +12,25 @@ from compatfix.source.blockers import Blocker, Findings
 _SHOWN, _NOTES = 5, 2  # of the blockers and of the unread files, so that the answer fits on a screen
 
 
-def _place(one: Blocker) -> str:
-    return f"{one.file}{f', cell {one.cell}' if one.cell else ''}:{one.line}"
+def _place(blocker: Blocker) -> str:
+    return f"{blocker.file}{f', cell {blocker.cell}' if blocker.cell else ''}:{blocker.line}"
 
 
 def as_json(findings: Findings) -> dict[str, Any]:
     """The keys that code adds."""
     entries = [
         {
-            "name": one.name,
-            "file": one.file,
-            "line": one.line,
-            "mended": one.mended,
-            "instead": one.row.instead,
-            "cell": one.cell,
-            "qualified": one.row.name,
-            "since": f"{one.row.package} {one.row.since}" if one.row.since else None,
-            "fix": one.row.fix_id,
+            "name": blocker.name,
+            "file": blocker.file,
+            "line": blocker.line,
+            "mended": blocker.mended,
+            "instead": blocker.row.instead,
+            "cell": blocker.cell,
+            "qualified": blocker.row.name,
+            "since": f"{blocker.row.package} {blocker.row.since}" if blocker.row.since else None,
+            "fix": blocker.row.fix_id,
         }
-        for one in findings.blockers
+        for blocker in findings.blockers
     ]
     return {"blockers": entries, "unread": list(map(printable, findings.code.unread)), "unseen": _unseen(findings)}
 
@@ -38,7 +38,9 @@ def as_json(findings: Findings) -> dict[str, Any]:
 def as_text(findings: Findings, remarks: list[str], everything: bool) -> None:
     """The answer comes first, and then what `apply()` does not restore."""
     show(_summary(findings), colour="bold")
-    left, restored = (_grouped([one for one in findings.blockers if one.mended == wanted]) for wanted in (False, True))
+    left, restored = (
+        _grouped([blocker for blocker in findings.blockers if blocker.mended == wanted]) for wanted in (False, True)
+    )
     if left:
         show("apply() does NOT restore these, so change the code:")
         _list(left, "red", everything)
@@ -57,14 +59,14 @@ def as_text(findings: Findings, remarks: list[str], everything: bool) -> None:
 def _grouped(blockers: list[Blocker]) -> list[list[Blocker]]:
     """The uses of each name."""
     uses: dict[Vanished, list[Blocker]] = {}
-    for one in blockers:
-        uses.setdefault(one.row, []).append(one)
+    for blocker in blockers:
+        uses.setdefault(blocker.row, []).append(blocker)
     return list(uses.values())
 
 
 def _list(groups: list[list[Blocker]], colour: str, everything: bool) -> None:
     for uses in groups if everything else groups[:_SHOWN]:
-        row, places = uses[0].row, [_place(one) for one in uses]
+        row, places = uses[0].row, [_place(use) for use in uses]
         when = (
             f"was removed or changed in {row.package} {row.since}"
             if row.since
@@ -84,7 +86,7 @@ def _summary(findings: Findings) -> str:
     files = _counted(len(findings.code.by_file), "file")
     if not findings.code.by_file:
         return "Doctor could not read the code."
-    if left := sum(not one.mended for one in findings.blockers):
+    if left := sum(not blocker.mended for blocker in findings.blockers):
         return f"The code needs a change in {_counted(left, 'place')}, even with apply(). Doctor read {files}."
     if findings.blockers:
         return f"No known blocker in {files}, if you use `compatfix run` or call apply() before the imports."

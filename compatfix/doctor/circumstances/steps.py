@@ -51,7 +51,7 @@ def _ended_short(run: SavedRun, version: str) -> Answer:
 
 def _misscaled(run: SavedRun, version: str) -> Answer:
     factors = scale.possible(run, version)
-    return None if factors is None else agreed(one != scale.Factors() for one in factors)
+    return None if factors is None else agreed(factor != scale.Factors() for factor in factors)
 
 
 def weighs_batches_alike(run: SavedRun, version: str) -> Answer:

@@ -45,7 +45,7 @@ def find(parts: list[SavedRun]) -> list[Concern]:
             concerns = [one for judge in judges if (one := judge.concern(fix, certain))]
             found += sorted(concerns, key=lambda one: one.verdict != HIT)[:1]
     if warnings := strings(last.folder.record.get("warnings")):
-        why = "compatfix warned during the run: " + " ".join(one[:500] for one in warnings[:10])
+        why = "compatfix warned during the run: " + " ".join(warning[:500] for warning in warnings[:10])
         found.append(Concern(catalogue.load(WATCH), MAY_HAVE, why, "Check whether you meant that."))
     return sorted(found, key=lambda one: (one.verdict != HIT, list(SEVERITIES).index(one.fix.severity)))
 

@@ -141,7 +141,7 @@ def read(path: str) -> Folder:
     folder.arguments = first(ARGUMENTS, lambda file: _arguments(file, folder.remarks)) or pickled.Instance()
     # Trainer writes its card only to the output folder. The one in a checkpoint is PEFT's.
     cards = [_find("README.md", [one]) for one in (*places, *([os.path.join(path, os.pardir)] * is_checkpoint))]
-    texts = [text for text in (files.read(one).text for one in cards if one) if "Framework versions" in text]
+    texts = [text for text in (files.read(card).text for card in cards if card) if "Framework versions" in text]
     folder.card = File("README.md", max(texts, key=lambda text: "- Transformers" in text, default=""))
     return folder
 

@@ -27,7 +27,8 @@ class Harm(NamedTuple):
 
 def _times(factors: set[float]) -> str:
     words = [
-        "right" if one == 1 else f"x{one:g}" if one > 1 else f"1/{1 / one:g} of its size" for one in sorted(factors)
+        "right" if factor == 1 else f"x{factor:g}" if factor > 1 else f"1/{1 / factor:g} of its size"
+        for factor in sorted(factors)
     ]
     return " or ".join(words)
 
@@ -38,7 +39,7 @@ def _is_scale_free(run: SavedRun) -> bool:
 
 def _accumulation(run: SavedRun) -> Harm:
     factors = {one for version in run.releases for one in scale.possible(run, version) or ()}
-    gradients, logs = {one.gradient for one in factors}, {one.logged for one in factors}
+    gradients, logs = {factor.gradient for factor in factors}, {factor.logged for factor in factors}
     ranks = f" on {run.ranks} ranks" if (run.ranks or 1) > 1 else ""
     amount = (
         f"With {run.accumulation} accumulation steps{ranks} and the model's own loss, the gradient was "

@@ -27,7 +27,7 @@ class History:
 
     def logged(self, key: str) -> dict[int, float]:
         """One value of the log, by step."""
-        return {int(one["step"]): value for one in self.log if (value := number(one.get(key))) is not None}
+        return {int(entry["step"]): value for entry in self.log if (value := number(entry.get(key))) is not None}
 
     @cached_property
     def finished(self) -> bool | None:
@@ -41,7 +41,7 @@ class History:
     @cached_property
     def evaluations(self) -> list[dict[str, Any]]:
         """The entries that an evaluation wrote."""
-        return [one for one in self.log if any(key.startswith("eval_") for key in one)]
+        return [entry for entry in self.log if any(key.startswith("eval_") for key in entry)]
 
     @property
     def streamed(self) -> bool | None:
@@ -52,7 +52,7 @@ class History:
     @cached_property
     def dead_from(self) -> int | None:
         """The first step whose loss or gradient was not finite."""
-        values = ((one["step"], one.get(key)) for one in self.log for key in ("loss", "grad_norm"))
+        values = ((entry["step"], entry.get(key)) for entry in self.log for key in ("loss", "grad_norm"))
         bad = [int(step) for step, value in values if isinstance(value, float) and not math.isfinite(value)]
         return bad[0] if self.log and bad and bad[-1] >= max(self.logged("loss"), default=0) else None
 

@@ -33,14 +33,14 @@ def as_json(run: SavedRun, concerns: list[Concern]) -> dict[str, Any]:
     """The keys that a run adds."""
     entries = [
         {
-            "id": one.fix.id,
-            "verdict": one.verdict,
-            "why": printable(one.why),
-            "severity": one.fix.severity,
-            "action": one.action,
-            "advice": one.advice,
+            "id": concern.fix.id,
+            "verdict": concern.verdict,
+            "why": printable(concern.why),
+            "severity": concern.fix.severity,
+            "action": concern.action,
+            "advice": concern.advice,
         }
-        for one in concerns
+        for concern in concerns
     ]
     facts = {
         "architecture": run.architecture or None,
@@ -54,13 +54,13 @@ def as_json(run: SavedRun, concerns: list[Concern]) -> dict[str, Any]:
 
 
 def _mended(run: SavedRun) -> list[str]:
-    return [one for one in strings(run.folder.record.get("mended")) if one in catalogue.INDEX]
+    return [string for string in strings(run.folder.record.get("mended")) if string in catalogue.INDEX]
 
 
 def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
     """The answer, each bug with what to do about it, and a count of what the folder does not show."""
-    hits = [one for one in concerns if one.verdict == HIT]
-    doubts = [one for one in concerns if one.verdict != HIT and one.fix.id != WATCH]
+    hits = [concern for concern in concerns if concern.verdict == HIT]
+    doubts = [concern for concern in concerns if concern.verdict != HIT and concern.fix.id != WATCH]
     answer = f"{len(hits)} known bug{'s' * (len(hits) > 1)} affected this run."
     show(answer if hits else "The folder shows no known bug that affected this run.", colour="bold")
     for one in hits if detail else hits[:_IN_FULL]:
@@ -68,8 +68,8 @@ def as_text(run: SavedRun, concerns: list[Concern], detail: bool) -> None:
         show(one.why, 4)
         show(one.advice, 4, "bold")
     if hits[_IN_FULL:] and not detail:
-        show(f"Also {listed([one.fix.id for one in hits[_IN_FULL:]], 3)}.", 2, "red", 2)
-    for warned in (one.why for one in concerns if one.fix.id == WATCH):
+        show(f"Also {listed([hit.fix.id for hit in hits[_IN_FULL:]], 3)}.", 2, "red", 2)
+    for warned in (concern.why for concern in concerns if concern.fix.id == WATCH):
         show(warned if detail else textwrap.shorten(warned, 300, placeholder=" ..."), colour="yellow", hanging=2)
     if detail:
         _show_the_rest(run, concerns, doubts)
@@ -90,7 +90,7 @@ def _show_the_rest(run: SavedRun, concerns: list[Concern], doubts: list[Concern]
         show(f"Could not be checked: {severity}", colour="bold")
         for one in members:
             show(f"{one.fix.id}: {one.why} {one.advice}", 2, hanging=4)
-    named = {*_mended(run), *(one.fix.id for one in concerns)}
+    named = {*_mended(run), *(concern.fix.id for concern in concerns)}
     rest = [fix.id for fix in catalogue.records().values() if fix.kind == FAULT and fix.id not in named]
     print()
     show(f"The other {len(rest)} known bugs are ruled out.")

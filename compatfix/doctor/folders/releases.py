@@ -64,6 +64,6 @@ def renames(version: str, names: Collection[str]) -> bool:
 
 def with_fields(fields: Collection[str]) -> tuple[str, ...]:
     """The releases whose TrainingArguments have these fields. Those of a subclass, or set later, do not count."""
-    own = {one: _names_by_value("fields", one)["y"] for one in RELEASES["transformers"]}
+    own = {release: _names_by_value("fields", release)["y"] for release in RELEASES["transformers"]}
     fitting = {one: len(names) for one, names in own.items() if names.issubset(fields)}
     return tuple(one for one, size in fitting.items() if size == max(fitting.values()))

@@ -123,7 +123,7 @@ class SavedRun:
             table(self.folder.adapter, "auto_mapping").get("base_model_class"),
             *configured,
         ]
-        known = (one for one in strings(names) if one.isidentifier() and not one.startswith("Peft"))
+        known = (string for string in strings(names) if string.isidentifier() and not string.startswith("Peft"))
         return next(known, "")[:100].removeprefix("FSDP")
 
     @property
@@ -148,11 +148,13 @@ class SavedRun:
     def _card_versions(self) -> dict[str, str]:
         section = self.folder.card.text.partition("Framework versions")[2].partition("\n#")[0]
         claims = reports.claims(File(self.folder.card.name, section))
-        return {one.package: one.version for one in claims if one.version and not one.conditional}
+        return {claim.package: claim.version for claim in claims if claim.version and not claim.conditional}
 
     def _inferred(self, package: str) -> str | Unpinned | None:
         named = [self.folder.config.get(f"{package}_version"), self.folder.adapter.get(f"{package}_version")]
-        versions = [one for one in strings([*named, self._card_versions.get(package)]) if parse(one) and self.is_last]
+        versions = [
+            string for string in strings([*named, self._card_versions.get(package)]) if parse(string) and self.is_last
+        ]
         given = _version(self.given.get(package))
         if package == "transformers":
             return self._transformers([*versions, *filter(None, [given])])

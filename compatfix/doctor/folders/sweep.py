@@ -70,12 +70,12 @@ def as_json(lines: list[Line]) -> dict[str, Any]:
     """Described in docs/doctor.md."""
     entries = [
         {
-            "name": one.name,
-            "concerns": [{"id": each.fix.id, "verdict": each.verdict} for each in one.found],
-            "error": printable(one.error) or None,
-            **(portability.as_json(one.loading) if one.loading else {}),
+            "name": line.name,
+            "concerns": [{"id": each.fix.id, "verdict": each.verdict} for each in line.found],
+            "error": printable(line.error) or None,
+            **(portability.as_json(line.loading) if line.loading else {}),
         }
-        for one in lines
+        for line in lines
     ]
     return {"schema": 1, "runs": entries}
 

@@ -14,4 +14,4 @@ def read_stack(paths: Sequence[str]) -> Stack:
     from compatfix.doctor.pins import claims, formats
     from compatfix.source import files
 
-    return claims.resolve((one for path in paths for one in formats.claims(files.read(path))), paths)
+    return claims.resolve((claim for path in paths for claim in formats.claims(files.read(path))), paths)

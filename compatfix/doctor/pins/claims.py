@@ -60,7 +60,7 @@ def of_specifier(package: str, where: str, specifier: str) -> Claim:
         raise BadInput(f"{where}: {specifier[:40]!r} is not a range of versions") from error
     for one in clauses:
         checked(one.version.removesuffix(".*"), where)
-    pins = [one.version for one in clauses if one.operator in ("==", "===") and parse(one.version)]
+    pins = [clause.version for clause in clauses if clause.operator in ("==", "===") and parse(clause.version)]
     return Claim(package, where, version=pins[0]) if pins else Claim(package, where, specifier=specifier)
 
 
@@ -74,7 +74,7 @@ def as_alternatives(claims: Iterable[Claim]) -> list[Claim]:
     once: dict[str, dict[str, Claim]] = {}
     for one in claims:
         once.setdefault(one.package, {}).setdefault(one.version.partition("+")[0] or one.specifier, one)
-    return [one._replace(conditional=len(kinds) > 1) for kinds in once.values() for one in kinds.values()]
+    return [kind._replace(conditional=len(kinds) > 1) for kinds in once.values() for kind in kinds.values()]
 
 
 def resolve(claims: Iterable[Claim], paths: Sequence[str]) -> Stack:
@@ -96,30 +96,32 @@ def resolve(claims: Iterable[Claim], paths: Sequence[str]) -> Stack:
 
 
 def _with_options(package: str, claims: list[Claim]) -> str | Unpinned | None:
-    claims = [one for one in claims if not one.guess] or claims
+    claims = [claim for claim in claims if not claim.guess] or claims
     try:
         return _resolve(package, claims)
     except BadInput:
-        required = _resolve(package, [one._replace(conditional=one.conditional or one.optional) for one in claims])
-        pins = tuple(dict.fromkeys(one.version for one in claims if one.version))
+        required = _resolve(
+            package, [claim._replace(conditional=claim.conditional or claim.optional) for claim in claims]
+        )
+        pins = tuple(dict.fromkeys(claim.version for claim in claims if claim.version))
         if isinstance(required, Unpinned) and len(pins) > 1:
             return Unpinned(f"{' or '.join(pins)}, depending on the extra or group", required.candidates)
         return required
 
 
 def _resolve(package: str, claims: list[Claim]) -> str | Unpinned | None:
-    if package not in CORE and all(one.constraint for one in claims):
+    if package not in CORE and all(claim.constraint for claim in claims):
         return None
     if not claims:
         return Unpinned("not listed")
-    certain = [one for one in claims if not one.conditional]
-    if all(one.absent for one in claims):
+    certain = [claim for claim in claims if not claim.conditional]
+    if all(claim.absent for claim in claims):
         return None
     for one in certain or claims:
         if one.hidden:
             return Unpinned(one.hidden)
     if not certain:
-        versions = tuple(dict.fromkeys(one.version for one in claims))
+        versions = tuple(dict.fromkeys(claim.version for claim in claims))
         listed = " or ".join(versions) if all(versions) else "a range"
         return Unpinned(f"{listed}, depending on the platform", versions if all(versions) else None)
     allowed = SpecifierSet(",".join(one.specifier for one in certain))

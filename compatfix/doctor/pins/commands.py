@@ -101,7 +101,7 @@ def _installed(file: File, lines: Iterable[tuple[str, str]]) -> list[Claim]:
         for words in _commands(string.Template(line).safe_substitute(variables), where):
             if copies:
                 paths = [word for word in words[1:] if not word.startswith("--")]
-                copied.update({os.path.basename(paths[-1]) or os.path.basename(one): one for one in paths[:-1]})
+                copied.update({os.path.basename(paths[-1]) or os.path.basename(path): path for path in paths[:-1]})
                 continue
             if words[0].upper() == "ENV" and len(words) == 3 and "=" not in words[1]:
                 words = [f"{words[1]}={words[2]}"]

@@ -21,7 +21,7 @@ def read_stack() -> tuple[Stack, list[str]]:
     remarks, folders = [], _record_folders()
     for package in versions.PACKAGES:
         in_code = _in_code(package)
-        own = [one for one in folders or () if re.split(r"-\d|\.", one)[0].replace("-", "_") == package]
+        own = [folder for folder in folders or () if re.split(r"-\d|\.", folder)[0].replace("-", "_") == package]
         if folders is not None and own == ([f"{package}-{in_code}.dist-info"] if in_code else []):
             stack[package] = in_code  # the usual case, in which importlib.metadata would take a third of the time
             continue
@@ -64,7 +64,7 @@ def _side_by_side(package: str) -> tuple[str, ...]:
     """The versions of the records in the first folder that has any. An upgrade that was cut short leaves two."""
     from importlib import metadata
 
-    folders = [one.locate_file("") for one in metadata.distributions(name=package)]
+    folders = [distribution.locate_file("") for distribution in metadata.distributions(name=package)]
     if len(folders) < 2:
         return ()
     beside = {one for one, folder in zip(versions.recorded(package), folders) if folder == folders[0] and parse(one)}

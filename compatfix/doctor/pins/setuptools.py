@@ -23,11 +23,11 @@ def of_cfg(file: File) -> Iterator[Claim]:
         raise BadInput(f"{file.at(getattr(error, 'lineno', 1))}: not a valid setup.cfg") from error
     extras = parser["options.extras_require"].values() if parser.has_section("options.extras_require") else ()
     required = [parser.get("options", key, fallback="") for key in ("install_requires", "install-requires")]
-    for value, optional in (*((one, False) for one in required), *((one, True) for one in extras)):
+    for value, optional in (*((one, False) for one in required), *((extra, True) for extra in extras)):
         if value.strip().startswith("file:"):
             for path in value.strip().removeprefix("file:").split(","):
                 listed = read(file.beside(path.strip()), file.place_of(path.strip()))
-                yield from (one._replace(optional=optional) for one in requirements.claims(listed))
+                yield from (claim._replace(optional=optional) for claim in requirements.claims(listed))
         else:
             yield from requirements.of_strings(file, value.split("\n" if "\n" in value else ";"), optional)
 

@@ -63,5 +63,9 @@ DIFFERENCES = (
 def on(config: Json, release: str | Unpinned) -> list[str]:
     """A sentence for each of those bugs that this config may meet on a release. Remote code computes for itself."""
     nodes = [] if "auto_map" in config else [node for _, node in configs.nodes(config)]
-    found = (one for one in DIFFERENCES if one.wrong.covers(release) is not False and any(map(one.holds, nodes)))
+    found = (
+        difference
+        for difference in DIFFERENCES
+        if difference.wrong.covers(release) is not False and any(map(difference.holds, nodes))
+    )
     return [f"On {one.wrong.describe('transformers')}, {one.problem}. Use {one.wrong.fixed} or later." for one in found]

@@ -113,7 +113,7 @@ class Folder:
     def contents(self) -> dict[str, bytes]:
         """Each file that has changed. New files come first, since a key may have been moved into one."""
         changed = dict.fromkeys(
-            one.file for one in self.changes if not one.obstacle and one.file not in self._new_files
+            change.file for change in self.changes if not change.obstacle and change.file not in self._new_files
         )
         texts = {name: json_files.dumps(self._documents[name] or {}, name not in _UTF8) for name in changed}
         return {**self._new_files, **texts}

@@ -47,7 +47,7 @@ def replace_class(folder: Folder) -> None:
 
     Only for a copy that transformers 4 reads: in a saved file, transformers 5 would lose the class too.
     """
-    config, obstacles = folder.json(FILE) or {}, [one.key for one in folder.changes if one.obstacle]
+    config, obstacles = folder.json(FILE) or {}, [change.key for change in folder.changes if change.obstacle]
     if not obstacles:
         return
     if family(config) in renamed.PADS_LEFT and "padding_side" not in config:

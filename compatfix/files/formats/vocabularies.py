@@ -62,7 +62,7 @@ def _short_piece(tokenizer: Any, index: int) -> bytes:
 def _has_the_pieces(rules: Json, model: bytes) -> bool:
     """The ordinary pieces must be the same, in order. Converters move and rename the control and byte pieces."""
     pieces = [dict(_fields(value)) for number, value in _fields(model) if number == _PIECES]
-    ordinary = [one[_TEXT].decode() for one in pieces if one.get(_TYPE, bytes([_NORMAL])) == bytes([_NORMAL])]
+    ordinary = [piece[_TEXT].decode() for piece in pieces if piece.get(_TYPE, bytes([_NORMAL])) == bytes([_NORMAL])]
     vocab, known = rules["model"]["vocab"], set(ordinary)
     tokens = sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, dict) else [token for token, _ in vocab]
     others = set(tokens) - known - {one["content"] for one in rules["added_tokens"]}

@@ -73,7 +73,7 @@ def head(folder: Path) -> str | None:
     if own is None:
         return NO_HEAD if headers else None
     tables = (one for name, one in tensors.items() if one[0] == own[0] and any(part in name for part in _EMBEDDINGS))
-    return COPIED_HEAD if any(_same_bytes(own[1:], one[1:]) for one in tables) else OWN_HEAD
+    return COPIED_HEAD if any(_same_bytes(own[1:], table[1:]) for table in tables) else OWN_HEAD
 
 
 def _same_bytes(*both: tuple[Path, tuple[int, int]]) -> bool:

@@ -33,8 +33,8 @@ def _is_standard(module: Module) -> bool:
     return isinstance(module, layers) or type(module).__module__.startswith("transformers.")
 
 
-def _key(one: Held) -> tuple[int, str]:
-    return id(one.module), one.name
+def _key(held: Held) -> tuple[int, str]:
+    return id(held.module), held.name
 
 
 class Construction:
@@ -157,10 +157,10 @@ class Construction:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         kept = {id(parameter) for path, parameter in parameters.items() if path in missing}
         stand_ins: dict[int, Tensor] = {}
-        for one in tensors.held(model) if self.uses_meta else ():
-            if _key(one) in self._rescued and one.is_parameter and id(one.tensor) not in kept:
-                empty = torch.nn.Parameter(one.tensor.to("meta"), one.tensor.requires_grad)
-                one.module._parameters[one.name] = stand_ins.setdefault(id(one.tensor), empty)
+        for entry in tensors.held(model) if self.uses_meta else ():
+            if _key(entry) in self._rescued and entry.is_parameter and id(entry.tensor) not in kept:
+                empty = torch.nn.Parameter(entry.tensor.to("meta"), entry.tensor.requires_grad)
+                entry.module._parameters[entry.name] = stand_ins.setdefault(id(entry.tensor), empty)
 
     @contextmanager
     def initializing(self, module: Module) -> Iterator[None]:
@@ -182,13 +182,13 @@ class Construction:
     def report(self, fix_id: str, weights: Weights, parameters: bool) -> None:
         """Say which of the model's `parameters`, or else its buffers, were rescued, and which have no value."""
         model_name, kind = type(weights.model).__name__, "parameters" if parameters else "buffers"
-        for one in tensors.held(weights.model):
-            is_loaded = one.is_persistent and one.path not in weights.missing
-            place = self._rescued.get(_key(one), address(one.tensor))
-            if is_loaded or one.is_parameter != parameters or not place or place in self._written:
+        for entry in tensors.held(weights.model):
+            is_loaded = entry.is_persistent and entry.path not in weights.missing
+            place = self._rescued.get(_key(entry), address(entry.tensor))
+            if is_loaded or entry.is_parameter != parameters or not place or place in self._written:
                 continue
-            if _key(one) in self._rescued:
+            if _key(entry) in self._rescued:
                 was = f"from_pretrained would have left {kind} of {model_name} uninitialized"
                 messages.acted(fix_id, was, "they now have their values from __init__")
-            elif _key(one) in self._without_value and getattr(weights.model, "hf_device_map", None) is None:
-                messages.alarm(f"{fix_id}: {one.path} of {model_name} has no value. Set it in _init_weights.")
+            elif _key(entry) in self._without_value and getattr(weights.model, "hf_device_map", None) is None:
+                messages.alarm(f"{fix_id}: {entry.path} of {model_name} has no value. Set it in _init_weights.")

@@ -45,7 +45,7 @@ def _report(fix_id: str, load: loading.Load) -> None:
 
 def _init_contexts(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     contexts, made, meta = stock(*args, **kwargs), _current(waiting=True), sys.modules["torch"].device("meta")
-    return [made.instead_of_meta_device() if made and one == meta else one for one in contexts]
+    return [made.instead_of_meta_device() if made and context == meta else context for context in contexts]
 
 
 def _move_missing(stock: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,7 @@ class Translated:
         elif name in (processors.FILE, *processors.PART_FILES) and loaded_in("transformers", Span(fixed="4.56.0")):
             folder.is_fresh = True  # a release that knows the nested parts prefers them
             processors.translate(folder)
-        needed = [one for one in folder.changes if one.file == name and _is_needed(one)]
+        needed = [change for change in folder.changes if change.file == name and _is_needed(change)]
         self.has_acted |= any(one.effect != SAME for one in needed)
         return folder.contents().get(name) if needed else None
 

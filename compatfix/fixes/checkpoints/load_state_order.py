@@ -58,7 +58,7 @@ def _load_state(stock: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _versions(accelerator: Any) -> list[int]:
-    return [one._version for model in getattr(accelerator, "_models", ()) for one in model.parameters()]
+    return [weight._version for model in getattr(accelerator, "_models", ()) for weight in model.parameters()]
 
 
 def _backward(stock: Any, /, *args: Any, **kwargs: Any) -> Any:

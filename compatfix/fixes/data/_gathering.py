@@ -30,7 +30,7 @@ def _leaves(data: Any) -> Iterator[Any]:
 
 
 def _lengths(data: Any) -> list[int | None]:
-    return [len(one) if getattr(one, "ndim", 0) else None for one in _leaves(data)]
+    return [len(leaf) if getattr(leaf, "ndim", 0) else None for leaf in _leaves(data)]
 
 
 def _each(change: Callable[[Any], Any], data: Any) -> Any:
@@ -53,7 +53,7 @@ class _Gather:
             return self.stock(data) if real == self.size else self._alone(data, real)
         fields = data if type(data) is tuple else (data,)
         if any(map(self._is_by_row, fields)):
-            gathered = tuple(self._rows(one, real) if self._is_by_row(one) else self(one) for one in fields)
+            gathered = tuple(self._rows(field, real) if self._is_by_row(field) else self(field) for field in fields)
             return gathered if type(data) is tuple else gathered[0]
         as_objects = getattr(self.stock, "keywords", {}).get("use_gather_object")
         if real == self.size or as_objects or None in _lengths(data):
@@ -82,7 +82,7 @@ class _Gather:
         utils = sys.modules["accelerate.utils"]
         everyones = utils.gather_object(utils.send_to_device(entries, "cpu"))
         if not isinstance(entries[0], Mapping) and set(_lengths(everyones)) == {len(entries)}:
-            return [self(one) for one in entries]  # it lists whole batches, as many as a batch has rows
+            return [self(entry) for entry in entries]  # it lists whole batches, as many as a batch has rows
         self._acted()
         return utils.send_to_device(everyones[:real], self.accelerator.device)
 

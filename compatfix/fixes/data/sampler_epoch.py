@@ -45,15 +45,19 @@ def _listen(patcher: Patcher, loader: Any) -> None:
 
 
 def _theirs(samplers: list[Any]) -> list[Any]:
-    return [one for one in samplers if hasattr(one, "set_epoch") and not type(one).__module__.startswith("accelerate.")]
+    return [
+        sampler
+        for sampler in samplers
+        if hasattr(sampler, "set_epoch") and not type(sampler).__module__.startswith("accelerate.")
+    ]
 
 
 def _untold(loader: Any, epoch: int) -> list[Any]:
     """The samplers whose epoch nobody else moves: not accelerate, not the user, and not they themselves."""
     inside = loaders.samplers(loader)
-    if epoch == 0 and any(type(one).__name__ == "SkipBatchSampler" for one in inside):
+    if epoch == 0 and any(type(sampler).__name__ == "SkipBatchSampler" for sampler in inside):
         return []  # the copy that skips batches begins at 0, whichever epoch it is for
-    return [one for one in _theirs(inside) if (_epoch_of(one) or 0) == _left_at.get(id(one), 0)]
+    return [sampler for sampler in _theirs(inside) if (_epoch_of(sampler) or 0) == _left_at.get(id(sampler), 0)]
 
 
 def _tell(samplers: list[Any], epoch: int) -> None:

@@ -25,8 +25,8 @@ def lacks_its_wrapper(accelerator: Any, model: Any) -> bool:
     wrapped = (DistributedDataParallel, FullyShardedDataParallel)
     if any(isinstance(module, wrapped) for module in model.modules()):
         return False
-    return any(one.requires_grad for one in model.parameters()) and all(
-        type(one).__name__ != "DTensor" for one in model.parameters()
+    return any(weight.requires_grad for weight in model.parameters()) and all(
+        type(weight).__name__ != "DTensor" for weight in model.parameters()
     )
 
 

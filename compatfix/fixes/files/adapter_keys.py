@@ -27,7 +27,7 @@ def _renamed(model: Module, tensors: Tensors, adapter: str) -> Tensors | None:
     """The tensors under the names that this adapter expects; None if none needs another. Raises if none fits."""
     expected = sys.modules["peft"].get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
     prefixes = {
-        prefix for one in model.modules() if isinstance(prefix := getattr(type(one), "base_model_prefix", 0), str)
+        prefix for module in model.modules() if isinstance(prefix := getattr(type(module), "base_model_prefix", 0), str)
     }
     places = keys.fit(keys.shapes(tensors), keys.shapes(expected), [*prefixes, adapter, "default"])
     if expected and not places and expected.keys().isdisjoint(tensors):

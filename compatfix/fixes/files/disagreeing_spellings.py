@@ -21,12 +21,17 @@ _ID = "disagreeing-spellings"
 def _report(folder: Folder) -> None:
     from compatfix.files.formats.folder import brief
 
-    for one in folder.conflicts:
-        used = one.old_key if one.everywhere or loaded_in("transformers", Span(fixed=one.since)) else one.new_key
+    for conflict in folder.conflicts:
+        used = (
+            conflict.old_key
+            if conflict.everywhere or loaded_in("transformers", Span(fixed=conflict.since))
+            else conflict.new_key
+        )
         messages.helped(_ID, CONTRADICTS)
         messages.say_once(
-            f"{one.file} has {one.old_key}={brief(one.old_value)}, but {one.new_key} says {brief(one.new_value)}. This "
-            f"release uses {used}. Make them agree, or delete the one that you do not mean."
+            f"{conflict.file} has {conflict.old_key}={brief(conflict.old_value)}, but {conflict.new_key} says "
+            f"{brief(conflict.new_value)}. This release uses {used}. Make them agree, or delete the one that you do "
+            "not mean."
         )
 
 

@@ -27,7 +27,7 @@ def _load_from_json(stock: Callable[..., object], cls: Any, /, json_path: str) -
     try:
         return stock(cls, json_path)
     except TypeError:
-        state, known = json_files.read(Path(json_path)), {one.name for one in dataclasses.fields(cls)}
+        state, known = json_files.read(Path(json_path)), {field.name for field in dataclasses.fields(cls)}
         if any(value for key, value in state.items() if key not in known and key not in renamed.STATE_RECORDS):
             raise
     messages.acted(_ID)

@@ -26,8 +26,8 @@ def _parameters(config: Any) -> Parameters | None:
     parameters = vars(config).get("rope_parameters")
     if not isinstance(parameters, dict) or hasattr(type(config), "rope_theta"):
         return None
-    layers = [one for one in parameters.values() if isinstance(one, dict)] or [parameters]
-    if not all(one.get("rope_theta") for one in layers):
+    layers = [weight for weight in parameters.values() if isinstance(weight, dict)] or [parameters]
+    if not all(layer.get("rope_theta") for layer in layers):
         return None
     return None if "rope_theta" in functions.signature(type(config).__init__).parameters else parameters
 

@@ -24,34 +24,36 @@ _RECOMPUTED = ("cache", "inv_freq")  # parts of the names of tables that `forwar
 _at_start: WeakKeyDictionary[Module, dict[str, Sample | None]] = WeakKeyDictionary()
 
 
-def _may_be_state(one: Held) -> bool:
-    upstreams = type(one.module).__module__.startswith(("transformers.", "peft."))
-    return one.is_persistent or not (upstreams or any(part in one.name for part in _RECOMPUTED))
+def _may_be_state(held: Held) -> bool:
+    upstreams = type(held.module).__module__.startswith(("transformers.", "peft."))
+    return held.is_persistent or not (upstreams or any(part in held.name for part in _RECOMPUTED))
 
 
 def _tensors(trainer: Trainer) -> list[Held]:
     model = models.without_torch_wrappers(trainer.model)
     adapted = hasattr(model, "peft_config")
-    return [one for one in tensors.held(model) if _may_be_state(one) and not (adapted and one.is_persistent)]
+    return [entry for entry in tensors.held(model) if _may_be_state(entry) and not (adapted and entry.is_persistent)]
 
 
 def _start(run: runs.Run) -> None:
     if run.trainer.args.should_save:
-        for one in _tensors(run.trainer):
-            if one.name not in _at_start.setdefault(one.module, {}):
-                _at_start[one.module][one.name] = Sample.of(one.tensor, one.module)
+        for held in _tensors(run.trainer):
+            if held.name not in _at_start.setdefault(held.module, {}):
+                _at_start[held.module][held.name] = Sample.of(held.tensor, held.module)
 
 
-def _changed(one: Held) -> bool:
-    before = _at_start.get(one.module, {}).get(one.name)
+def _changed(held: Held) -> bool:
+    before = _at_start.get(held.module, {}).get(held.name)
     # A buffer that has grown is a table, not something learned.
-    return before is not None and before.shape == one.tensor.shape and before.became(Sample.of(one.tensor, one.module))
+    return (
+        before is not None and before.shape == held.tensor.shape and before.became(Sample.of(held.tensor, held.module))
+    )
 
 
 def _absent(held: list[Held], written: dict[str, int]) -> list[Held]:
     """The persistent tensors that are in the files under none of their names."""
     written = {name.replace("_orig_mod.", ""): size for name, size in written.items()}
-    paths = {one.path.replace("_orig_mod.", ""): one for one in held if one.is_persistent}
+    paths = {entry.path.replace("_orig_mod.", ""): entry for entry in held if entry.is_persistent}
     found = {id(one.tensor) for path, one in paths.items() if path in written}
     absent = {id(one.tensor): one for one in paths.values() if id(one.tensor) not in found}
     # Saving may rename, split or join tensors. That keeps the number of their values.
@@ -65,7 +67,7 @@ def _absent(held: list[Held], written: dict[str, int]) -> list[Held]:
 def _compare(call: Call) -> None:
     if _at_start and (trainer := call.instance).args.should_save:
         held, written = _tensors(trainer), weight_files.names(call["output_dir"] or trainer.args.output_dir)
-        suspects = [one for one in held if not one.is_persistent]
+        suspects = [entry for entry in held if not entry.is_persistent]
         suspects += [] if written is None else _absent(held, written)
         if lost := [one.path for one in suspects if _changed(one)]:
             messages.helped(_ID, CONTRADICTS)

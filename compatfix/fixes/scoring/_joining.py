@@ -106,12 +106,12 @@ def _joined(batches: list[Any], padding: int, allocate: Callable[..., Any]) -> A
     """Takes the arrays out of the list as it goes. Batches of several forms are left to upstream."""
     kind: Any = type(batches[0])
     form = _form(batches[0])
-    if len(batches) == 1 or any(_form(one) != form for one in batches):
+    if len(batches) == 1 or any(_form(batch) != form for batch in batches):
         return reduce(lambda so_far, one: nested_concat(so_far, one, padding_index=padding), batches)
     if issubclass(kind, numpy.ndarray):
         return _stacked(batches, padding, allocate)
     keys = list(batches[0]) if issubclass(kind, Mapping) else range(len(batches[0]))
-    columns = {key: [one[key] for one in batches] for key in keys}
+    columns = {key: [batch[key] for batch in batches] for key in keys}
     batches.clear()
     parts = {key: _joined(column, padding, allocate) for key, column in columns.items()}
     return kind(parts if issubclass(kind, Mapping) else parts.values())

@@ -47,7 +47,7 @@ def _start(run: runs.Run) -> None:
             )
         elif engine.gradients():  # otherwise the callback, or a later release, has cleared them
             trainer.model.zero_grad()
-            owed.append(sum(one.detach().nan_to_num(0, 0, 0) for one in losses if is_tensor(one)))
+            owed.append(sum(loss.detach().nan_to_num(0, 0, 0) for loss in losses if is_tensor(loss)))
             was = (
                 "An epoch was stopped inside an accumulation window, whose gradient and loss would have gone into "
                 "the next step"

@@ -28,7 +28,7 @@ class _Tree:
         import torch
 
         # Views, which follow any later change to a module's children or parameters.
-        views = [members.values() for one in model.modules() for members in (one._modules, one._parameters)]
+        views = [members.values() for module in model.modules() for members in (module._modules, module._parameters)]
         self._views, self._empty = [view for view in views if view], [view for view in views if not view]
         self._members = list(chain.from_iterable(self._views))
         self._weights = [one for one in self._members if isinstance(one, torch.Tensor)]

@@ -31,7 +31,7 @@ def _start(run: runs.Run) -> None:
     losses: list[Tensor] = []
 
     def total() -> Tensor:
-        here = [(one.sum() if one.ndim else one).to(device) for one in losses]
+        here = [(loss.sum() if loss.ndim else loss).to(device) for loss in losses]
         losses[:] = [torch.stack(here).sum(dtype=torch.float32)]
         return losses[0]
 

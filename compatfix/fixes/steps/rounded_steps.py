@@ -54,7 +54,7 @@ def _ends_before(scheduler: Any, released: int, steps: int) -> bool:
     inner = getattr(scheduler, "_schedulers", [])[-1:]
     return (
         spent
-        or any(one is not None and one < steps for one in lengths)
+        or any(length is not None and length < steps for length in lengths)
         or any(_ends_before(one, released, steps) for one in inner)
     )
 

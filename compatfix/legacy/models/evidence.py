@@ -36,7 +36,10 @@ def is_foreign(cls: type) -> bool:
 
 def owner(cls: type, name: str) -> type | None:
     """The first class from outside the libraries, among a class and its parents, that defines a member."""
-    return next((one for one in cls.__mro__ if name in vars(one) and is_foreign(one) and _is_own(one, name)), None)
+    return next(
+        (parent for parent in cls.__mro__ if name in vars(parent) and is_foreign(parent) and _is_own(parent, name)),
+        None,
+    )
 
 
 def _is_own(cls: type, name: str) -> bool:
@@ -52,7 +55,9 @@ def parameters(cls: type, method: str) -> set[str]:
 
 def extends_architecture(cls: type) -> bool:
     """Whether a model class inherits the `forward` of one of upstream's models, such as LlamaForCausalLM."""
-    return any(one.__module__.startswith("transformers.models.") and "forward" in vars(one) for one in cls.__mro__)
+    return any(
+        parent.__module__.startswith("transformers.models.") and "forward" in vars(parent) for parent in cls.__mro__
+    )
 
 
 def generates_as_before(cls: type) -> bool:
@@ -71,10 +76,10 @@ def prepares_as_before(cls: type) -> bool:
 def _asks_for_generation(cls: type) -> bool:
     """PreTrainedModel brought GenerationMixin along until 4.52. Auto classes add it to a copy of a remote class."""
     return any(
-        "GenerationMixin" in (base.__name__ for base in one.__bases__)
-        and one.__name__ not in (one.__bases__[0].__name__, "PreTrainedModel")
-        and one not in given_generation
-        for one in cls.__mro__[:-1]
+        "GenerationMixin" in (base.__name__ for base in parent.__bases__)
+        and parent.__name__ not in (parent.__bases__[0].__name__, "PreTrainedModel")
+        and parent not in given_generation
+        for parent in cls.__mro__[:-1]
     )
 
 

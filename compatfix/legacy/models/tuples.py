@@ -23,7 +23,7 @@ def _forward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     messages.helped("old-tuple-caches", RAISES)
     outputs = stock(*args, **{**kwargs, keyword: cache})
     if isinstance(outputs, tuple):
-        return tuple(caches.to_legacy_cache(cache) if one is cache else one for one in outputs)
+        return tuple(caches.to_legacy_cache(cache) if output is cache else output for output in outputs)
     for name in [name for name, value in outputs.items() if value is cache]:
         outputs[name] = caches.to_legacy_cache(cache)
     return outputs

@@ -67,7 +67,7 @@ def get_parameter_device(parameter: Module) -> Any:
 def get_parameter_dtype(parameter: Module) -> Any:
     """The type of a module's first floating parameter, or else of its last."""
     types = [weight.dtype for weight in parameter.parameters()]
-    return next((one for one in types if one.is_floating_point), types[-1])
+    return next((kind for kind in types if kind.is_floating_point), types[-1])
 
 
 def find_pruneable_heads_and_indices(

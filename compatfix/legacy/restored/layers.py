@@ -27,7 +27,7 @@ class _Registered(type):
     def __subclasscheck__(cls, subclass: type) -> bool:
         from transformers.pytorch_utils import ALL_LAYERNORM_LAYERS as added  # which model code still appends to
 
-        upstream = (one.__name__ for one in subclass.__mro__ if one.__module__.startswith("transformers."))
+        upstream = (parent.__name__ for parent in subclass.__mro__ if parent.__module__.startswith("transformers."))
         others = tuple(one for one in added if one is not cls)
         return not set(_NORMS.split()).isdisjoint(upstream) or issubclass(subclass, others)
 

@@ -16,7 +16,7 @@ from compatfix.probes.kit import ranks
 
 def _moments(optimizer: Any) -> float:
     shards = (state["exp_avg"] for state in optimizer.state.values() if state)
-    return sum(ranks.from_both(sum(float(getattr(one, "_local_tensor", one).abs().sum()) for one in shards)))
+    return sum(ranks.from_both(sum(float(getattr(shard, "_local_tensor", shard).abs().sum()) for shard in shards)))
 
 
 def lost(version: str, folder: str, unused: bool = False, kind: str = "SHARDED") -> str | None:

@@ -22,7 +22,7 @@ def probe() -> Finding:
 
     if error := crash(lambda: load(None), "unexpected keyword argument"):
         return Finding(True, error)
-    if _KEY in {one.name for one in dataclasses.fields(peft.LoraConfig)}:
+    if _KEY in {field.name for field in dataclasses.fields(peft.LoraConfig)}:
         return Finding(False, f"this release has {_KEY}")
     refusal = crash(lambda: load({"rank": 1}), "peft>=0.22")
     return Finding(not refusal, refusal or f"the adapter loads without its {_KEY}")

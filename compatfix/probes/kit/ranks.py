@@ -64,7 +64,7 @@ def from_both(value: Any) -> list[Any]:
 
 def drift(model: Any) -> float:
     """The largest difference between the ranks' weights."""
-    first, second = from_both(torch.cat([one.detach().flatten() for one in model.parameters()]))
+    first, second = from_both(torch.cat([weight.detach().flatten() for weight in model.parameters()]))
     return float((first - second).abs().max())
 
 

@@ -38,7 +38,7 @@ def trainer_for(model: Any, rows: Any, cls: Any = None, parts: dict[str, Any] | 
 
 def gradient_of(parameters: Any) -> Any:
     """All gradients as one vector."""
-    trained = [one for one in parameters if one.requires_grad]
+    trained = [weight for weight in parameters if weight.requires_grad]
     return torch.cat([torch.zeros(one.numel()) if one.grad is None else one.grad.flatten().float() for one in trained])
 
 
@@ -71,7 +71,7 @@ def record(model: Any, rows: Any, cls: Any = None, parts: Any = None, resume: An
             return 0
 
     Watched.__name__ = Watched.__mro__[1].__name__
-    optimizer = Notes([one for one in model.parameters() if one.requires_grad], lr=0.0)
+    optimizer = Notes([weight for weight in model.parameters() if weight.requires_grad], lr=0.0)
     trainer = trainer_for(model, rows, Watched, {"optimizers": (optimizer, None), **(parts or {})}, **options)
     trainer.train(resume_from_checkpoint=resume)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -62,7 +62,7 @@ def examine(trainer: Trainer) -> tuple[Verdict, Seen]:
     except Exception as error:  # the user's code can raise anything, and the check must not end their run
         verdict = Verdict(CANNOT_TELL, f"a trial step failed with {type(error).__name__}: {error}")
     checks = checks or [Check(name, NOT_RUN, "no trial step was taken") for name in INVARIANTS]
-    warnings = tuple(one.detail for one in checks if one.status == FAILED)
+    warnings = tuple(check.detail for check in checks if check.status == FAILED)
     if warnings and (verdict.ok or verdict.outcome == CANNOT_TELL):
         verdict = dataclasses.replace(verdict, outcome=BROKEN_INVARIANT)
     with process.within(facts):  # what was turned off for this trainer as it is now, and not in an earlier run

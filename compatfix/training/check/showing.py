@@ -26,7 +26,7 @@ def one_row(seen: Seen) -> None:
     for kind, tokens in runs[:_RUNS]:
         parts = [tokens] if len(tokens) <= _TOKENS else [tokens[: _TOKENS // 2], tokens[-_TOKENS // 2 :]]
         decodes = hasattr(tokenizer, "decode")
-        text = " [...] ".join(tokenizer.decode(one) if decodes else " ".join(map(str, one)) for one in parts)
+        text = " [...] ".join(tokenizer.decode(part) if decodes else " ".join(map(str, part)) for part in parts)
         show(f"{kind:7} {len(tokens):4}  {text}", 2, _COLOURS[kind], 14)
     if len(runs) > _RUNS:
         show(f"and {len(runs) - _RUNS} more spans of tokens", 2)
@@ -36,7 +36,9 @@ def one_row(seen: Seen) -> None:
 def checks(outcomes: Iterable[Check]) -> None:
     """Print a line for each. The verdict has the whole warning of one that failed."""
     outcomes = list(outcomes)
-    counts = (f"{sum(one.status == status for one in outcomes)} {status}" for status in (FAILED, PASSED, NOT_RUN))
+    counts = (
+        f"{sum(outcome.status == status for outcome in outcomes)} {status}" for status in (FAILED, PASSED, NOT_RUN)
+    )
     show(f"Checks: {', '.join(counts)}.", colour="bold")
     for name, status, detail in outcomes:
         reason = detail.partition("\n")[0].removeprefix(f"{name}: ").removesuffix(".")

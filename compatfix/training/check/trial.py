@@ -123,7 +123,7 @@ def _dense(gradient: Any) -> Any:
 
 
 def _length(gradients: Iterable[Any]) -> float:
-    return math.sqrt(sum(float(_dense(one).norm()) ** 2 for one in gradients if one is not None))
+    return math.sqrt(sum(float(_dense(gradient).norm()) ** 2 for gradient in gradients if gradient is not None))
 
 
 def _minus(one: Any, other: Any, factor: float) -> Any:
@@ -202,7 +202,9 @@ def _isolate(trainer: Any, optimizer: Any, batches: list[Any]) -> None:
 
 
 def _constants(loss: Any) -> set[float]:
-    return {round(1 / one, 4) for term in graph.terms(loss) or [] if term.written for one in term.scalars if one}
+    return {
+        round(1 / scalar, 4) for term in graph.terms(loss) or [] if term.written for scalar in term.scalars if scalar
+    }
 
 
 @contextmanager

@@ -58,8 +58,8 @@ copies: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDiction
 
 def _generators(loader: Any) -> list[Any]:
     """Those that run on from one epoch into the next. A sampler that is told the epoch seeds its own."""
-    holders = [loader, *(one for one in loaders.samplers(loader) if not hasattr(one, "set_epoch"))]
-    found = (getattr(one, "generator", None) for one in holders)
+    holders = [loader, *(sampler for sampler in loaders.samplers(loader) if not hasattr(sampler, "set_epoch"))]
+    found = (getattr(holder, "generator", None) for holder in holders)
     return [one for one in found if isinstance(one, sys.modules["torch"].Generator)]
 
 
@@ -70,7 +70,7 @@ def describe(loader: Any) -> Saved:
         return {}
     latest = known.passes[-1]
     if latest.has_ended or getattr(latest.reader(), "end_of_dataloader", False):
-        states = [one.get_state() for one in _generators(loader)]
+        states = [generator.get_state() for generator in _generators(loader)]
         return {"epoch": latest.epoch + 1, "generators": states, "between_epochs": latest.has_ended}
     may_draw = known.draws_for_batches or (known.draws_at_start and known.reads == 1)
     return {
@@ -99,7 +99,7 @@ def resume(loader: Any, saved: Saved, fix_id: str) -> None:
 
 def _replayed(copy: Any, batches: Iterator[Any], saved: Saved, skipped: int) -> Iterator[Any]:
     """Draw the order again, and the batch that had been read ahead, for which the last two are read once more."""
-    skipper = next((one for one in loaders.samplers(copy) if hasattr(one, "skip_batches")), copy)
+    skipper = next((sampler for sampler in loaders.samplers(copy) if hasattr(sampler, "skip_batches")), copy)
     first = []
     with random_state.preserved():
         if saved["start"]:
@@ -139,7 +139,7 @@ def _noted(known: _Loader, now: _Pass, batches: Iterator[Any]) -> Iterator[Any]:
 def _iterate(stock: Any, reader: Any, /) -> Iterator[Any]:
     loader, skipped = copies.get(reader, (reader, 0))
     known = _known.setdefault(loader, _Loader())
-    states = [one.get_state() for one in _generators(loader)]
+    states = [generator.get_state() for generator in _generators(loader)]
     now = _Pass(weakref.ref(reader), getattr(reader, "iteration", 0), skipped, states, random_state.capture())
     batches = stock(reader)
     now.lacks_state = bool(known.resumed and skipped and not known.resumed[0])

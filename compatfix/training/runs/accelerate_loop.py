@@ -197,7 +197,7 @@ def _find_loop(accelerator: Accelerator, prepared: Any) -> None:
     # The models come as they were given, so each is looked up among the results, where it has its wrappers.
     results = [one for one in (prepared if isinstance(prepared, tuple) else [prepared]) if hasattr(one, "_modules")]
     candidates = [one for one in (*results, *accelerator._models) if any(w.requires_grad for w in one.parameters())]
-    model = next((one for one in candidates if not held.isdisjoint(map(id, one.parameters()))), None)
+    model = next((candidate for candidate in candidates if not held.isdisjoint(map(id, candidate.parameters()))), None)
     model = (
         next(iter(candidates), None) if model is None else model
     )  # a sharded model's tensors are not the optimizer's

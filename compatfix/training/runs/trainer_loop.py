@@ -76,7 +76,10 @@ class TrainerLoop:
 
     @property
     def is_sft(self) -> bool:
-        return any(one.__name__ == "SFTTrainer" and one.__module__[:4] == "trl." for one in type(self._trainer).__mro__)
+        return any(
+            parent.__name__ == "SFTTrainer" and parent.__module__[:4] == "trl."
+            for parent in type(self._trainer).__mro__
+        )
 
     @property
     def step(self) -> int:

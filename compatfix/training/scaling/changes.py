@@ -40,8 +40,8 @@ class Changes:
 
 def _furthest(ratios: list[Any]) -> Any:
     """From 1. A window without targets has the ratio 0/0, which is no change."""
-    tensors = [one.float().mean() for one in ratios if isinstance(one, torch.Tensor)]
-    plain = max((abs(one - 1) for one in ratios if not isinstance(one, torch.Tensor)), default=0)
+    tensors = [ratio.float().mean() for ratio in ratios if isinstance(ratio, torch.Tensor)]
+    plain = max((abs(ratio - 1) for ratio in ratios if not isinstance(ratio, torch.Tensor)), default=0)
     if not tensors:
         return plain
     return (torch.stack([one.to(tensors[0].device) for one in tensors]) - 1).abs().nan_to_num().max().clamp(min=plain)

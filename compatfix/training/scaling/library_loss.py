@@ -78,13 +78,15 @@ def _names_count(model: Module) -> bool:
     """Whether a `forward` in the model, or a function that it calls, could scale a loss by the window."""
     parts = [part for part in models.pretrained_parts(model) if "labels" in functions.names(part.forward)]
     helpers = (one for part in parts for one in code.with_helpers(part.forward, type(part)))
-    own = (one for one in helpers if functions.package_of(one) != "liger_kernel")  # its loss is a recorded call
+    own = (
+        helper for helper in helpers if functions.package_of(helper) != "liger_kernel"
+    )  # its loss is a recorded call
     return any(word == COUNT or "accumulation" in word for one in own for word in code.words(one))
 
 
 def _is_divided_by(terms: list[graph.Term], count: Any) -> bool:
     number = float(torch.as_tensor(count).flatten()[0])
-    return any(math.isclose(one * number, 1, rel_tol=1e-6) for term in terms[:1] for one in term.scalars)
+    return any(math.isclose(scalar * number, 1, rel_tol=1e-6) for term in terms[:1] for scalar in term.scalars)
 
 
 def _scores_inline(model: Module) -> bool:

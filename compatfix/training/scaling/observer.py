@@ -66,7 +66,14 @@ def version_of(tensor: Tensor) -> int:
 
 def find(sightings: list[Sighting], loss: Tensor) -> Sighting | None:
     """The latest sighting of this very loss, if it has not been changed since."""
-    return next((one for one in reversed(sightings) if one.loss is loss and one.version == version_of(loss)), None)
+    return next(
+        (
+            sighting
+            for sighting in reversed(sightings)
+            if sighting.loss is loss and sighting.version == version_of(loss)
+        ),
+        None,
+    )
 
 
 def loss_in(outputs: Any) -> Tensor | None:
@@ -124,7 +131,7 @@ class Observer:
 
         with intercept(trainer, "label_smoother", smoothing) if smoother else nullcontext():
             loss, outputs = stock(trainer, model, inputs, return_outputs=True, **kwargs)
-        calls, source = tuple(Call(*one) for one in self.calls[earlier:]), None
+        calls, source = tuple(Call(*call) for call in self.calls[earlier:]), None
         if smoothed and functions.is_upstream(type(functions.bare(smoother)).__call__):
             source = Source(None, labels, smoothed[0].get(COUNT), smoothing=smoothed[0])
         elif not smoothed and self._owners.loss_func is None:
@@ -158,7 +165,7 @@ class Observer:
     def _latest_calls(self) -> tuple[Call, ...]:
         """Those of the forward pass that is running."""
         earlier = sum(len(one.calls) for one in self._sightings if not one.through_trainer)
-        return tuple(Call(*one) for one in self.calls[earlier:])
+        return tuple(Call(*call) for call in self.calls[earlier:])
 
 
 # From here on, the code runs inside a model's `forward`, so torch.compile must be able to trace it.

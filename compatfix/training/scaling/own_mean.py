@@ -28,7 +28,7 @@ def is_plain(loss: Tensor, trainer: Trainer, whose: owners.Owners, sizes: set[in
     if sum(term.weight for term in terms) < 0.999 * multiplier or _has_gradient_hooks(loss, whose):
         return False
     own, sizes = _users_code(trainer, whose), sizes - {1}
-    callbacks = [owners.own_methods(one) for one in trainer.callback_handler.callbacks]
+    callbacks = [owners.own_methods(callback) for callback in trainer.callback_handler.callbacks]
     if knows_the_steps([one for one, _ in own]) or _touches_gradients([one for one, _ in own]):
         return False
     if any(knows_the_steps(methods) and _touches_gradients(methods) for methods in callbacks):
@@ -46,8 +46,8 @@ def ignores_the_count(loss: Tensor, count: float, steps: int, ranks: int, multip
     Code may read the count only to log it or to hand it on. A yes leaves the loss as the release treats it.
     """
     terms = graph.terms(loss) or []
-    scalars = (abs(one) for term in terms for one in term.scalars)
-    if any(math.isclose(one * divisor, 1, rel_tol=1e-3) for one in scalars for divisor in (count, steps)):
+    scalars = (abs(scalar) for term in terms for scalar in term.scalars)
+    if any(math.isclose(scalar * divisor, 1, rel_tol=1e-3) for scalar in scalars for divisor in (count, steps)):
         return False
     # A sum is a mean by hand if its divisor is well below this rank's part of the count.
     divisors = (multiplier / term.weight for term in terms if term.weight and not term.mean)
@@ -58,7 +58,7 @@ def ignores_the_count(loss: Tensor, count: float, steps: int, ranks: int, multip
 def is_divided_by(loss: Tensor, count: float) -> bool:
     """Whether every term of the loss is a sum over this count."""
     terms = graph.terms(loss) or []
-    divided = (not term.mean and any(math.isclose(abs(one) * count, 1) for one in term.scalars) for term in terms)
+    divided = (not term.mean and any(math.isclose(abs(scalar) * count, 1) for scalar in term.scalars) for term in terms)
     return bool(terms) and all(divided)
 
 
@@ -79,7 +79,7 @@ def _has_gradient_hooks(loss: Tensor, whose: owners.Owners) -> bool:
 
 def _users_code(trainer: Trainer, whose: owners.Owners) -> list[tuple[Any, object]]:
     """Each function of the user's that may have a hand in the loss, with the object that it belongs to."""
-    modules = {type(one): one for one in whose.model.modules()}.values()
+    modules = {type(module): module for module in whose.model.modules()}.values()
     waiting = [trainer, *vars(trainer).values(), *modules, *whose.model_code()]
     waiting = [trainer, *filter(callable, waiting)]
     found: dict[Any, object] = {}
@@ -89,7 +89,9 @@ def _users_code(trainer: Trainer, whose: owners.Owners) -> list[tuple[Any, objec
             if function not in found and not owners.is_a_librarys(function) and len(found) < 1000:
                 found[function] = holder
                 waiting += [
-                    one for one in code.variables(function).values() if callable(one) and not isinstance(one, type)
+                    variable
+                    for variable in code.variables(function).values()
+                    if callable(variable) and not isinstance(variable, type)
                 ]
     return list(found.items())
 

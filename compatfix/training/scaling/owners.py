@@ -51,8 +51,10 @@ class Owners:
         self.hooked = not all(map(is_a_librarys, model._forward_hooks.values()))
         self.users_code = self.overridden or self.hooked or not self.library_model
         self.known = _known(trainer.compute_loss)
-        parents = (_known(vars(one)["compute_loss"]) for one in type(trainer).__mro__ if "compute_loss" in vars(one))
-        self.extends_counted = any(one and one.divides_by_count for one in parents)
+        parents = (
+            _known(vars(parent)["compute_loss"]) for parent in type(trainer).__mro__ if "compute_loss" in vars(parent)
+        )
+        self.extends_counted = any(parent and parent.divides_by_count for parent in parents)
         self.library_trainer = _package(trainer.compute_loss) in ("trl", "llamafactory")
         self.loss_func = getattr(trainer, "compute_loss_func", None)
         self.scaled: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
@@ -67,7 +69,9 @@ class Owners:
         if self.shifts is None and (own_loss or callable(self.loss_func)):
             self.shifts = declarations.read(declarations.SHIFTS)
         adapters = getattr(trainer.model, "peft_config", None)
-        self.adalora = isinstance(adapters, dict) and any(hasattr(one, "orth_reg_weight") for one in adapters.values())
+        self.adalora = isinstance(adapters, dict) and any(
+            hasattr(adapter, "orth_reg_weight") for adapter in adapters.values()
+        )
         self.name = f"{type(trainer).__name__}.compute_loss" if self.overridden else f"{type(model).__name__}'s loss"
         if callable(self.loss_func) and not self.overridden:
             self.name = "compute_loss_func"
@@ -89,12 +93,14 @@ def own_methods(instance: object, name: str | None = None) -> list[Any]:
     """The methods, or those of one name, that an object has from classes other than a library's."""
     members = (pair for parent in type(instance).__mro__ for pair in vars(parent).items() if name in (None, pair[0]))
     methods = (one.fget if isinstance(one, property) else one for _, one in members)
-    return [one for one in methods if functions.innermost(one) and not functions.is_upstream(one, _LIBRARIES)]
+    return [
+        method for method in methods if functions.innermost(method) and not functions.is_upstream(method, _LIBRARIES)
+    ]
 
 
 def runs_own_backward(trainer: Trainer) -> bool:
     """Whether a `training_step` of the user's own calls `backward`."""
-    return any("backward" in code.words(one) for one in own_methods(trainer, "training_step"))
+    return any("backward" in code.words(method) for method in own_methods(trainer, "training_step"))
 
 
 def is_a_librarys(hook: Callable[..., Any]) -> bool:

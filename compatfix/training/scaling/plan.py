@@ -94,7 +94,7 @@ def agree(ranks: list[LossFacts]) -> Plan:
     """One plan for all ranks. If the loss is a library's only on some, it is the user's on all."""
     if not ranks:
         return Plan(LEFT, "you override training_step")
-    for each in (ranks, [one._replace(library=None) for one in ranks]):
+    for each in (ranks, [rank._replace(library=None) for rank in ranks]):
         if len(plans := set(map(decide, each))) == 1:
             return plans.pop()
     return Plan(LEFT, "the ranks computed it in different ways")

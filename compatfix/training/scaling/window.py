@@ -87,7 +87,7 @@ class Window:
         kinds = [one for one in dict.fromkeys(kinds) if one not in self._gathered]
         own: list[Any] = [0] * len(kinds)
         try:
-            own = [self.total(one) for one in kinds]
+            own = [self.total(kind) for kind in kinds]
         finally:
             self._totals.update(zip(kinds, add_up(own) if kinds else ()))
             self._gathered.update(kinds)

@@ -21,10 +21,10 @@ def breach(seen: Seen) -> Breach | None:
     answers = [_answer(row) for row in rows]
     # A chat format may end a turn with a token of its own, or with the same words every time.
     marks = text.special - {text.unknown, text.pad}
-    if any(text.stops & {*one} or marks & {*one[-3:]} for one in answers):
+    if any(text.stops & {*answer} or marks & {*answer[-3:]} for answer in answers):
         return None
     need(len(rows) >= ENOUGH, f"it needs {ENOUGH} examples, and saw {len(rows)}")
-    if len({tuple(one[-2:]) for one in answers}) == 1 or max(map(len, answers)) == 1:
+    if len({tuple(answer[-2:]) for answer in answers}) == 1 or max(map(len, answers)) == 1:
         return None
     lengths = [len(row.attended) - leading(row.attended[::-1], text.pad) for row in rows]
     prompted = [leading((one for one, on in zip(row.labels, row.mask) if on), IGNORED) > 1 for row in rows]
@@ -45,12 +45,12 @@ def breach(seen: Seen) -> Breach | None:
 def _are_windows(rows: list[Row], seen: Seen) -> bool:
     """Whether a good part of them begin in the middle of a text, or one begins with the end of another."""
     sequences, tokenizer = [row.attended for row in rows[:_COMPARED]], seen.loop.tokenizer
-    firsts = [one[0] for one in sequences]
+    firsts = [sequence[0] for sequence in sequences]
     words = [tokenizer.decode([one]) for one in firsts if one in range(len(tokenizer))]
     in_a_sentence = sum(bool(_IN_A_SENTENCE.match(word)) for word in words)
     if len(set(firsts)) > 1 and (3 * in_a_sentence >= len(firsts) or seen.text.bos in firsts):
         return True
-    starts = [one[1:] if one[0] == seen.text.bos else one for one in sequences]
+    starts = [sequence[1:] if sequence[0] == seen.text.bos else sequence for sequence in sequences]
     return any(_continues(later, earlier) for later, earlier in permutations(starts, 2))
 
 

@@ -28,7 +28,7 @@ def breach(seen: Seen) -> Breach | None:
     """The warning, for tensors that are further apart than a small part of a step: devices can round differently."""
     need(seen.loop.engine == "DDP", "the run is not under DDP")
     need(len(seen.ranks) > 1, "no other rank answered")
-    ranks, apart = [one["weights"] for one in seen.ranks], []
+    ranks, apart = [rank["weights"] for rank in seen.ranks], []
     for name, (values, moved) in ranks[0].items():
         others = [other[name][0] for other in ranks[1:] if name in other]
         if moved and any(abs(one - two) > 0.1 * moved for other in others for one, two in zip(values, other)):

@@ -14,7 +14,7 @@ def breach(seen: Seen) -> Breach | None:
 
 
 def _on_ranks(seen: Seen) -> Breach | None:
-    own, *others = [one["batches"] for one in seen.ranks] or [[]]
+    own, *others = [rank["batches"] for rank in seen.ranks] or [[]]
     if seen.loop.engine in (None, "tensor parallelism") or "" in own or len(set(own)) < 2 or own not in others:
         return None
     return Breach(

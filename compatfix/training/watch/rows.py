@@ -69,7 +69,7 @@ def of(inputs: Mapping[str, Any], most: int) -> list[Row]:
         labels if by_token and "shift_labels" not in inputs else None,
         mask if mask is not None and mask.shape == ids.shape else None,
     )
-    lists: list[Any] = [[[]] * count if one is None else one[:count].tolist() for one in columns]
+    lists: list[Any] = [[[]] * count if column is None else column[:count].tolist() for column in columns]
     rows, positions = [Row(*row) for row in zip(*lists)], field(inputs, "position_ids")
     if not packed or positions is None or positions.shape != ids.shape:
         return rows
@@ -87,7 +87,9 @@ def digest(batch: object) -> str:
     """The same for batches of the same rows, in any order. Empty if the batch is not one of tensors, or is constant."""
     count = rows_in(batch) if isinstance(batch, Mapping) else None
     fields = batch.values() if isinstance(batch, Mapping) and count else ()
-    tensors = [one.flatten(1) if one.dim() > 1 else one[:, None] for one in fields if is_tensor(one) and one.dim()]
+    tensors = [
+        field.flatten(1) if field.dim() > 1 else field[:, None] for field in fields if is_tensor(field) and field.dim()
+    ]
     parts = [
         one[:, :: one.shape[1] // _DIGESTED + 1].tolist() for one in tensors if len(one) == count and not one.is_sparse
     ]
@@ -122,7 +124,7 @@ def text_of(loop: Loop, fused_head: bool) -> Text:
         pad=tokenizer.pad_token_id,
         unknown=tokenizer.unk_token_id,
         stops=frozenset(
-            token for one in ends if one is not None for token in (one if isinstance(one, list) else [one])
+            token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
         ),
         special=frozenset({*tokenizer.all_special_ids, *getattr(tokenizer, "added_tokens_decoder", ())}),
     )

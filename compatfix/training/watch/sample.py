@@ -78,7 +78,7 @@ def _readable(tensor: Tensor) -> bool:
 def has_gradient(weights: list[Tensor]) -> bool:
     """Whether some of these hold a gradient other than zero."""
     gradients = (weight.grad for weight in weights[:: len(weights) // 32 + 1])
-    return any(_positions(one).any() for one in gradients if one is not None and _readable(one))
+    return any(_positions(gradient).any() for gradient in gradients if gradient is not None and _readable(gradient))
 
 
 def before_step(sample: StepSample, weights: dict[str, Tensor], optimizer: Any, named: bool) -> None:
@@ -111,7 +111,7 @@ def after_step(sample: StepSample, weights: dict[str, Tensor]) -> None:
 
 def differ(readings: Iterable[Tensor | None]) -> bool:
     """Whether these samples of one tensor show a change."""
-    taken = [one for one in readings if one is not None]
+    taken = [reading for reading in readings if reading is not None]
     return any(not torch.equal(taken[0], one) for one in taken[1:])
 
 

@@ -23,7 +23,7 @@ def weights(loop: Loop) -> dict[str, Tensor]:
 
 def can_be_traced(loop: Loop) -> bool:
     """A hook would make torch.compile trace again. Under FSDP 1 a rank has no gradient for another's tensors."""
-    flat = loop.engine == "FSDP" and not any(hasattr(one, "to_local") for one in loop.model.parameters())
+    flat = loop.engine == "FSDP" and not any(hasattr(weight, "to_local") for weight in loop.model.parameters())
     return loop.engine in _READABLE and loop.optimizers == 1 and not flat and not loop.compiled
 
 

@@ -34,5 +34,5 @@ def _in_any_optimizer() -> set[int]:
     """A second optimizer may not have stepped yet, and nothing but the garbage collector knows of it."""
     gc.collect()  # one that is no longer used does not count
     optimizers = (one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer))
-    groups = (group for one in optimizers for group in vars(one).get("param_groups", ()))
+    groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
     return {id(weight) for group in groups for weight in group["params"]}

@@ -13,7 +13,7 @@ def breach(seen: Seen) -> Breach | None:
     need(text.unknown not in (None, text.pad, text.bos, *text.stops), "the tokenizer has no unknown token of its own")
     words = [one for row in seen.rows for one in row.attended if one == text.unknown or one not in text.special]
     need(len(words) >= _ENOUGH, f"it needs {_ENOUGH} tokens, and saw {len(words)}")
-    unknown = sum(one == text.unknown for one in words)
+    unknown = sum(word == text.unknown for word in words)
     if 2 * unknown <= len(words):
         return None
     return Breach(

@@ -38,14 +38,16 @@ def breach(seen: Seen) -> Breach | None:
     model = models.unwrap(seen.loop.model)
     table, rows = _table(model), seen.examples()
     need(table is not None, "this process does not hold the input embeddings whole")
-    if table is None or any(one.requires_grad for one in model.get_input_embeddings().parameters()):
+    if table is None or any(weight.requires_grad for weight in model.get_input_embeddings().parameters()):
         return None
     padding = {seen.text.pad, getattr(model.get_input_embeddings(), "padding_idx", None)}
     tokens = sorted({one for row in rows if row.mask for one in row.attended if 0 <= one < len(table)} - padding)
     first, drawn = _grown.get(model, (len(table), None))
     is_as_drawn = drawn is not None and bool((table[-1, :8].cpu() == drawn.to(table.dtype)).all())
-    special = [one for one in tokens if one in seen.text.special]  # such as those that a base model only reserves
-    new = {one for one in tokens if one >= first and is_as_drawn} | {one for one in special if not table[one].any()}
+    special = [token for token in tokens if token in seen.text.special]  # such as those that a base model only reserves
+    new = {token for token in tokens if token >= first and is_as_drawn} | {
+        one for one in special if not table[one].any()
+    }
     if not new:
         return None
     holding = sum(not new.isdisjoint(row.attended) for row in seen.rows)

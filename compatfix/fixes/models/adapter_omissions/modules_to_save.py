@@ -33,14 +33,14 @@ def complete_layers(
     names = {module: name.replace("_orig_mod.", "") for name, module in base.named_modules()}
     adapted, entries = adapted_layers(base), list[str]()
     for module, start in {one.module: one.path.removesuffix(one.name) for one in added}.items():
-        name, own = names[module], [one for one in tensors.own(module, start) if one.is_persistent]
-        values = {one.path: one.tensor.detach() if gathered is None else gathered.get(one.path) for one in own}
+        name, own = names[module], [entry for entry in tensors.own(module, start) if entry.is_persistent]
+        values = {entry.path: entry.tensor.detach() if gathered is None else gathered.get(entry.path) for entry in own}
         # Older releases of PEFT look for an entry anywhere in a key.
         is_ambiguous = sum(name in other for other in names.values()) > 1 or any(one in name for one in listed)
         is_plain = not module._modules and all(one is not None and tensors.is_whole(one) for one in values.values())
         if is_plain and not is_ambiguous and module not in adapted:
             saved.update(values)
-            frozen = (one.name for one in own if one.is_parameter and not one.tensor.requires_grad)
+            frozen = (entry.name for entry in own if entry.is_parameter and not entry.tensor.requires_grad)
             entries += [name, _ADDED + name, *(f"{_FROZEN}{name}.{one}" for one in frozen)]
     return entries
 
@@ -60,7 +60,7 @@ def added(config: Any) -> set[str]:
 
 def unlist(config: Any, name: str) -> None:
     """Remove the entries of such a layer."""
-    kept = (one for one in config.modules_to_save if one not in (name, _ADDED + name))
+    kept = (adapter for adapter in config.modules_to_save if adapter not in (name, _ADDED + name))
     config.modules_to_save = [one for one in kept if one.rpartition(".")[0] != _FROZEN + name] or None
 
 
@@ -91,7 +91,7 @@ def follow_active_adapter(model: Module) -> None:
         return
     active = set(model.active_adapters)
     is_on = not any(layer.disable_adapters for layer in adapted_layers(model).values())
-    for wrapper in (one for one in model.modules() if "modules_to_save" in one._modules and is_on):
+    for wrapper in (module for module in model.modules() if "modules_to_save" in module._modules and is_on):
         using = wrapper.active_adapter
         is_wanted = not active.isdisjoint([using] if isinstance(using, str) else using)
         if using and is_wanted == wrapper.disable_adapters:
@@ -100,7 +100,7 @@ def follow_active_adapter(model: Module) -> None:
 
 def enable(wrapper: Module, is_wanted: bool) -> None:
     """Switch a layer's copies on or off. PEFT's method alone would also unfreeze the base's layer."""
-    trainable = {one: one.requires_grad for one in wrapper.original_module.parameters()}
+    trainable = {weight: weight.requires_grad for weight in wrapper.original_module.parameters()}
     wrapper.enable_adapters(is_wanted)
     for parameter, requires_grad in trainable.items():
         parameter.requires_grad_(requires_grad)

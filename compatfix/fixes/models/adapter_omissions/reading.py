@@ -26,7 +26,7 @@ def _to_load(model: Module, saved: dict[str, Tensor], adapter: str, is_new: bool
     warn_of_the_base([one.path for one in changing.values()])
     held = base.base_tensors(model, model.peft_config)
     given = {one.path for one in foreign.values()}
-    if earlier := [one.path for one in held if base.was_overwritten(one) and one.path not in given]:
+    if earlier := [entry.path for entry in held if base.was_overwritten(entry) and entry.path not in given]:
         messages.alarm(
             f"{ID}: an adapter that was loaded earlier has replaced the base model's {tensors.listed(earlier, 1)}, "
             "which changes this one's outputs. Load this adapter first, or alone."

@@ -37,7 +37,7 @@ def for_the_base(
 ) -> dict[str, tensors.Held]:
     """By their names in an adapter's file, the base's tensors that PEFT would not have saved by itself."""
     in_base = base.base_tensors(model, model.peft_config)
-    places = {_plain(one.path): one for one in in_base if one.module not in embeddings}
+    places = {_plain(held.path): held for held in in_base if held.module not in embeddings}
     found = {name: places[_plain(name)] for name in saved if _plain(name) in places}
     if not found:
         return found
@@ -60,19 +60,25 @@ class Copied(NamedTuple):
 
     def listed(self, adapters: list[str]) -> list[str]:
         """Those whose copy the user asked for."""
-        return [one for one in adapters if one in self.wrapper.modules_to_save and one not in self.added]
+        return [
+            adapter for adapter in adapters if adapter in self.wrapper.modules_to_save and adapter not in self.added
+        ]
 
     def is_disputed(self, adapters: list[str]) -> bool:
         """Whether these adapters were trained on different values, and the user has not said whose count."""
         copies = dict(self.wrapper.modules_to_save)
-        layers = (copies.get(one, self.wrapper.original_module) for one in adapters)
+        layers = (copies.get(adapter, self.wrapper.original_module) for adapter in adapters)
         return len(adapters) > 1 and not self.listed(adapters) and not _are_alike(*layers)
 
     def choice(self, adapters: list[str]) -> str | None:
         """Whose copy serves these adapters together. None is the base's layer, as unpatched."""
         if listed := self.listed(adapters):
             return listed[0]
-        return None if self.is_disputed(adapters) else next((one for one in adapters if one in self.added), None)
+        return (
+            None
+            if self.is_disputed(adapters)
+            else next((adapter for adapter in adapters if adapter in self.added), None)
+        )
 
     def use(self, adapter: str | None, *args: Any, **kwargs: Any) -> None:
         """Activate that copy. The other arguments are those of `set_adapter`."""
@@ -95,7 +101,10 @@ def copied(model: Module, adapters: list[str]) -> list[Copied]:
     for path, wrapper in model.named_modules() if any(entries.values()) else ():
         if "modules_to_save" in wrapper._modules:
             added = {
-                one: name for one in wrapper.modules_to_save for name in entries.get(one, ()) if _names(path, name)
+                adapter: name
+                for adapter in wrapper.modules_to_save
+                for name in entries.get(adapter, ())
+                if _names(path, name)
             }
             layers.append(Copied(path, model.get_submodule(path.rpartition(".")[0]), wrapper, added))
     return [layer for layer in layers if layer.added and len(layer.listed(adapters)) < 2]

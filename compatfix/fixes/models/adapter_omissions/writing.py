@@ -12,9 +12,9 @@ from compatfix.fixes.models.adapter_omissions import base, modules_to_save
 from compatfix.fixes.models.adapter_omissions.base import ID, embeddings, inner_of
 
 
-def _can_be_saved(one: tensors.Held, value: Tensor | None) -> bool:
+def _can_be_saved(held: tensors.Held, value: Tensor | None) -> bool:
     """A state dict shows a quantized parameter as a plain tensor of integers."""
-    return value is not None and tensors.is_whole(value) and (one.tensor.is_floating_point() or not one.is_parameter)
+    return value is not None and tensors.is_whole(value) and (held.tensor.is_floating_point() or not held.is_parameter)
 
 
 def _complete(saved: dict[str, Tensor], model: Module, inner: Module, given: dict[str, Any]) -> None:

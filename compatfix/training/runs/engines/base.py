@@ -43,7 +43,7 @@ class Engine:
 
     def has_gradient(self) -> bool:
         """Whether a backward pass has left one since the last step, as far as that can be seen."""
-        return self.whole_tensors and any(one.is_sparse or one.any() for one in self.gradients())
+        return self.whole_tensors and any(gradient.is_sparse or gradient.any() for gradient in self.gradients())
 
     def rescale(self, factor: Any) -> None:
         """Multiply the gradient so far."""
@@ -52,7 +52,7 @@ class Engine:
 
     def gradients(self) -> list[Tensor]:
         """What has been accumulated so far."""
-        return [one.grad for one in self.trainer.model_wrapped.parameters() if one.grad is not None]
+        return [weight.grad for weight in self.trainer.model_wrapped.parameters() if weight.grad is not None]
 
 
 class Ddp(Engine):
@@ -70,5 +70,5 @@ class Fsdp(Engine):
     def gradients(self) -> list[Tensor]:
         """Between synchronisations FSDP 1 keeps the whole local gradient on its flat parameters."""
         handles = (vars(module).get("_handle") for module in self.trainer.model_wrapped.modules())
-        flat = {id(one): one.flat_param for one in handles if one is not None}
+        flat = {id(handle): handle.flat_param for handle in handles if handle is not None}
         return [one.grad for one in flat.values() if one.grad is not None] if flat else super().gradients()
