@@ -35,3 +35,11 @@ class HalfPrecisionError(RefusalError, RuntimeError):
 
 class NewerFormatError(RefusalError, ValueError):
     """A newer release saved a setting or a state that this one cannot honour."""
+
+
+class IgnoredSettingError(RefusalError, ValueError):
+    """This release would ignore a setting or an argument that changes the model's result."""
+
+
+class NoVocabularyError(RefusalError, OSError, ValueError):
+    """A tokenizer has no file to read, and would map every word to the unknown token."""

@@ -8,19 +8,15 @@ compatfix. The old one, unpatched, must then read the same settings. It must als
 
 from __future__ import annotations
 
-import json
-import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
 from compatfix.core.releases import RELEASES
 from compatfix.files.formats import configs
-from tools.stacks import TORCH
+from tools import running
 
-_ROOT = Path(__file__).parents[1]
 # Whether a head is tied follows from the weights, which tests/stack/files has.
 _IDLE = ("tie_word_embeddings", "_name_or_path", "transformers_version", "model_type", "_attn_implementation_autoset")
 _KNOWN = {
@@ -115,42 +111,16 @@ def _compare(folder: Path) -> dict[str, str]:
     return wrong
 
 
-_STEPS = {step.__name__: step for step in (_save_old, _save_new, _compare)}
-
-
 def main(old: str = "4.57.6", new: str = RELEASES["transformers"][-1]) -> int:
     """Print what does not come back the same."""
     wrong = {}
     with tempfile.TemporaryDirectory() as folder:
-        for step, release in zip(_STEPS, (old, new, old)):
-            needs = (f"--with={one}" for one in (TORCH, f"transformers=={release}", "wrapt"))
-            command = [
-                "uv",
-                "run",
-                "--quiet",
-                "--no-project",
-                "--isolated",
-                *needs,
-                "python",
-                "-m",
-                __spec__.name,
-                step,
-                folder,
-            ]
-            wrong |= json.loads(
-                subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1]
-            )
+        for step, release in ((_save_old, old), (_save_new, new), (_compare, old)):
+            wrong |= running.on(release, __spec__.name, step, folder)
     for kind, problem in wrong.items():
         print(f"{kind}: {problem}" + (f" (known: {_KNOWN[kind]})" if kind in _KNOWN else ""))
     return int(not wrong.keys() <= _KNOWN.keys())
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] and sys.argv[1] in _STEPS:
-        import transformers
-
-        warnings.simplefilter("ignore")
-        transformers.logging.set_verbosity(50)
-        print(json.dumps(_STEPS[sys.argv[1]](Path(sys.argv[2]))))
-    else:
-        sys.exit(main(*sys.argv[1:]))
+    running.serve([_save_old, _save_new, _compare], main)

@@ -148,6 +148,11 @@ _BOUNDARIES = [
     *_with("peft", "0.22.0", "5.27.1", "adapter-omissions", "merge-tied-head"),
     *_with("peft", "0.10.0", "4.40.2", "adapter-keys", "newer-adapter-config"),
     *_with("peft", "0.21.3 0.22.0", "5.27.1", "adapter-keys", "newer-adapter-config"),
+    *_with("trl", "0.15.2 0.16.0 0.21.0 0.22.0", "4.55.4", "rollout-stop-tokens", "dapo-scale"),
+    *_with("peft", "0.20.0 0.21.3 0.22.0", "5.27.1", "weighted-adapters"),
+    *_with("peft", "0.10.0", "4.40.2", "weighted-adapters"),
+    *_clash("dapo-scale", "trl", "1.9.0/4.57.6 1.9.1/4.57.6"),
+    *_clash("rollout-stop-tokens", "trl", "1.14.1/4.57.6 1.14.2/4.57.6"),
     *_around("half-precision-default", "4.48.3 4.49.0"),
     *_around("old-config-attributes", "4.57.6 5.0.0"),
     *_around("old-model-generation", "4.37.2 4.38.0 4.45.2 4.46.0"),
@@ -216,11 +221,10 @@ _ON_4_46 = (
     "every_fix"
 )
 _ON_4_40 = "probes every_fix accumulation epochs waste data old_code old_names old_models new_code"
-_ON_4_57 = "engines models labels saving portable own_models old_models new_code"
+_ON_4_57 = "engines models labels saving portable own_models old_models new_code settings"
 _REVERT = f"{_files('lifecycle')}::test_revert_restores_every_attribute_and_the_behaviour"
-_WITH_LIBRARIES = (
-    "saved_adapters resume_adapters sequences adapter_keys length_grouping old_models_in_libraries every_fix"
-)
+_WITH_LIBRARIES = "renamed_modules saved_adapters resume_adapters sequences adapter_keys length_grouping "
+    "old_models_in_libraries every_fix"
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _UPSTREAM = "python -m tools.upstream --quick"
 _NEWEST = RELEASES["transformers"][-1]
@@ -255,7 +259,7 @@ ENVIRONMENTS = [
     _env(
         "trl0191",
         "4.53.3",
-        _files("adapters saved_adapters resume_adapters adapter_keys old_trl"),
+        _files("adapters saved_adapters resume_adapters adapter_keys old_trl renamed_modules"),
         "trl==0.19.1 peft==0.17.1 datasets==3.6.0",
     ),
     _env("trl086", "4.40.2", _OLD_TRL, "trl==0.8.6 accelerate==0.28.0 peft==0.10.0 datasets==2.19.2 rich"),

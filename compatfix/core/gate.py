@@ -106,12 +106,17 @@ def around(target: str, wrapper: Lazy, name: str = "", when: tuple[str, ...] = (
 
 def before(target: str, read: Lazy, when: tuple[str, ...] = (), **options: Any) -> Hook:
     """`read(call)` may edit the arguments, or what holds during the call."""
-    return _hook(target, lambda patcher: partial(_before, patcher, lazy(read)), "", when, options)
+    return _hook(target, partial(reading_before, read=read), "", when, options)
 
 
 def after(target: str, read: Lazy, when: tuple[str, ...] = (), **options: Any) -> Hook:
     """`read(call)` sees `call.result`, and may edit it."""
     return _hook(target, lambda patcher: partial(_after, patcher, lazy(read)), "", when, options)
+
+
+def reading_before(patcher: Patcher, read: Lazy) -> Wrapper:
+    """The same as a wrapper, for a target that is found only as the program runs."""
+    return partial(_before, patcher, lazy(read))
 
 
 def _before(patcher: Patcher, read: Reader[Call], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

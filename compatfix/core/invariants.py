@@ -18,6 +18,7 @@ INVARIANTS = {
     "missing-gradient": (
         "Trainable layers get no gradient, because of a detach, a no_grad or a loss that was copied into a new tensor."
     ),
+    "zero-gradient": "The gradient is exactly zero in every step, as when all rollouts get the same reward.",
     "stale-optimizer": "The optimizer lacks trainable tensors, such as a head that was replaced or resized.",
     "unchanged-weights": "Weights that have a gradient do not change, as when bf16 rounds the update away.",
     "rank-drift": "The weights differ between ranks, as when the model is called without its DDP wrapper.",

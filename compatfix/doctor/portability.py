@@ -9,6 +9,7 @@ from typing import NamedTuple
 from compatfix.core.releases import RELEASES
 from compatfix.core.terminal import show
 from compatfix.core.versions import Span, Stack, Unpinned
+from compatfix.doctor import crossing
 from compatfix.errors import CompatfixError
 from compatfix.files.formats import configs, differences, portability
 from compatfix.files.formats.folder import FAILS, SAME, Change, Conflict, Folder, brief
@@ -101,7 +102,8 @@ def answer(path: Path, stack: Stack) -> Answer:
         if not conflict.everywhere and Span(fixed=conflict.since).covers(readers["transformers"]) is not False
     ]
     computed = differences.on(folder.json(configs.FILE) or {}, readers["transformers"])
-    problems = [*map(_problem, changes), *map(_disagreement, conflicts), *computed]
+    across = crossing.between(folder, readers["transformers"])
+    problems = [*map(_problem, changes), *map(_disagreement, conflicts), *computed, *across.problems]
     named = [
         f"{name} {getattr(one, 'description', one)}"
         for name, one in readers.items()
@@ -109,17 +111,15 @@ def answer(path: Path, stack: Stack) -> Answer:
     ]
     is_certain = True in needed.values() or not any(isinstance(reader, Unpinned) for reader in readers.values())
     repairable = any(not change.obstacle for change in changes)
-    fails, unchecked = (
-        any(change.effect == FAILS for change in changes),
-        (_MODULES,) if folder.find("modules.json") else (),
-    )
+    fails = across.fails or any(change.effect == FAILS for change in changes)
+    unchecked = (*across.unchecked, *[_MODULES] * bool(folder.find("modules.json")))
     return Answer(" with ".join(named), problems, fails, is_certain, repairable, unchecked)
 
 
 def verdict(found: Answer) -> str:
     """What the folder does there."""
     if not found.problems:
-        return "loads as the same model" + (" (sentence-transformers was not checked)" if found.unchecked else "")
+        return "cannot tell whether it loads as the same model" if found.unchecked else "loads as the same model"
     if not found.is_certain:
         return "may not load as the same model"
     return "does not load" if found.fails else "loads as a different model"
@@ -128,9 +128,8 @@ def verdict(found: Answer) -> str:
 def as_text(found: Answer, path: str, everything: bool) -> None:
     """Its first line is the answer."""
     if not found.problems and found.unchecked:
-        return show(
-            " ".join([f"Partly checked: {found.where} loads the same model.", *found.unchecked]), colour="yellow"
-        )
+        first = f"Cannot tell: no difference is known on {found.where}, but not everything was checked."
+        return show(" ".join([first, *found.unchecked]), colour="yellow")
     if not found.problems:
         return show(f"Yes: this folder loads as the same model on {found.where}.", colour="green")
     unsure = f"Perhaps not: some releases of {found.where} do not load this folder as the same model."
@@ -148,5 +147,9 @@ def as_text(found: Answer, path: str, everything: bool) -> None:
 
 def as_json(found: Answer) -> dict[str, object]:
     """For --json."""
-    loading = {"same_model": not found.problems, "on": found.where, "problems": found.problems}
+    loading = {
+        "same_model": False if found.problems else None if found.unchecked else True,
+        "on": found.where,
+        "problems": found.problems,
+    }
     return {"loading": {**loading, "unchecked": list(found.unchecked)}}

@@ -11,6 +11,7 @@ import transformers
 from compatfix.core.versions import Span, loaded_in
 from compatfix.probes.checkpoints.resume_sharded_optimizer import lost
 from compatfix.probes.kit import data, folders, models, ranks, training
+from compatfix.probes.tokenizers.whisper_language import whisper_folder
 
 ROWS = data.tokens(8)
 BATCH = data.collate(ROWS[:2])
@@ -86,6 +87,20 @@ def save_and_load_a_whole_optimizer_under_fsdp():
     return can_run and ranks.on_two_ranks(partial(lost, "1", tempfile.mkdtemp(), kind="FULL"))
 
 
+def call_a_pipeline():
+    tokenizer = word_tokenizer(model_input_names=["input_ids", "attention_mask"])
+    generator = transformers.pipeline(
+        "text-generation", model=models.llama(vocab_size=len(tokenizer)), tokenizer=tokenizer
+    )
+    whisper = transformers.WhisperTokenizerFast.from_pretrained(whisper_folder())
+    return generator("hello", max_new_tokens=3), whisper.encode("hello")
+
+
+def extend_the_context():
+    scaling = {"rope_type": "yarn", "factor": 4.0}
+    return loaded_in("transformers", Span("4.43.0")) and models.llama(rope_scaling=scaling)(**BATCH).loss.item()
+
+
 def load_a_model_of_the_users():
     class Own(transformers.BertForMaskedLM):
         pass
@@ -132,6 +147,7 @@ def train_and_merge_an_adapter():
     training.trainer_for(model, data.tokens(8, prompt=1), max_steps=2).train()
     model.save_pretrained("adapter")
     loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("base"), "adapter")
+    loaded.add_weighted_adapter(["default"], [1.0], "copy", combination_type="cat")
     tokens = loaded.generate(input_ids=BATCH["input_ids"], max_new_tokens=2)
     return values(loaded.merge_and_unload()), tokens.tolist()
 
@@ -146,7 +162,8 @@ def prepare_with_trl():
     arguments = training.arguments(cls=trl.SFTConfig, bf16=False)
     tuner = trl.SFTTrainer(models.llama(), args=arguments, train_dataset=rows, processing_class=preferences.tokenizer())
     batch = next(iter(preferences.trainer_for("DPO").get_train_dataloader()))
-    return list(tuner.train_dataset["input_ids"]), {name: tensor.tolist() for name, tensor in batch.items()}
+    rollouts = hasattr(trl, "GRPOTrainer") and preferences.rollouts(models.llama())
+    return rollouts, list(tuner.train_dataset["input_ids"]), {name: tensor.tolist() for name, tensor in batch.items()}
 
 
 PROGRAMS = {
@@ -157,6 +174,8 @@ PROGRAMS = {
         load_resize_generate_and_save,
         load_a_model_of_the_users,
         compute_other_losses,
+        call_a_pipeline,
+        extend_the_context,
         save_and_load_a_whole_optimizer_under_fsdp,
         tokenize_and_collate,
         define_a_python_tokenizer,

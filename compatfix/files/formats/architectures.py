@@ -12,7 +12,7 @@ from pathlib import Path
 from compatfix.core.versions import Span
 
 FILE = Path(__file__).with_suffix(".json")
-_LAST_OF_4 = "4.57.6"
+LAST_OF_4 = "4.57.6"
 
 
 @cache
@@ -33,4 +33,4 @@ def releases(model_type: object) -> Span | None:
 def is_shared(model_type: object) -> bool:
     """Whether transformers 4 has it too, so that `python -m tools.renamed_settings` checks its older keys."""
     span = releases(model_type)
-    return bool(span and span.covers(_LAST_OF_4))
+    return bool(span and span.covers(LAST_OF_4))

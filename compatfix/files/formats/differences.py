@@ -1,8 +1,8 @@
-"""Models that some releases compute wrongly from the right files. No spelling can change that, so it is reported."""
+"""Models that some releases compute wrongly from the right files. No spelling can change that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from compatfix.core.versions import Span, Unpinned
@@ -17,6 +17,7 @@ class Difference(NamedTuple):
     wrong: Span
     holds: Callable[[Json], bool]
     problem: str
+    fix_id: str = ""
 
 
 def _yarn(config: Json) -> tuple[object, object, object] | None:
@@ -45,11 +46,14 @@ def _has_two_bases(config: Json) -> bool:
 
 
 DIFFERENCES = (
-    Difference(Span(fixed="4.51.0"), _has_other_original_length, "YaRN ignores original_max_position_embeddings"),
+    Difference(
+        Span(fixed="4.51.0"), _has_other_original_length, "YaRN ignores original_max_position_embeddings", "yarn-length"
+    ),
     Difference(
         Span("4.51.0", "4.56.0"),
         _has_other_factor,
         "YaRN ignores its factor, and takes max_position_embeddings over original_max_position_embeddings for it",
+        "yarn-length",
     ),
     Difference(Span("4.54.0", "5.0.0"), _has_two_bases, "ModernBERT's decoder ignores local_rope_theta"),
     Difference(
@@ -60,7 +64,7 @@ DIFFERENCES = (
 )
 
 
-def on(config: Json, release: str | Unpinned) -> list[str]:
+def on(config: Json, release: str | Unpinned, fixed: Container[str] = ()) -> list[str]:
     """A sentence for each of those bugs that this config may meet on a release. Remote code computes for itself."""
     nodes = [] if "auto_map" in config else [node for _, node in configs.nodes(config)]
     found = (
@@ -68,4 +72,9 @@ def on(config: Json, release: str | Unpinned) -> list[str]:
         for difference in DIFFERENCES
         if difference.wrong.covers(release) is not False and any(map(difference.holds, nodes))
     )
-    return [f"On {one.wrong.describe('transformers')}, {one.problem}. Use {one.wrong.fixed} or later." for one in found]
+    return [
+        f"On {difference.wrong.describe('transformers')}, {difference.problem}. Use {difference.wrong.fixed} or later"
+        + (", or call compatfix.apply()." if difference.fix_id else ".")
+        for difference in found
+        if difference.fix_id not in fixed
+    ]

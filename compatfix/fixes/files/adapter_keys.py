@@ -13,10 +13,11 @@ from compatfix.core.calls import Call
 from compatfix.core.fix import Fix, Hook
 from compatfix.core.patching import Patcher, intercept
 from compatfix.core.protocols import Module, Tensor
+from compatfix.core.state import process
 from compatfix.core.versions import Span
 from compatfix.errors import NotRestoredError
 from compatfix.files import saving
-from compatfix.files.loading import keys
+from compatfix.files.loading import keys, renames
 from compatfix.files.loading.stored import Stored
 
 _ID = "adapter-keys"
@@ -30,6 +31,8 @@ def _renamed(model: Module, tensors: Tensors, adapter: str) -> Tensors | None:
         prefix for module in model.modules() if isinstance(prefix := getattr(type(module), "base_model_prefix", 0), str)
     }
     places = keys.fit(keys.shapes(tensors), keys.shapes(expected), [*prefixes, adapter, "default"])
+    if "renamed-modules" in process.applied and "transformers.modeling_utils" in sys.modules:
+        places |= renames.places(tensors, expected, renames.scopes(model))
     if expected and not places and expected.keys().isdisjoint(tensors):
         holds = f"It has {next(iter(tensors))}" if tensors else "It is empty"
         raise NotRestoredError(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from compatfix.core import gate, messages
 from compatfix.core.calls import CONTRADICTS, Call
 from compatfix.core.fix import SERVICE, Fix, source
+from compatfix.core.state import process
 from compatfix.core.versions import Span, loaded, loaded_in
 from compatfix.files import loading
 
@@ -62,7 +63,7 @@ def _read_model(load: loading.Load) -> None:
     is_eager_doge = config.model_type == "doge" and config._attn_implementation == "eager"
     if type(load.result).__module__.startswith("transformers.") and not is_eager_doge:
         settings = {**vars(getattr(config, "text_config", None) or config), "model_type": config.model_type}
-        for sentence in differences.on(settings, loaded("transformers") or ""):
+        for sentence in differences.on(settings, loaded("transformers") or "", process.applied):
             messages.say_once(sentence)
 
 

@@ -23,7 +23,7 @@ _TIED = "tie_word_embeddings_unscaled"  # on a T5's config: transformers 5 saved
 
 def _translate_config(cls: type, config: dict[str, Any]) -> None:
     """No newer spelling is saved again, so that no later change leaves it stale."""
-    from compatfix.files.formats import configs
+    from compatfix.files.formats import configs, ignored
     from compatfix.files.formats.folder import SAME, Folder
 
     known = sys.modules["transformers"].CONFIG_MAPPING._mapping
@@ -43,6 +43,11 @@ def _translate_config(cls: type, config: dict[str, Any]) -> None:
             node[_TAKEN] = copy.deepcopy(node[_ROPE])
         if "dtype" in node:
             node.pop("dtype" if loaded_in("transformers", Span(fixed="4.56.0")) else "torch_dtype", None)
+    for _, node in configs.nodes(config) if is_upstreams else ():  # the model was trained without them
+        for key, (default, since) in ignored.entry(node.get("model_type")).get("ignored", {}).items():
+            if Span(since).covers(config.get("transformers_version")) and node.get(key, default) != default:
+                node[key] = default
+                messages.acted(_ID, f"transformers {since} ignored {key} where this model was saved", "so it is here")
     if configs.needs_tied_head(config) and str(config.get("transformers_version")).startswith("5."):
         config.update({"tie_word_embeddings": False, _TIED: True})
     if is_upstreams:

@@ -10,10 +10,11 @@ from collections.abc import Container
 from compatfix.core import messages, tensors
 from compatfix.core.fix import Fix, source
 from compatfix.core.protocols import Module, Tensor
+from compatfix.core.state import process
 from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import NotRestoredError
 from compatfix.files import loading
-from compatfix.files.loading import keys
+from compatfix.files.loading import keys, renames
 
 _ID = "wrapped-keys"
 
@@ -38,11 +39,15 @@ def _load_wrapped(load: loading.Load) -> None:
         return
     model = weights.model
     names = {one.path for one in tensors.held(model)}
-    if not any(_is_wrapped(name, names) for name in weights.unexpected):
+    # A later release saves CLIP's encoders without the prefix that an earlier one expects.
+    within = renames.scopes(model) if "renamed-modules" in process.applied else []
+    if not within and not any(_is_wrapped(name, names) for name in weights.unexpected):
         return
     stored, own = Stored(weights.files), model.state_dict()
     saved = {name: stored.shape(name) for name in stored.names if _is_wrapped(name, own)}
     fitting = keys.fit(saved, keys.shapes(own), [model.base_model_prefix])
+    renamed = renames.places(stored.names, own, within)
+    fitting |= {name: place for name, place in renamed.items() if stored.shape(name) == tuple(own[place].shape)}
     lost = {tensors.address(own[name]) or name for name in weights.missing if name in own}
     places = {name: place for name, place in fitting.items() if (tensors.address(own[place]) or place) in lost}
     if not places:

@@ -61,3 +61,21 @@ def without_reference(model: Any, **options: Any) -> Any:
     parts = {"processing_class" if "processing_class" in takes else "tokenizer": tokenizer()}
     arguments = training.arguments(cls=trl.DPOConfig, **known, **options)
     return trl.DPOTrainer(model=model, args=arguments, train_dataset=datasets.Dataset.from_list(table), **parts)
+
+
+def rollouts(model: Any, **options: Any) -> tuple[list[list[str]], float]:
+    """One step of GRPO: the words of its completions, and the norm of its gradient."""
+    completed: list[list[str]] = []
+
+    def reward(completions: list[str], **_: object) -> list[float]:
+        completed.extend(text.split() for text in completions)
+        return [float(len(text) % 3 + text.count("1")) for text in completions]
+
+    known = {"bf16": False, "gradient_checkpointing": False}
+    sizes = {"max_steps": 1, "per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 8}
+    arguments = training.arguments(cls=trl.GRPOConfig, beta=0.0, **known, **sizes, **options)
+    prompts = datasets.Dataset.from_dict({"prompt": ["t4 t5"] * 16})
+    trainer = trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer())
+    trainer.args.max_grad_norm = 1e9  # so that the norm is logged
+    trainer.train()
+    return completed, trainer.state.log_history[0]["grad_norm"]

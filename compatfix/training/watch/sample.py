@@ -43,6 +43,7 @@ class StepSample:
     calls: list[Call] = field(default_factory=list)  # of one micro-batch, in order
     values: dict[str, Values] = field(default_factory=dict)
     idle: dict[str, Tensor] = field(default_factory=dict)  # some trainable tensors' values, if none has a gradient
+    is_zero: bool = False  # there are gradients, and every value of them is 0
     unheld: list[str] = field(default_factory=list)  # have a gradient, and are not in the optimizer
     orphans: int = 0  # in the optimizer, and not in the model
     optimizer: str = ""  # the module and name of its class
@@ -99,6 +100,11 @@ def before_step(sample: StepSample, weights: dict[str, Tensor], optimizer: Any, 
     for name in (*_spread(graded, _TENSORS), *_spread(sample.unheld, _TENSORS // 4)):
         if name not in sample.values and _readable(weights[name]) and _readable(weights[name].grad):
             sample.values[name] = Values(on_host(weights[name]), on_host(weights[name].grad), weights[name].numel())
+    if graded and not any(values.gradient.any() for values in sample.values.values()):  # only then are they read whole
+        gradients = [weights[name].grad for name in graded]
+        sample.is_zero = all(
+            _readable(gradient) and not hasattr(gradient, "to_local") and not gradient.any() for gradient in gradients
+        )
 
 
 def after_step(sample: StepSample, weights: dict[str, Tensor]) -> None:

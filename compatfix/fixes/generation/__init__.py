@@ -1,0 +1,1 @@
+"""Generation, and training on what is generated."""

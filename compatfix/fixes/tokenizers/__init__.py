@@ -1,0 +1,1 @@
+"""Tokenizers that do not follow their files or arguments."""
