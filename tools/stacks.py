@@ -223,8 +223,10 @@ _ON_4_46 = (
 _ON_4_40 = "probes every_fix accumulation epochs waste data old_code old_names old_models new_code"
 _ON_4_57 = "engines models labels saving portable own_models old_models new_code settings"
 _REVERT = f"{_files('lifecycle')}::test_revert_restores_every_attribute_and_the_behaviour"
-_WITH_LIBRARIES = "renamed_modules saved_adapters resume_adapters sequences adapter_keys length_grouping "
+_WITH_LIBRARIES = (
+    "renamed_modules saved_adapters resume_adapters sequences adapter_keys length_grouping "
     "old_models_in_libraries every_fix"
+)
 _FOR_LLAMA_FACTORY = "accelerate==1.11.0 trl==0.24.0 peft==0.18.1 datasets==4.0.0 omegaconf pydantic pip"
 _UPSTREAM = "python -m tools.upstream --quick"
 _NEWEST = RELEASES["transformers"][-1]
