@@ -278,8 +278,12 @@ ENVIRONMENTS = [
     _env("clashpeft", "5.0.0", f"{PROBES} -k clash", "peft==0.17.1"),
     _env("clashtrl", "5.3.0", f"{_OLD_TRL} -k clashes", "trl==0.22.2 peft==0.18.1 datasets==4.4.1"),
     _env("py314-newest", _NEWEST, _files("fail_safe plain_means"), NEWEST_TORCH),
-    Environment("py39-core-lowest", ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0"), CORE),
-    Environment("py314-core", (), CORE),
+    Environment(
+        "py39-core-lowest",
+        ("wrapt==1.14.1", "packaging==21.3", "PyYAML==5.3.1", "tomli==1.1.0", "libcst==1.1.0", "tqdm==4.60.0"),
+        CORE,
+    ),
+    Environment("py314-core", ("libcst", "tqdm"), CORE),
 ]
 # Unpinned, and run only when they are named.
 WEEKLY = [

@@ -22,6 +22,7 @@ _COMMANDS = {
     "diff": "diff",
     "repair": "repair",
     "try": "trying",
+    "migrate": "migrate",
 }  # and their modules
 
 

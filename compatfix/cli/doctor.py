@@ -66,6 +66,15 @@ def register(commands: Any) -> None:
         help="list the bugs that the change from these versions brings and removes, and exit 1 for a new one that "
         "stays unfixed, or an untested release. OLD is a file as for -r, or git:REVISION for the same files then",
     )
+    parser.add_argument(
+        "--from",
+        dest="origin",
+        metavar="VERSION",
+        help=(
+            "with code: list what `migrate` would, for code that was written for this release of transformers, "
+            "or for a file of pins"
+        ),
+    )
     parser.set_defaults(main=main)
 
 
@@ -74,6 +83,8 @@ def main(options: argparse.Namespace) -> int:
     if options.verify and (options.requirement or options.paths):
         other = "-r" if options.requirement else "a PATH"
         raise CompatfixError(f"--verify runs the installed releases, so it cannot be combined with {other}")
+    if options.origin:
+        return _of_upgrade(options)
     if options.baseline:
         return _of_changes(options)
     if not options.paths:
@@ -168,6 +179,27 @@ def _of_changes(options: argparse.Namespace) -> int:
         is_refused = _exceeds(options, (bug.fix.severity for bug in change.brings if not bug.is_declined))
         has_failed |= bool(change.unfixed or change.untested or is_refused or any(map(is_damaged, new.values())))
     return int(has_failed)
+
+
+def _of_upgrade(options: argparse.Namespace) -> int:
+    from compatfix.doctor import upgrade
+    from compatfix.source import code
+    from compatfix.source.migrating import finding
+
+    if not options.paths or options.baseline:
+        raise CompatfixError("--from needs the PATH of some code, and cannot be combined with --baseline")
+    stack, read = _stack(options)[0], [code.read(path) for path in options.paths]
+    whole = code.Code({path: pieces for part in read for path, pieces in part.by_file.items()}, [])
+    changes = finding.find(whole, upgrade.old_stack(options.origin), stack)
+    remarks = [f"doctor skipped {reason}" for part in read for reason in part.unread]
+    if options.json:
+        output.as_json(stack, diagnose(stack), {}, remarks, upgrade.as_json(changes))
+    else:
+        output.show_versions(stack)
+        upgrade.show_changes(changes, "`compatfix migrate` would rewrite")
+        for remark in remarks:
+            show(f"Note: {remark}.", colour="yellow", hanging=2)
+    return int(bool(changes))
 
 
 def _of_own_code(options: argparse.Namespace) -> int:

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import dis
 import sys
+from contextlib import suppress
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 
 
 def would_raise() -> bool:
@@ -22,5 +23,57 @@ def would_raise() -> bool:
 
 @lru_cache(maxsize=256)
 def _is_plain_read(code: CodeType, offset: int) -> bool:
-    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    return steps[-1].opname in ("LOAD_ATTR", "LOAD_METHOD") and "AttributeError" not in code.co_names
+    return _operation(code, offset) in ("LOAD_ATTR", "LOAD_METHOD") and "AttributeError" not in code.co_names
+
+
+def _operation(code: CodeType, offset: int) -> str:
+    return [step for step in dis.get_instructions(code) if step.offset <= offset][-1].opname
+
+
+def is_unguarded_import() -> bool:
+    """For a failed lookup in a module: whether the code asks for the name plainly, and not inside a `try`.
+
+    Code that picks its branch by catching the error, or by `hasattr`, must still find the name missing.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _is_machinery(frame):
+        if frame.f_code.co_name in ("_handle_fromlist", "find_spec") and frame.f_globals["__name__"].startswith(
+            "importlib"
+        ):
+            return False
+        frame = frame.f_back
+    if frame is None or _operation(frame.f_code, frame.f_lasti) not in (
+        "IMPORT_FROM",
+        "IMPORT_NAME",
+        "LOAD_ATTR",
+        "LOAD_METHOD",
+    ):
+        return False
+    return not any(first <= frame.f_lineno <= last for first, last in _tried_lines(frame.f_code.co_filename))
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    is_lazy_module = module == "transformers.utils.import_utils"
+    return is_lazy_module or module.startswith(("importlib", "compatfix.core.", "compatfix.legacy.imports", "wrapt"))
+
+
+@lru_cache(maxsize=64)
+def _tried_lines(file: str) -> list[tuple[int, int]]:
+    """Code without source, as on a command line, has none."""
+    import ast
+    import linecache
+
+    with suppress(SyntaxError, ValueError):
+        blocks = [
+            node
+            for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
+            if isinstance(node, (ast.Try, ast.With))
+        ]
+        catching = (
+            block
+            for block in blocks
+            if getattr(block, "handlers", None) or "suppress" in ast.dump(getattr(block, "items", [ast.Pass()])[0])
+        )
+        return [(block.body[0].lineno, block.body[-1].end_lineno or 0) for block in catching]
+    return []

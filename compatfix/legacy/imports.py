@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import sys
 from collections.abc import Callable
 from functools import partial, reduce
@@ -11,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from compatfix.core import guard, messages, versions
+from compatfix.core.calls import RAISES
 from compatfix.core.guard import fail_safe
 from compatfix.core.patching import Patcher
 
@@ -47,7 +49,13 @@ def _say(row: Name) -> None:
     how = "restores" if row.fate == "restored" else "redirects"
     messages.acted(f"old-{row.package}-names")
     name = row.old.replace(":", ".")
-    messages.say_once(f"{row.package} {row.since} removed {name}, and compatfix {how} it. New code uses {row.instead}.")
+    messages.say_once(
+        f"the code imports names that {row.package} has removed, and compatfix restores them. `compatfix doctor` on "
+        "the code lists them."
+    )
+    messages.say_once(
+        f"{name} is gone from {row.since}, and compatfix {how} it. New code uses {row.instead}.", logging.INFO
+    )
 
 
 def _answer(module: str, name: str) -> Any:
@@ -58,7 +66,13 @@ def _answer(module: str, name: str) -> Any:
     row = None if name.startswith("__") else _row(f"{module}:{name}") or _row(f"{module}.{name}")
     if row is None:
         return _UNKNOWN
+    from compatfix.core import introspection
+    from compatfix.legacy import placeholders
+
     if row.fate == "gone":
+        if row.package == "transformers" and introspection.is_unguarded_import():
+            messages.helped("old-transformers-names", RAISES)
+            return placeholders.of(f"{module}:{name}", _refusal(row))
         with guard.users_code():
             raise AttributeError(_refusal(row)) from None
     try:
@@ -95,6 +109,12 @@ def _module_getattr(patcher: Patcher, module: str, earlier: Callable[[str], Any]
     return patcher.switched(earlier or partial(_no_such_name, module), partial(_lookup, module), traced=True)
 
 
+def _placeholder(module: str, refusal: str, name: str) -> type:
+    from compatfix.legacy import placeholders
+
+    return _no_such_name(module, name) if name.startswith("__") else placeholders.of(f"{module}:{name}", refusal)
+
+
 class _Finder:
     """Last on `sys.meta_path`, so it is asked only for modules that do not exist. An undo leaves it idle."""
 
@@ -107,9 +127,14 @@ class _Finder:
             return None
         refusal = ""
         with fail_safe(f"old-{package}-names"):
-            if _row(name):
+            from compatfix.core import introspection
+
+            # An unguarded import of what is gone gets a placeholder, as a module or as a name.
+            row = _row(name) or _row(f"{parent}:{last}")
+            is_gone = row is not None and row.fate == "gone"
+            if row and ":" not in row.old and (not is_gone or introspection.is_unguarded_import()):
                 return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-            if (row := _row(f"{parent}:{last}")) and row.fate == "gone":
+            if row and is_gone and ":" in row.old and package != "transformers":
                 refusal = _refusal(row)
         if refusal:  # `from package import name` drops the text of an AttributeError, and then looks for a submodule
             raise ImportError(refusal, name=name)
@@ -118,7 +143,9 @@ class _Finder:
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         patcher, module, row = self.packages[spec.name.partition(".")[0]], ModuleType(spec.name), _row(spec.name)
         successor = None
-        if row and row.target:
+        if row and row.fate == "gone":
+            successor = partial(_placeholder, spec.name, _refusal(row))
+        elif row and row.target:
             successor = partial(getattr, _resolve(row.target))
             _say(row)
         vars(module)["__getattr__"] = _module_getattr(patcher, spec.name, successor)
@@ -148,6 +175,19 @@ def answer_for(patcher: Patcher, module: ModuleType) -> None:
     elif "." not in name:
         # One class serves all of a package's lazy modules, and transformers makes its top one anew when it likes.
         patcher.wrap(type(module), "__getattr__", partial(_lazy_lookup, name), traced=True)
+
+
+def answer_for_architectures(patcher: Patcher, modeling: ModuleType) -> None:
+    """Each module that defines one of upstream's models, for the families of names that all of them have lost."""
+
+    def adapt(cls: type) -> None:
+        module = sys.modules.get(cls.__module__)
+        if module and cls.__module__.startswith("transformers.models.") and "__getattr__" not in vars(module):
+            answer_for(patcher, module)
+
+    patcher.on_subclass(modeling.PreTrainedModel, adapt)
+    for cls in modeling.PreTrainedModel.__subclasses__():
+        adapt(cls)
 
 
 def add_members(patcher: Patcher, module: ModuleType) -> None:

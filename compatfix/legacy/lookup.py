@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from compatfix.core.versions import Span, Stack, Unpinned
@@ -26,9 +27,12 @@ class Vanished(NamedTuple):
     restored: bool
     instead: str
     fix_id: str
+    origin: names.Name | renames.Removed | None = None  # the table's row
+    alias: str = ""  # the name that an import statement takes
 
 
-def _version(stack: Stack, package: str) -> str | None:
+def version_of(stack: Stack, package: str) -> str | None:
+    """The newest that the stack allows."""
     version = stack.get(package)
     if isinstance(version, Unpinned):
         return version.candidates[-1] if version.candidates else _NEWEST
@@ -36,12 +40,12 @@ def _version(stack: Stack, package: str) -> str | None:
 
 
 def _is_lost(row: Vanished, stack: Stack) -> bool:
-    return bool(Span(row.since).covers(_version(stack, row.package)))
+    return bool(Span(row.since).covers(version_of(stack, row.package)))
 
 
 def _of_name(row: names.Name) -> Vanished:
     path, restored = row.old.replace(":", "."), row.fate != names.GONE
-    return Vanished(path, row.package, row.since, restored, row.instead, f"old-{row.package}-names")
+    return Vanished(path, row.package, row.since, restored, row.instead, f"old-{row.package}-names", row)
 
 
 def _of_keyword(owner: str, row: renames.Removed, fix_id: str, value: object = NOT_LITERAL) -> Vanished:
@@ -54,7 +58,7 @@ def _of_keyword(owner: str, row: renames.Removed, fix_id: str, value: object = N
             moved = _of_keyword(config, later, fix_id, value)
             instead = f"{config}({later.new}=...)" if later.new else moved.instead
             restored = moved.restored or row.old.endswith("init_kwargs")
-    return Vanished(f"{owner}({row.old}=)", row.package, row.since, restored, instead, fix_id)
+    return Vanished(f"{owner}({row.old}=)", row.package, row.since, restored, instead, fix_id, row)
 
 
 def _keyword_tables() -> Iterator[tuple[str, tuple[renames.Removed, ...], str]]:
@@ -80,7 +84,7 @@ def _parents(owner: str) -> list[str]:
 def imported(path: str, stack: Stack) -> Vanished | None:
     """For a dotted path: `transformers.AdamW`, `trl.commands.cli_utils`, `accelerate.DistributedType.TPU`."""
     parts = path.split(".")
-    version = _version(stack, parts[0])
+    version = version_of(stack, parts[0])
     for end in range(len(parts), 1, -1):  # a name's own row comes before its module's
         module, name = ".".join(parts[: end - 1]), parts[end - 1]
         row = names.in_force(f"{module}:{name}", version) or names.in_force(f"{module}.{name}", version)
@@ -111,10 +115,18 @@ def _bases(owner: str) -> tuple[str, ...]:
     return ("Cache",) if owner.endswith("Cache") else ("PreTrainedTokenizerBase",) if "Tokenizer" in owner else ()
 
 
+@cache
+def _members_named() -> dict[str, list[names.Name]]:
+    rows: dict[str, list[names.Name]] = {}
+    for row in names.NAMES:
+        rows.setdefault(row.old.rpartition(".")[2], []).append(row)
+    return rows
+
+
 def attribute(owner: str, name: str, stack: Stack) -> Vanished | None:
     """For an attribute of an upstream class, by its bare name: `TrainingArguments`, `PreTrainedTokenizerBase`."""
     members = tuple(f":{one}.{name}" for one in (owner, *_bases(owner)))
-    for row in names.NAMES:
+    for row in _members_named().get(name, ()):
         if row.old.endswith(members) and _is_lost(found := _of_name(row), stack):
             return found
     has_attribute = owner.endswith(("Arguments", "Config")) or (owner.endswith("Trainer") and name == "tokenizer")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -59,7 +60,13 @@ _IMPORTS, _AUTO = "transformers.utils.import_utils", "transformers.models.auto.m
 _LLAMA, _HELPERS = "transformers.models.llama.modeling_llama", "transformers.trainer_pt_utils"
 _TOKENIZER = "transformers.tokenization_utils_base"
 _TRANSFORMERS = (
-    *_restored(f"{_TOP} transformers.optimization", "AdamW", "4.50.0", "optimizer", "torch.optim.AdamW(eps=1e-6, ...)"),
+    *_restored(
+        f"{_TOP} transformers.optimization",
+        "AdamW",
+        "4.50.0",
+        "optimizer",
+        "torch.optim.AdamW(eps=1e-6, weight_decay=0.0)",
+    ),
     *_restored(_UTILS, "send_example_telemetry", "4.57.0", "helpers", "no call at all"),
     *_restored(_TRAINER, "is_torch_tpu_available", "4.39.0", "helpers", "is_torch_xla_available"),
     *_restored(_TOP, "is_torch_tpu_available", "4.51.0", "helpers", "is_torch_xla_available"),
@@ -115,12 +122,11 @@ _TRANSFORMERS = (
         _AUTO, "MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES", "5.0.0", f"{_AUTO}:MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
     ),
     *_moved(_TOP, "BloomTokenizerFast", "5.0.0", f"{_TOP}:PreTrainedTokenizerFast"),
-    *_moved(_TOP, "ViTFeatureExtractor", "5.0.0", f"{_TOP}:ViTImageProcessor"),
-    *_moved(_TOP, "CLIPFeatureExtractor", "5.0.0", f"{_TOP}:CLIPImageProcessor"),
-    *_gone(
-        _TOP,
+    *_restored(
+        f"{_TOP} {_AUTO}",
         "AutoModelWithLMHead",
         "5.0.0",
+        "auto",
         "AutoModelForCausalLM (GPT-2), AutoModelForMaskedLM (BERT) or AutoModelForSeq2SeqLM (T5)",
     ),
     *_gone(
@@ -129,7 +135,6 @@ _TRANSFORMERS = (
     *_gone(_TOP, "load_tool", "4.52.0", "the smolagents package"),
     *_gone(_TOP, "BeamSearchScorer", "4.57.0", "generate(num_beams=...)"),
     *_gone(_TOP, "HybridCache SinkCache SlidingWindowCache", "5.0.0", "DynamicCache or StaticCache"),
-    *_gone(_TOP, "SummarizationPipeline TranslationPipeline Text2TextGenerationPipeline", "5.0.0", "model.generate"),
     *_gone(_TOP, "AdamWeightDecay KerasMetricCallback create_optimizer", "5.0.0", "PyTorch in place of TensorFlow"),
     *_gone(_TOP, "DataCollatorForWholeWordMask", "5.20.0", "DataCollatorForLanguageModeling(whole_word_mask=True)"),
     *_gone(_TOP, "GlueDataset InputExample InputFeatures SquadDataset", "5.20.0", "the datasets library"),
@@ -278,6 +283,91 @@ _MODEL_CODE = (
     *_gone(_LLAMA, "LlamaModel._update_causal_mask", "4.53.0", _MASKING),
 )
 
+_PIPELINES, _BERT = f"{_TOP} transformers.pipelines", "transformers.models.bert.tokenization_bert"
+_TEXT2TEXT, _ANSWERING = "transformers.pipelines.text2text_generation", "transformers.pipelines.question_answering"
+_GENERATING = "SummarizationPipeline TranslationPipeline Text2TextGenerationPipeline"
+_WITH_IMAGE_PROCESSORS = """
+    Beit CLIP ChineseCLIP ConditionalDetr ConvNext DPT DeformableDetr DeiT Detr Donut Flava GLPN ImageGPT LayoutLMv2
+    LayoutLMv3 Levit MaskFormer MobileNetV1 MobileNetV2 MobileViT OwlViT Perceiver PoolFormer Segformer ViT VideoMAE
+    Vilt Yolos
+"""
+_FRAMING = "build_inputs_with_special_tokens create_token_type_ids_from_sequences prepare_for_model truncate_sequences"
+# What libraries import. `python -m tools.vanished` ranks it.
+_OF_LIBRARIES = (
+    *_restored(f"{_TEXT2TEXT} transformers.pipelines.image_to_text", "", "5.0.0", "", "model.generate"),
+    *_restored(f"{_PIPELINES} {_TEXT2TEXT}", _GENERATING, "5.0.0", "pipelines.generating", "model.generate"),
+    *_restored(_TEXT2TEXT, "ReturnType", "5.0.0", "pipelines.generating", "model.generate"),
+    *_restored(
+        f"{_PIPELINES} transformers.pipelines.image_to_text",
+        "ImageToTextPipeline",
+        "5.0.0",
+        "pipelines.captioning",
+        "model.generate",
+    ),
+    *_restored(_ANSWERING, "", "5.3.0", "", "the model's start_logits and end_logits"),
+    *_restored(
+        f"{_PIPELINES} {_ANSWERING}",
+        "QuestionAnsweringPipeline",
+        "5.3.0",
+        "pipelines.answering",
+        "the model's start_logits and end_logits",
+    ),
+    *_restored("transformers.pipelines.base", "Pipeline.framework", "5.0.0", "helpers:PYTORCH", '"pt"'),
+    *_restored(_TOKENIZER, _tokenizer(_FRAMING), "5.0.0", "framing", "tokenizer(text, text_pair)"),
+    *_restored("transformers.training_args", "default_logdir", "5.0.0", "helpers", "a folder of your own"),
+    *_restored(
+        _UTILS,
+        "FLAX_WEIGHTS_NAME TF2_WEIGHTS_NAME TF_WEIGHTS_NAME is_remote_url",
+        "5.0.0",
+        "helpers",
+        "your own copy of it",
+    ),
+    *_restored(_UTILS, "is_torch_bf16_cpu_available", "5.0.0", "helpers:always", "True"),
+    *_restored("transformers.data.datasets.language_modeling", "", "5.0.0", "", "the datasets library"),
+    *_restored(
+        "transformers.data.datasets.language_modeling",
+        "TextDataset LineByLineTextDataset",
+        "5.0.0",
+        "text",
+        "the datasets library",
+    ),
+    *_moved(_BERT, "BasicTokenizer WordpieceTokenizer whitespace_tokenize", "5.0.0", f"{_BERT}_legacy"),
+    *_moved(_TOP, "MT5Tokenizer MT5TokenizerFast", "5.0.0", f"{_TOP}:T5Tokenizer"),
+    *_moved(_models("xlm"), "SequenceSummary", "4.52.0", f"{_models('xlm')}:XLMSequenceSummary"),
+    *_moved(_models("xlnet"), "SequenceSummary", "4.52.0", f"{_models('xlnet')}:XLNetSequenceSummary"),
+    *(
+        row
+        for name in _WITH_IMAGE_PROCESSORS.split()
+        for row in _moved(_TOP, f"{name}FeatureExtractor", "5.0.0", f"{_TOP}:{name}ImageProcessor")
+    ),
+    *_gone(_PIPELINES, "ImageToImagePipeline VisualQuestionAnsweringPipeline", "5.3.0", "the model and its processor"),
+    *_gone(
+        _TOP, "ConstrainedBeamSearchScorer DisjunctiveConstraint PhrasalConstraint", "5.0.0", "generate(num_beams=...)"
+    ),
+    *_gone(_TOP, "SquadExample SquadFeatures squad_convert_examples_to_features", "5.20.0", "the datasets library"),
+    *_gone(_TOP, "TransfoXLConfig TransfoXLModel TransfoXLLMHeadModel TransfoXLTokenizer", "5.0.0", "another model"),
+    *_gone("transformers.pipelines", "infer_framework_load_model", "5.0.0", "an AutoModel class"),
+    *_gone(_UTILS, "download_url", "5.0.0", "huggingface_hub.hf_hub_download"),
+    *_gone("transformers.utils.generic", "working_or_temp_dir", "5.0.0", "tempfile.TemporaryDirectory"),
+    *_gone(_MODELING, "_load_state_dict_into_meta_model", "5.0.0", "load_state_dict(assign=True)"),
+    *_gone(_ONNX, "FeaturesManager", "5.0.0", "the optimum package"),
+    *_gone(f"{_ONNX}.utils", "get_preprocessor", "5.0.0", "AutoProcessor"),
+    *_gone("transformers.agents", "", "4.52.0", "the smolagents package"),
+    *_gone("transformers.convert_graph_to_onnx transformers.utils.fx", "", "5.0.0", "torch.export"),
+    *_gone("transformers.data.processors transformers.data.processors.squad", "", "5.20.0", "the datasets library"),
+)
+_ARCHITECTURE = r"transformers\.models\.\w+\.modeling_\w+:"
+_EMPTY = "compatfix.legacy.restored.helpers:"
+# Whole families, by the pattern of their paths.
+FAMILIES = (
+    Name(_ARCHITECTURE + r"(\w+_DOCSTRING|_\w+_FOR_DOC)", "4.52.0", RESTORED, f"{_EMPTY}NO_TEXT", "auto_docstring"),
+    Name(_ARCHITECTURE + r"\w+_PRETRAINED_MODEL_ARCHIVE_LIST", "4.41.0", RESTORED, f"{_EMPTY}NO_MODELS", "no list"),
+    Name(_ARCHITECTURE + r"\w+Sdpa(Self)?Attention", "5.0.0", GONE, "", "from_pretrained(attn_implementation=...)"),
+    Name(r"transformers:(TF[A-Z]|Flax[A-Z])\w+", "5.0.0", GONE, "", "PyTorch's class"),
+    Name(r"transformers(\.models\.\w+)?\.modeling_(tf|flax)_\w+", "5.0.0", GONE, "", "PyTorch's classes"),
+    Name(r"transformers\.models\.deprecated\.[\w.]+", "5.0.0", GONE, "", "another model"),
+)
+
 _ACCELERATE = (
     *_moved(
         "accelerate.utils.dataclasses",
@@ -341,7 +431,7 @@ _TRL_NAMES = (
         "DataCollatorForCompletionOnlyLM",
         "0.20.0",
         "collator",
-        "SFTConfig(completion_only_loss=)",
+        "a dataset with the columns prompt and completion, which SFTTrainer masks by itself",
     ),
     *_restored(f"trl.trainer {_TRL_UTILS}", "ConstantLengthDataset", "0.20.0", "text", "SFTConfig(packing=True)"),
     *_restored("trl trl.models trl.models.utils", "setup_chat_format", "0.26.0", "chat", "clone_chat_template"),
@@ -371,7 +461,7 @@ _TRL_NAMES = (
     *_gone("trl", "HfPairwiseJudge OpenAIPairwiseJudge PairRMJudge", "0.29.0", "a reward function"),
 )
 
-NAMES = (*_TRANSFORMERS, *_MODEL_CODE, *_ACCELERATE, *_PEFT, *_TRL_NAMES)
+NAMES = (*_TRANSFORMERS, *_MODEL_CODE, *_OF_LIBRARIES, *_ACCELERATE, *_PEFT, *_TRL_NAMES)
 
 
 @cache
@@ -384,7 +474,8 @@ def _by_path() -> dict[str, list[Name]]:
 
 def history(path: str) -> list[Name]:
     """The rows for a path, oldest first."""
-    return sorted(_by_path().get(path, ()), key=lambda row: release(row.since))
+    rows = _by_path().get(path) or [family._replace(old=path) for family in FAMILIES if re.fullmatch(family.old, path)]
+    return sorted(rows, key=lambda row: release(row.since))
 
 
 def in_force(path: str, version: str | None) -> Name | None:

@@ -32,6 +32,9 @@ class Removed(NamedTuple):
     advice: str = ""
     package: str = "transformers"
 
+    def __hash__(self) -> int:
+        return hash(self.old)  # `harmless` may hold a list
+
     @property
     def release(self) -> str:
         """The first release without it, in words."""

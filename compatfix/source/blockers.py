@@ -42,6 +42,7 @@ class Blocker(NamedTuple):
     line: int
     mended: bool
     guarded: bool  # the code catches the error, or asks for the release first
+    node: ast.AST
 
     @property
     def name(self) -> str:
@@ -64,6 +65,8 @@ class Findings(NamedTuple):
     assumed: list[str]
     absent: list[str]
     layers: list[str]
+    names: dict[str, Names]  # by file
+    stack: dict[str, str]  # the releases that were assumed
 
     @property
     def stops(self) -> bool:
@@ -90,17 +93,28 @@ def find(code: Code, stack: Stack) -> Findings:
     for path, names in by_file.items():
         for piece in code.by_file[path]:
             uses = dict.fromkeys(_Reader(names, piece, stack, defined).uses())
-            for row, line, guarded in sorted(uses, key=lambda use: use[1]):
+            for row, line, guarded, node in sorted(uses, key=lambda use: use[1]):
                 mended = row.restored and not excluded & catalogue.with_requirements([row.fix_id])
-                found.append(Blocker(row, path, piece.cell, line, mended, guarded))
+                found.append(Blocker(row, path, piece.cell, line, mended, guarded, node))
     blockers, passed = ([one for one in found if one.guarded == wanted] for wanted in (False, True))
     paths = {path for names in by_file.values() for paths in names.imports.values() for path in paths}
     layers = sorted({path.rpartition(".")[2] for path in paths if _LAYER.fullmatch(path)})
     elsewhere = sorted(name for name in imported if not installed.can_tell(name, stack))
-    return Findings(code, blockers, passed, imported, [name for name in assumed if name in imported], elsewhere, layers)
+    return Findings(
+        code,
+        blockers,
+        passed,
+        imported,
+        [name for name in assumed if name in imported],
+        elsewhere,
+        layers,
+        by_file,
+        {name: str(lookup.version_of(stack, name)) for name in UPSTREAM},
+    )
 
 
-def _guarded_parts(node: ast.AST, names: Names) -> list[ast.AST]:
+def guarded_parts(node: ast.AST, names: Names) -> list[ast.AST]:
+    """Its children that run only where the release suits them."""
     if isinstance(node, ast.Try):
         # A handler that ends the program, as one around a whole script does, offers no other way.
         caught = [
@@ -138,15 +152,15 @@ class _Reader:
         self.names, self.piece, self.stack = names, piece, stack
         self.defined = defined  # the functions and methods of all files, one of which may be a mixin's
 
-    def uses(self) -> Iterator[tuple[Vanished, int, bool]]:
-        """Each with its line, and whether it is guarded."""
+    def uses(self) -> Iterator[tuple[Vanished, int, bool, ast.AST]]:
+        """Each with its line, whether it is guarded, and its node."""
         waiting: list[tuple[ast.AST, Class | None, bool]] = [(self.piece.tree, None, False)]
         while waiting:
             node, within, guarded = waiting.pop()
             if isinstance(node, ast.ClassDef):
                 within = self.names.derived(node)
-            yield from ((row, line, guarded) for row, line in self._of(node, within) if row)
-            parts = _guarded_parts(node, self.names)
+            yield from ((row, line, guarded, node) for row, line in self._of(node, within) if row)
+            parts = guarded_parts(node, self.names)
             waiting += [(child, within, guarded or child in parts) for child in ast.iter_child_nodes(node)][::-1]
 
     def _of(self, node: ast.AST, within: Class | None) -> _Found:
@@ -170,6 +184,7 @@ class _Reader:
         for alias in node.names:
             if (path := f"{prefix}{alias.name}".removesuffix(".*")).partition(".")[0] in UPSTREAM:
                 row = lookup.imported(path, self.stack) or self._not_installed(path)
+                row = row and row._replace(alias=alias.name)
                 word = re.compile(rf"[^#]*\b{re.escape(alias.name)}\b")  # Python 3.9 gives an alias no line
                 yield (
                     row,

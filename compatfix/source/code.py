@@ -44,7 +44,7 @@ def read(path: str) -> Code:
     """A folder, or a file with the local modules that it imports."""
     if os.path.isdir(path):
         unread: list[str] = []
-        code = read_all([*_sources(path), *local.mapped(path, unread)], unread)
+        code = read_all([*sources(path), *local.mapped(path, unread)], unread)
     else:
         code = Code({}, [])
         code.by_file[files.name_of(path)] = list(_pieces(path, code.unread))
@@ -84,7 +84,8 @@ def _follow(code: Code, paths: list[str]) -> None:
             waiting.extend((*local.imported(path, tree), *local.loaded(path, tree, code.unread)))
 
 
-def _sources(folder: str) -> list[str]:
+def sources(folder: str) -> list[str]:
+    """The scripts and notebooks in it, without those of environments and hidden folders."""
     found, size, entries = [], 0, 0
     for parent, folders, names in os.walk(folder):
         entries += len(folders) + len(names)
@@ -108,9 +109,13 @@ def _sources(folder: str) -> list[str]:
 
 def _pieces(path: str, unread: list[str]) -> Iterator[Piece]:
     is_notebook = path.lower().endswith(".ipynb")
-    file = files.read(path, limit=MAX_NOTEBOOK if is_notebook else MAX_CODE)
+    return pieces_of(files.read(path, limit=MAX_NOTEBOOK if is_notebook else MAX_CODE), is_notebook, unread)
+
+
+def pieces_of(file: File, is_notebook: bool, unread: list[str]) -> Iterator[Piece]:
+    """A cell that does not parse is named in `unread`."""
     if not is_notebook and not (re.match(r'\s*\{\s*"', file.text) and '"cells"' in file.text):
-        yield _parsed(file)
+        yield parsed(file)
         return
     cells = documents.code_cells(file, documents.from_json(file))
     if sum(len(text) for _, text in cells) > MAX_CODE:
@@ -118,12 +123,12 @@ def _pieces(path: str, unread: list[str]) -> Iterator[Piece]:
     for number, text in cells:
         if not text.lstrip().startswith("%%") or text.lstrip().startswith(_PYTHON_CELLS):
             try:
-                yield _parsed(File(f"{file.name}, cell {number}", textwrap.dedent(text)))._replace(cell=number)
+                yield parsed(File(f"{file.name}, cell {number}", textwrap.dedent(text)))._replace(cell=number)
             except BadInput as error:
                 unread.append(str(error))
 
 
-def _parsed(file: File) -> Piece:
+def parsed(file: File) -> Piece:
     """IPython's own lines are also found in scripts that were exported from a notebook."""
     with suppress(BadInput):
         return Piece(documents.from_python(file), file.lines)

@@ -10,6 +10,7 @@ UPSTREAM = ("transformers", "accelerate", "peft", "trl")
 TOKENIZER = "PreTrainedTokenizerBase"
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_RETURN_SELF = ("to", "cuda", "cpu", "eval", "train", "half", "float", "bfloat16", "requires_grad_")
 _PARSERS = ("HfArgumentParser", "TrlParser")
 
 
@@ -148,6 +149,8 @@ class Names:
 
     def instance_of(self, node: ast.AST | None) -> Class | None:
         """The class of a variable's object, if all that the file assigns to it agrees."""
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _RETURN_SELF:
+            return self.instance_of(node.func.value)
         if isinstance(node, ast.Call):
             loads = isinstance(node.func, ast.Attribute) and node.func.attr == "from_pretrained"
             return _common(self.class_of(node.func.value if loads else node.func))  # type: ignore[attr-defined]
@@ -155,7 +158,8 @@ class Names:
         if name and name not in self._instances:
             self._instances[name] = None
             found = [_common(self.class_of(one)) for one in self.annotations.get(name, ())]
-            found += [self.instance_of(one) for one in self.values.get(name, ()) if isinstance(one, ast.Call)]
+            values = [value for value in self.values.get(name, ()) if isinstance(value, ast.Call)]
+            found += [self.instance_of(value) for value in values if not _is_same_object(value, name)]
             is_tokenizer = name.lower().endswith("tokenizer") and not found and "transformers" in self.packages
             agreed = found and all(one and found[0] and one.upstream == found[0].upstream for one in found)
             self._instances[name] = found[0] if agreed else Class(TOKENIZER) if is_tokenizer else None
@@ -173,6 +177,11 @@ class Names:
                     yield from ((key.value, one, key.lineno) for key, one in keys if isinstance(key.value, str))
                 elif isinstance(value, ast.Call) and dotted(value.func) == "dict":
                     yield from ((one.arg, one.value, one.lineno) for one in value.keywords if one.arg)
+
+
+def _is_same_object(call: ast.Call, name: str) -> bool:
+    """As in `model = model.to(device)`."""
+    return isinstance(call.func, ast.Attribute) and call.func.attr in _RETURN_SELF and dotted(call.func.value) == name
 
 
 def _common(found: Class | None) -> Class | None:

@@ -60,7 +60,7 @@ def _grouped(blockers: list[Blocker]) -> list[list[Blocker]]:
     """The uses of each name."""
     uses: dict[Vanished, list[Blocker]] = {}
     for blocker in blockers:
-        uses.setdefault(blocker.row, []).append(blocker)
+        uses.setdefault(blocker.row._replace(alias=""), []).append(blocker)
     return list(uses.values())
 
 
@@ -94,7 +94,10 @@ def _summary(findings: Findings) -> str:
 
 
 def _unseen(findings: Findings) -> list[str]:
-    unseen = ["changes in what a call returns or computes", "attributes of objects whose class it cannot infer"]
+    unseen = [
+        "changes in what a call returns or computes, unless you add --from VERSION",
+        "attributes of objects whose class it cannot infer",
+    ]
     if findings.layers:
         unseen.append(f"whether {listed(findings.layers, 2)} can still be called as this code does")
     if findings.absent:

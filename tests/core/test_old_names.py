@@ -56,7 +56,8 @@ def test_every_row_has_a_fix_and_a_hook_for_its_module():
     lazy = {"transformers.generation", "trl.trainer", "trl.models", *(row.old for row in names.NAMES)}
     for row in (row for row in names.NAMES if ":" in row.old):
         hooked = {hook.module for hook in catalogue.load(f"old-{row.package}-names").hooks}
-        assert row.old.partition(":")[0] in hooked | lazy, row
+        is_architecture = ".models." in row.old and ".modeling_" in row.old  # these are found as they are imported
+        assert is_architecture or row.old.partition(":")[0] in hooked | lazy, row
 
 
 def test_the_tables_import_nothing_heavy_and_apply_does_not_load_them():

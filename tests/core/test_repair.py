@@ -48,7 +48,7 @@ def test_a_setting_at_the_older_default_is_no_difference(tmp_path):
 
 def test_doctor_says_that_it_did_not_check_the_modules_of_sentence_transformers(tmp_path, command):
     status, out, _ = command("doctor", saved(tmp_path, config={**LLAMA, **rope(10000.0)}, modules="[]"))
-    assert status == 0 and out.startswith("Partly checked") and "modules.json" in out
+    assert status == 0 and out.startswith("Cannot tell") and "modules.json" in out
 
 
 def test_a_trainers_folder_is_asked_about_when_the_pins_are_another_machines(tmp_path, capsys):

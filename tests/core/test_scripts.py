@@ -83,7 +83,7 @@ def test_the_answer_is_for_the_stack(check):
 @pytest.mark.parametrize(
     ("code", "name", "mended"),
     [
-        ("from transformers import AutoModelWithLMHead", "AutoModelWithLMHead", False),
+        ("from transformers import GlueDataset", "GlueDataset", False),
         ("from transformers import *\nAdamW([])", "AdamW", True),
         ("import transformers\ntransformers.optimization.AdamW([])", "AdamW", True),
         ("from transformers.deepspeed import HfDeepSpeedConfig", "transformers.deepspeed", True),
@@ -144,7 +144,7 @@ def test_what_is_the_users_own_or_guarded_is_no_blocker(check, code):
     ],
 )
 def test_what_only_looks_like_a_guard_hides_nothing(check, around):
-    assert check(around.format("from transformers import AutoModelWithLMHead"))[0] == 1
+    assert check(around.format("from transformers import GlueDataset"))[0] == 1
 
 
 def test_a_notebook(check):
@@ -155,9 +155,7 @@ def test_a_notebook(check):
 
 @pytest.mark.parametrize("cell", ["  {}\n  x = 1", "!ls\n{}\nprint('%d'\n  % 3)"])
 def test_a_cell_that_ipython_runs_is_read(check, cell):
-    assert (
-        check({"train.ipynb": notebook("x = 1", cell.format("from transformers import AutoModelWithLMHead"))})[0] == 1
-    )
+    assert check({"train.ipynb": notebook("x = 1", cell.format("from transformers import GlueDataset"))})[0] == 1
 
 
 def test_a_folder_is_followed_across_files_but_not_into_an_environment(check):
@@ -209,7 +207,7 @@ def test_a_script_brings_its_local_imports_and_the_model_that_it_trusts(check, c
     files = {
         **{f"model/{name}": text for name, text in model_folder(GONE).items()},
         "helpers.py": "from transformers import AdamW",
-        "unused.py": "from transformers import AutoModelWithLMHead",
+        "unused.py": "from transformers import GlueDataset",
         "main.py": "import helpers\nA.from_pretrained('model', trust_remote_code=True)\n"
         "A.from_pretrained('org/name', trust_remote_code=True)",
     }
@@ -249,7 +247,7 @@ def test_weights_make_a_folder_with_code_a_model(check, command, tmp_path):
 
 
 def test_of_a_run_only_the_models_code_is_read(check):
-    files = {"trainer_state.json": "{}", "train.py": "from transformers import AutoModelWithLMHead"}
+    files = {"trainer_state.json": "{}", "train.py": "from transformers import GlueDataset"}
     assert places(check({**model_folder(RESTORED), **files})[1]) == [("get_extended_attention_mask", 4)]
 
 
@@ -261,7 +259,7 @@ def test_code_in_another_repository_is_not_called_fine(command, tmp_path):
 
 def test_the_answer_fits_a_screen_and_all_lists_everything(check, command, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "110")
-    gone = ["AutoModelWithLMHead", "Conversation", "load_tool", "BeamSearchScorer", "SinkCache", "GlueDataset"]
+    gone = ["InputExample", "Conversation", "load_tool", "BeamSearchScorer", "SinkCache", "GlueDataset"]
     code = f"from transformers import {', '.join(gone)}\n{SCRIPT}"
     check({**{f"{number}.py": code for number in range(20)}, **{f"old{number}.py": "print 1" for number in range(9)}})
     monkeypatch.chdir(tmp_path)  # its own path would lengthen every line

@@ -22,6 +22,7 @@ from compatfix.doctor.circumstances.answers import (
 )
 from compatfix.doctor.folders import releases
 from compatfix.doctor.folders.run import SavedRun
+from compatfix.files.formats import ignored, modules
 from compatfix.fixes.loss.labels_shifted_twice import MODELS as SHIFTED_TWICE
 from compatfix.source.documents import strings, table
 
@@ -129,6 +130,18 @@ def _half_precision(run: SavedRun, _: str) -> Answer:
     return at_most(not run.folder.adapter and saved != "float32" and not is_from_4)
 
 
+def _generation_steps(run: SavedRun, _: str) -> Answer:
+    return run.option("steps_per_generation") not in (None, run.accumulation) if run.has_arguments else None
+
+
+def _renamed_layers(run: SavedRun, _: str) -> Answer:
+    return bool(modules.rules_for(run.architecture, run.folder.config.get("model_type")))
+
+
+def _has_yarn(run: SavedRun) -> bool:
+    return any("yarn" in table(config, "rope_scaling").values() for config in configs(run))
+
+
 _C = Circumstance
 CIRCUMSTANCES = {
     "causal-model": _C("the model is a causal language model", lambda run, _: run.is_a(*CAUSAL)),
@@ -187,5 +200,20 @@ CIRCUMSTANCES = {
     "preference-trainer": _C(
         "the trainer is DPOTrainer or a similar one", _trainer("DPO", "CPO", "KTO", "ORPO", "GRPO")
     ),
+    "grpo": _C("the trainer is GRPOTrainer", _trainer("GRPO")),
+    "generation-steps": _C("steps_per_generation differs from gradient_accumulation_steps", _generation_steps),
+    "checkpointing": _C("gradient_checkpointing is on", uses("gradient_checkpointing")),
+    "several-stop-tokens": _C("the model has several stop tokens", look="generation_config.json"),
+    "after-training": _C("the trained model is used so", lambda run, _: False),  # it leaves the run as it is
+    "renamed-layers": _C("transformers 5 has renamed the model's layers", _renamed_layers),
+    "ignored-setting": _C(
+        "the config has a setting that transformers 5 ignores",
+        lambda run, _: bool(ignored.settings_in(run.folder.config)),
+    ),
+    "yarn": _C("the config has YaRN", lambda run, _: at_most(_has_yarn(run))),
+    "no-vocabulary": _C(
+        "the tokenizer has no vocabulary", lambda run, _: at_most(run.folder.tokenizer.get("vocab_file") is not None)
+    ),
+    "whisper": _C("the model is Whisper", lambda run, _: at_most(run.architecture.startswith("Whisper"))),
     "precomputed-reference": _C("precompute_ref_log_probs is on", uses("precompute_ref_log_probs")),
 }

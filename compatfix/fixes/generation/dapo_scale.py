@@ -37,4 +37,5 @@ FIX = Fix(
     hooks=(gate.before("trl.trainer.grpo_trainer:GRPOTrainer._compute_loss", _count_the_window, takes=("inputs",)),),
     changes_numbers=True,
     only_if="you set steps_per_generation or generation_batch_size",
+    bites_if=[["grpo", "generation-steps"]],
 )

@@ -35,4 +35,5 @@ FIX = Fix(
     changes_numbers=True,
     errors=["Caching is incompatible with gradient checkpointing"],
     only_if="you generate without model.eval() while gradient checkpointing is on",
+    bites_if=[["grpo", "checkpointing"]],
 )

@@ -83,4 +83,5 @@ FIX = Fix(
     changes_numbers=True,
     errors=["default values have been modified to match model-specific defaults"],
     only_if="you pass a GenerationConfig with a value such as do_sample=False or temperature=1.0, as GRPO does",
+    bites_if=[["grpo"]],
 )

@@ -43,4 +43,5 @@ FIX = Fix(
     changes_numbers=True,
     errors=["seem to have been set"],
     only_if="you pass max_length to a pipeline that generates",
+    bites_if=[["after-training"]],
 )

@@ -82,4 +82,5 @@ FIX = Fix(
     hooks=(Hook("trl.trainer.grpo_trainer", _patch), Hook("trl.trainer.rloo_trainer", _patch)),
     changes_numbers=True,
     only_if="the model has several stop tokens, as Gemma and Llama 3 do",
+    bites_if=[["grpo", "several-stop-tokens"]],
 )

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from compatfix.core import gate
 from compatfix.core.fix import OLD_CODE, Fix, Hook
 from compatfix.core.patching import Patcher
 from compatfix.core.versions import Span, loaded_in
 from compatfix.fixes.legacy._name_hooks import hooks
+from compatfix.legacy import imports
 
 
 def _patch_padding(patcher: Patcher, module: Any) -> None:
@@ -14,6 +16,12 @@ def _patch_padding(patcher: Patcher, module: Any) -> None:
 
         for method in ("encode_plus", "batch_encode_plus"):
             patcher.wrap(module.PreTrainedTokenizerBase, method, with_old_padding)
+    if loaded_in("transformers", Span("5.0.0")):
+        patcher.wrap(
+            module.PreTrainedTokenizerBase,
+            "get_special_tokens_mask",
+            gate.lazy("compatfix.legacy.restored.framing:special_tokens_mask"),
+        )
 
 
 FIX = Fix(
@@ -46,11 +54,15 @@ FIX = Fix(
                 "utils.generic",
                 "generation.utils",
                 "generation.logits_process",
+                "training_args",
+                "pipelines",
+                "models.bert.tokenization_bert",
                 *(f"models.{name}.modeling_{name}" for name in ("llama", "bart", "bloom", "clip", "opt")),
             ),
-            members=("trainer", "tokenization_utils_base", "modeling_utils", "cache_utils"),
+            members=("trainer", "tokenization_utils_base", "modeling_utils", "cache_utils", "pipelines.base"),
         ),
         Hook("transformers.tokenization_utils_base", _patch_padding),
+        Hook("transformers.modeling_utils", imports.answer_for_architectures),
     ),
     kind=OLD_CODE,
 )

@@ -29,9 +29,10 @@ def _refuse_saved(load: loading.Load) -> None:
     inner = {name: getattr(config, name, None) for name in config.sub_configs}
     parts = {name: {**vars(part), "model_type": part.model_type} for name, part in inner.items() if part is not None}
     for setting in ignored.settings_in({**vars(config), **parts, "model_type": config.model_type}):
-        if loaded_in("transformers", Span(setting.since)) and not Span(setting.since).covers(
-            config.transformers_version
-        ):
+        ignoring = Span(setting.since)
+        if "tie_" in setting.key and not (load.weights and load.weights.missing):
+            continue  # the file has each of the tied tensors
+        if loaded_in("transformers", ignoring) and not ignoring.covers(config.transformers_version):
             messages.helped(_ID, CONTRADICTS)
             raise IgnoredSettingError(
                 f"{setting}. This would be another model. To load it anyway, exclude the fix {_ID!r}."
@@ -72,4 +73,5 @@ FIX = Fix(
     only_if=(
         'you pass head_mask, or a model of transformers 4 has a setting such as position_embedding_type="relative_key"'
     ),
+    bites_if=[["ignored-setting"]],
 )

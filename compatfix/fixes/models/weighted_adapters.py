@@ -57,4 +57,5 @@ FIX = Fix(
     ),
     changes_numbers=True,
     only_if="you combine adapters",
+    bites_if=[["after-training"]],
 )

@@ -45,4 +45,5 @@ FIX = Fix(
     hooks=(Hook("transformers.modeling_rope_utils", _patch),),
     changes_numbers=True,
     only_if="the config has YaRN with original_max_position_embeddings",
+    bites_if=[["yarn"]],
 )

@@ -91,4 +91,5 @@ FIX = Fix(
     ),
     changes_numbers=True,
     only_if="you pass vocab_file to a tokenizer's class, or load a folder that has no tokenizer",
+    bites_if=[["no-vocabulary"]],
 )

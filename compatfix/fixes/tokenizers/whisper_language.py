@@ -40,4 +40,5 @@ FIX = Fix(
     ),
     changes_numbers=True,
     only_if="you give Whisper's processor or tokenizer a language or a task",
+    bites_if=[["whisper"]],
 )

@@ -117,3 +117,20 @@ def strtobool(val: str) -> bool:
     from accelerate.utils import str_to_bool
 
     return bool(str_to_bool(val))
+
+
+def default_logdir() -> str:
+    """A folder for TensorBoard, named after the time and the host."""
+    import socket
+    import time
+
+    return f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
+
+
+def is_remote_url(url_or_filename: str) -> bool:
+    """Whether it is an address on the web."""
+    return url_or_filename.lower().startswith(("http:", "https:"))
+
+
+FLAX_WEIGHTS_NAME, TF2_WEIGHTS_NAME, TF_WEIGHTS_NAME = "flax_model.msgpack", "tf_model.h5", "model.ckpt"
+NO_TEXT, NO_MODELS, PYTORCH = "", list[str](), "pt"

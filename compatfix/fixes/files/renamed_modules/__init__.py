@@ -55,4 +55,5 @@ FIX = Fix(
         "object has no attribute vision_model",
     ],
     only_if="an adapter, a state dict or a script comes from a release with other names for the model's layers",
+    bites_if=[["other-keys", "renamed-layers"]],
 )
