@@ -157,6 +157,8 @@ _BOUNDARIES = [
     *_around("old-config-attributes", "4.57.6 5.0.0"),
     *_around("old-model-generation", "4.37.2 4.38.0 4.45.2 4.46.0"),
     *_around("old-model-helpers", "4.47.1 4.48.0"),
+    *_around("cache-crop", "5.19.0 5.20.0"),
+    *_around("old-pipelines", "4.57.6 5.0.0"),
     *_around("old-tuple-caches", "4.47.1 4.48.0"),
     *_around("old-tokenizer-classes", "4.33.3 4.34.0"),
     *_around("new-arguments", "4.38.0 5.22.0 5.23.0"),
@@ -218,10 +220,10 @@ _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
 _TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
 _ON_4_46 = (
     "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models portable "
-    "every_fix"
+    "every_fix version_4"
 )
 _ON_4_40 = "probes every_fix accumulation epochs waste data old_code old_names old_models new_code"
-_ON_4_57 = "engines models labels saving portable own_models old_models new_code settings"
+_ON_4_57 = "engines models labels saving portable own_models old_models new_code settings version_4"
 _REVERT = f"{_files('lifecycle')}::test_revert_restores_every_attribute_and_the_behaviour"
 _WITH_LIBRARIES = (
     "renamed_modules saved_adapters resume_adapters sequences adapter_keys length_grouping "
@@ -233,7 +235,7 @@ _NEWEST = RELEASES["transformers"][-1]
 
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
-    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv lightning"),
+    _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv lightning libcst pillow"),
     _env("examples", _NEWEST, "tests/examples"),
     _env("upstream", _NEWEST, "", f"peft==0.22.0 pip {' '.join(NEEDS)}")._replace(command=_UPSTREAM),
     # An earlier release gets the tests of what it does in its own way.
@@ -241,7 +243,7 @@ ENVIRONMENTS = [
     _env("hf4402", "4.40.2", _files(_ON_4_40), "accelerate==0.30.1"),
     _env("hf4490", "4.49.0", _files("batches data_after_resume")),  # its callbacks get no data loader
     _env("hf4513", "4.51.3", _files("ownership resume epochs own_models")),
-    _env("hf4576", "4.57.6", f"{_files(_ON_4_57)} {_REVERT}", "liger-kernel==0.6.4"),
+    _env("hf4576", "4.57.6", f"{_files(_ON_4_57)} {_REVERT}", "liger-kernel==0.6.4 pillow"),
     _env("hf530", "5.3.0", _files("probes models resume tokenizers old_models")),
     _env("deepspeed0154", "4.46.3", _files("deepspeed"), "deepspeed==0.15.4 ninja setuptools"),
     _env("deepspeednewest", _NEWEST, _files("deepspeed"), "deepspeed==0.19.8 ninja setuptools"),

@@ -48,7 +48,7 @@ class Call:
             place = names.index(name)
             self.args = (*self.args[:place], None if value is ABSENT else value, *self.args[place + 1 :])
         elif value is ABSENT:
-            del self.kwargs[name]
+            self.kwargs.pop(name, None)
         else:
             self.kwargs[name] = value
 

@@ -49,7 +49,8 @@ def is_unguarded_import() -> bool:
         "LOAD_METHOD",
     ):
         return False
-    return not any(first <= frame.f_lineno <= last for first, last in _tried_lines(frame.f_code.co_filename))
+    tried = _tried_lines(frame.f_code.co_filename)
+    return tried is not None and not any(first <= frame.f_lineno <= last for first, last in tried)
 
 
 def _is_machinery(frame: FrameType) -> bool:
@@ -59,21 +60,17 @@ def _is_machinery(frame: FrameType) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _tried_lines(file: str) -> list[tuple[int, int]]:
-    """Code without source, as on a command line, has none."""
+def _tried_lines(file: str) -> list[tuple[int, int]] | None:
+    """None for code without source, as on a command line."""
     import ast
     import linecache
 
     with suppress(SyntaxError, ValueError):
-        blocks = [
-            node
-            for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
-            if isinstance(node, (ast.Try, ast.With))
-        ]
-        catching = (
-            block
-            for block in blocks
-            if getattr(block, "handlers", None) or "suppress" in ast.dump(getattr(block, "items", [ast.Pass()])[0])
-        )
-        return [(block.body[0].lineno, block.body[-1].end_lineno or 0) for block in catching]
-    return []
+        if source := "".join(linecache.getlines(file)):
+            blocks = [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.Try, ast.With))]
+            return [
+                (block.body[0].lineno, block.body[-1].end_lineno or 0)
+                for block in blocks
+                if (block.handlers if isinstance(block, ast.Try) else "suppress" in ast.dump(block.items[0]))
+            ]
+    return None

@@ -39,6 +39,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("evaluate-before-compiled-train", "xla-checkpoint-cache", "train-loader", "resuming", "resume-reference"),
         *("best-checkpoint", "half-precision-default", "resume-progress", "run-record", "watch"),
     ),
+    "__init__": ("old-trl-arguments",),  # it tells an old call by its keywords, which the others translate
     "train": (*_OLD_OVERRIDES, "flattened-rows", "resuming", "run"),
     "evaluate": _OLD_OVERRIDES,
     "predict": _OLD_OVERRIDES,

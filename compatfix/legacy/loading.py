@@ -1,4 +1,4 @@
-"""Old keywords of `from_pretrained` and `push_to_hub`."""
+"""Old keywords of `from_pretrained`, `push_to_hub` and `add_special_tokens`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,12 @@ from compatfix.core.versions import Span, loaded_in
 from compatfix.errors import OldArgumentError
 from compatfix.legacy import renames
 
-_TABLES = {"model": renames.LOAD_MODEL, "from_pretrained": renames.LOAD, "push_to_hub": renames.PUSH}
+_TABLES = {
+    "model": renames.LOAD_MODEL,
+    "from_pretrained": renames.LOAD,
+    "push_to_hub": renames.PUSH,
+    "add_special_tokens": renames.ADD_TOKENS,
+}
 
 
 def translated(table: str, cls: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +24,7 @@ def translated(table: str, cls: Any, keywords: dict[str, Any]) -> dict[str, Any]
         rows = {name: row for name, row in rows.items() if name not in functions.signature(own.__init__).parameters}
     if not rows:
         return keywords
-    caller = f"{cls.__name__}.{'push_to_hub' if table == 'push_to_hub' else 'from_pretrained'}()"
+    caller = f"{cls.__name__}.{'from_pretrained' if table == 'model' else table}()"
     new = {name: value for name, value in keywords.items() if name not in rows}
     quantizing = {name: keywords[name] for name, row in rows.items() if row.new == "quantization_config"}
     for name in rows.keys() - quantizing.keys():

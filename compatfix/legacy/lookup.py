@@ -67,6 +67,7 @@ def _keyword_tables() -> Iterator[tuple[str, tuple[renames.Removed, ...], str]]:
     yield "train", renames.TRAIN, "old-trainer-arguments"
     yield "from_pretrained", renames.LOAD_MODEL, "old-loading-arguments"
     yield "push_to_hub", renames.PUSH, "old-loading-arguments"
+    yield "add_special_tokens", renames.ADD_TOKENS, "old-loading-arguments"
     yield "Accelerator", renames.ACCELERATOR, "old-accelerate-names"
     for config, rows in trl_keywords.CONFIGS.items():
         yield config, rows, "old-trl-arguments" if config == "ModelConfig" else "old-training-arguments"

@@ -314,6 +314,9 @@ _OF_LIBRARIES = (
     ),
     *_restored("transformers.pipelines.base", "Pipeline.framework", "5.0.0", "helpers:PYTORCH", '"pt"'),
     *_restored(_TOKENIZER, _tokenizer(_FRAMING), "5.0.0", "framing", "tokenizer(text, text_pair)"),
+    *_restored(
+        _TOKENIZER, _tokenizer("prepare_seq2seq_batch"), "5.0.0", "members", "tokenizer(texts, text_target=...)"
+    ),
     *_restored("transformers.training_args", "default_logdir", "5.0.0", "helpers", "a folder of your own"),
     *_restored(
         _UTILS,

@@ -126,6 +126,7 @@ PUSH = (
     Removed("use_temp_dir", "5.0.0", bool, harmless=ANY),
     Removed("safe_serialization", "5.0.0", bool, True, advice="only safetensors are written now, so leave it out"),
 )
+ADD_TOKENS = (Removed("replace_additional_special_tokens", "5.0.0", bool, True, "replace_extra_special_tokens"),)
 
 # Values of a successor that mean "not given" beside an old argument.
 _UNSET = {"warmup_steps": 0}

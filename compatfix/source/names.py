@@ -42,7 +42,10 @@ def parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
 def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr | None]]:
     for node in nodes:
         if isinstance(node, ast.Assign):
-            yield from ((target, node.value) for target in node.targets)
+            for target in node.targets:
+                names, values = (part.elts if isinstance(part, ast.Tuple) else () for part in (target, node.value))
+                is_paired = names and len(names) == len(values) and ast.Starred not in map(type, (*names, *values))
+                yield from zip(names, values) if is_paired else [(target, node.value)]
         elif isinstance(node, (ast.AnnAssign, ast.NamedExpr)):
             yield node.target, node.value
 

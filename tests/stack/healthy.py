@@ -70,6 +70,8 @@ def load_resize_generate_and_save():
     model.save_pretrained("second")
     scheduler = transformers.get_scheduler("linear", torch.optim.SGD(model.parameters(), lr=0.1), 1, 4)
     tokens = model.generate(BATCH["input_ids"], max_new_tokens=3, use_cache=True)
+    if loaded_in("transformers", Span("5.0.0")):
+        model(BATCH["input_ids"], use_cache=True).past_key_values.crop(-1)
     return values(model), tokens.tolist(), model(**BATCH).loss.item(), scheduler.get_last_lr()
 
 

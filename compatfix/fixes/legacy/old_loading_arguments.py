@@ -1,4 +1,4 @@
-"""Keywords that `from_pretrained` and `push_to_hub` have lost. The table is in `legacy/renames.py`."""
+"""Keywords that `from_pretrained`, `push_to_hub` and `add_special_tokens` have lost: see `legacy/renames.py`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ FIX = Fix(
     severity="crash",
     summary="from_pretrained rejects load_in_8bit, load_in_4bit, use_auth_token and use_flash_attention_2.",
     symptom="\"LlamaForCausalLM.__init__() got an unexpected keyword argument 'load_in_8bit'\".",
-    errors=["got an unexpected keyword argument load_in_8bit"],
+    errors=["got an unexpected keyword argument load_in_8bit", "argument replace_additional_special_tokens"],
     remedy="compatfix passes them as quantization_config, token and attn_implementation. Such a call also gets the "
     "default dtype of transformers 4, unless it sets one.",
     upstream="https://github.com/huggingface/transformers/pull/41287",
@@ -46,6 +46,10 @@ FIX = Fix(
         _pushing(loading.CONFIG, "PretrainedConfig"),
         _pushing(loading.TOKENIZER, "PreTrainedTokenizerBase"),
         _pushing(loading.PROCESSOR, "ProcessorMixin"),
+        gate.before(
+            f"{loading.TOKENIZER.module}:PreTrainedTokenizerBase.add_special_tokens",
+            partial(_translate, "add_special_tokens"),
+        ),
     ),
     kind=OLD_CODE,
 )

@@ -17,16 +17,14 @@ _ID = "old-pipelines"
 _MODULE = "transformers.pipelines"
 
 
-def _check_task(stock: Callable[..., Any], registry: object, /, task: str) -> Any:
+def _check_task(stock: Callable[..., Any], registry: Any, /, task: str) -> Any:
     from compatfix.legacy.restored import pipelines
 
-    try:
+    name = pipelines.family(task)
+    if not registry.supported_tasks.get(task if task in registry.supported_tasks else name, {}).get("restored"):
         return stock(registry, task)
-    except KeyError:
-        if not pipelines.family(task):
-            raise
     messages.helped(_ID, RAISES)
-    return pipelines.checked(task)
+    return name, registry.supported_tasks[name], tuple(task.split("_")[1::2]) or None
 
 
 def _keep_task(stock: Callable[[str], str], /, task: str) -> str:
@@ -68,6 +66,12 @@ def _aggregate(call: Call) -> Edit | None:
 
 
 def _patch(patcher: Patcher, pipelines: ModuleType) -> None:
+    from compatfix.legacy.restored.pipelines import TASKS, entry
+
+    for task in (
+        TASKS.keys() - pipelines.SUPPORTED_TASKS.keys()
+    ):  # libraries look a task up there before they ask for it
+        patcher.set(pipelines.SUPPORTED_TASKS, task, entry(task))
     patcher.wrap(type(pipelines.PIPELINE_REGISTRY), "check_task", _check_task, takes=("task",))
     patcher.wrap(
         pipelines, "pipeline", gate.reading_before(patcher, _translate_keywords), imported_in=("transformers",)
@@ -87,9 +91,7 @@ FIX = Fix(
         'KeyError: "Unknown task summarization", or "The task summarization has been removed". return_all_scores '
         "has no effect."
     ),
-    remedy=(
-        "The five tasks give the results of 4.57, and return_all_scores, grouped_entities and framework are taken."
-    ),
+    remedy=("The five tasks are back, and return_all_scores, grouped_entities and framework are taken."),
     upstream="https://github.com/huggingface/transformers/blob/main/MIGRATION_GUIDE_V5.md#pipelines",
     affects=({"transformers": Span("5.0.0")},),
     hooks=(

@@ -62,6 +62,25 @@ def batch_encode_plus(self: Any, batch_text_or_text_pairs: Sequence[Any], *args:
     return self(batch, **options)
 
 
+def prepare_seq2seq_batch(
+    self: Any,
+    src_texts: list[str],
+    tgt_texts: list[str] | None = None,
+    max_length: int | None = None,
+    max_target_length: int | None = None,
+    **options: object,
+) -> Any:
+    """Encode texts, padded and truncated, with their translations as `labels`."""
+    _say("prepare_seq2seq_batch", "tokenizer(texts, text_target=...)")
+    options = {"padding": "longest", "truncation": True, **options}
+    batch = self(src_texts, max_length=max_length, **options)
+    if tgt_texts is not None:
+        batch["labels"] = self(text_target=tgt_texts, max_length=max_target_length or max_length, **options)[
+            "input_ids"
+        ]
+    return batch
+
+
 @contextmanager
 def as_target_tokenizer(self: Any) -> Iterator[None]:
     """Encode as labels inside the block, which differs only for tokenizers with a target language."""

@@ -36,6 +36,8 @@ class Changes:
         for fix_id, ratios in list(self._ratios.items()):
             if _furthest(ratios) > NOTICEABLE:
                 self._facts.acted.setdefault(fix_id, "")
+                if not self._facts.trial:
+                    process.proofs.setdefault(fix_id, "")
 
 
 def _furthest(ratios: list[Any]) -> Any:

@@ -43,12 +43,16 @@ def check_row(path):
     elif row and "." in name:  # a class's member, which only doctor can explain
         owner, member = name.split(".")
         assert not hasattr(getattr(importlib.import_module(module), owner), member), path
+    elif row and not name:
+        with pytest.raises(ImportError):
+            exec(statement, {})
     elif row:
         holder = importlib.import_module(module)
         assert not hasattr(holder, name)
         with pytest.raises(AttributeError, match=f"{row.package}<{row.since}"):
             getattr(holder, name)
-        with pytest.raises(ImportError, match=f"{row.package}<{row.since}" if hasattr(holder, "__path__") else name):
+        has_advice = hasattr(holder, "__path__") and row.package != "transformers"  # whose names get placeholders
+        with pytest.raises(ImportError, match=f"{row.package}<{row.since}" if has_advice else name):
             exec(statement, {})
 
 
@@ -60,7 +64,7 @@ def test_names_come_only_when_asked_for_and_go_with_revert(said):
     assert not hasattr(transformers, "NoSuchName") and importlib.util.find_spec("transformers.no_such") is None
     for _ in range(2):
         exec("from transformers import AdamW, deepspeed", {})
-    assert len(said("transformers.AdamW")) == 1
+    assert len(said("imports names that transformers has removed")) == 1
     compatfix.revert()
     for statement in ("from transformers import AdamW", "import transformers.deepspeed"):
         with pytest.raises(ImportError):

@@ -9,8 +9,9 @@ import pytest
 
 import compatfix
 from compatfix.core import catalogue
+from compatfix.core.versions import Span
 from compatfix.doctor import verification
-from compatfix.legacy import names
+from compatfix.legacy import meanings, names
 from compatfix.probes.kit import pairs
 
 from ..conftest import STACK
@@ -102,3 +103,17 @@ def test_what_would_train_differently_is_refused():
         script.losses(Own, script.PAIRS, beta=0.1)
     with pytest.raises(compatfix.OldArgumentError, match="reference_free"):
         script.losses(script.trl.DPOTrainer, script.PAIRS, reference_free=True)
+
+
+def test_the_table_of_changed_defaults_agrees_with_this_release():
+    import trl
+
+    seen, wrong = set(), []
+    for row in (row for row in meanings.DEFAULTS if row.package == "trl"):
+        for name in (name for name in row.classes if hasattr(trl, name) and (name, row.keyword) not in seen):
+            if Span(row.since).covers(STACK["trl"]) or row.keyword not in getattr(trl, name).__dataclass_fields__:
+                continue
+            seen.add((name, row.keyword))
+            if getattr(trl, name).__dataclass_fields__[row.keyword].default != row.old:
+                wrong.append((name, row))
+    assert not wrong

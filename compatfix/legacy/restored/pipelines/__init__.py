@@ -1,4 +1,4 @@
-"""The pipelines that transformers 5 has removed, with the results of 4.57. They are built on upstream's `Pipeline`."""
+"""The pipelines that transformers 5 has removed. They are built on upstream's `Pipeline`."""
 
 from __future__ import annotations
 
@@ -31,16 +31,15 @@ def family(task: str) -> str | None:
     return name if name in TASKS else None
 
 
-def checked(task: str) -> tuple[str, dict[str, object], tuple[str, ...] | None]:
-    """What upstream's `check_task` gives for a task that it has."""
-    implementation, models, default = TASKS[name := str(family(task))]
+def entry(task: str) -> dict[str, object]:
+    """For upstream's table of tasks."""
+    implementation, models, default = TASKS[task]
     module, _, cls = implementation.partition(":")
-    languages = tuple(task.split("_")[1::2]) or None
     pairs = {("en", other): {"model": default} for other in ("fr", "de", "ro")}
-    entry = {
+    return {
         "impl": getattr(import_module(f"{__name__}.{module}"), cls),
         "pt": (getattr(import_module("transformers"), models),),
-        "default": pairs if name == "translation" else {"model": default},
-        "type": "multimodal" if name == "image-to-text" else "text",
+        "default": pairs if task == "translation" else {"model": default},
+        "type": "multimodal" if task == "image-to-text" else "text",
+        "restored": True,
     }
-    return name, entry, languages

@@ -6,10 +6,11 @@ import copy
 import enum
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers.pipelines.base import Pipeline
 
+from compatfix.core import messages
 from compatfix.core.protocols import Tensor
 
 Options = dict[str, Any]
@@ -28,12 +29,11 @@ def given(**options: object) -> Options:
 
 
 class Generating(Pipeline):
-    """A call's settings come first, then the config's for the task, the pipeline's defaults, and the model's."""
+    """A call's settings come first, then the config's for the task, and the model's. The default length is 256."""
 
     _load_processor: bool | None = False
     _load_image_processor = _load_feature_extractor = _load_video_processor = False
     _load_tokenizer = True
-    _defaults: ClassVar[Options] = {"max_new_tokens": 256}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for name in ("local_files_only", "cache_dir"):  # `pipeline()` passes them on, after it has used them
@@ -42,9 +42,8 @@ class Generating(Pipeline):
         of_task = dict((getattr(self.model.config, "task_specific_params", None) or {}).get(self.task, {}))
         self.prefix = of_task.pop("prefix", getattr(self.model.config, "prefix", None))
         self.generation_config = copy.deepcopy(self.model.generation_config)
-        has_length = self.generation_config.max_length not in (None, 20)
-        defaults = {name: value for name, value in self._defaults.items() if name != "max_new_tokens" or not has_length}
-        vars(self.generation_config).update({**defaults, **of_task})
+        has_length = self.generation_config.max_length not in (None, 20) or self.generation_config.max_new_tokens
+        vars(self.generation_config).update({} if has_length else {"max_new_tokens": 256}, **of_task)
         if self.generation_config.pad_token_id is None:
             self.generation_config.pad_token_id = getattr(self.tokenizer, "pad_token_id", None)
 
@@ -63,7 +62,6 @@ class Text2TextGenerationPipeline(Generating):
     """Gives `[{"generated_text": ...}]`."""
 
     return_name = "generated"
-    _defaults: ClassVar[Options] = {"max_new_tokens": 256, "num_beams": 4}
 
     def _sanitize_parameters(self, **options: Any) -> tuple[Options, Options, Options]:
         reading = given(**{name: options.pop(name, None) for name in ("truncation", "src_lang", "tgt_lang")})
@@ -90,6 +88,11 @@ class Text2TextGenerationPipeline(Generating):
         return {name: tensor for name, tensor in inputs.items() if name != "token_type_ids"}
 
     def _forward(self, inputs: Options, **options: Any) -> Options:
+        if not options.keys() & {"num_beams", "generation_config"} and self.generation_config.num_beams != 4:
+            messages.say_once(
+                f"the {self.task} pipeline takes the model's num_beams, as transformers did up to 4.51. For the "
+                "results of 4.52 to 4.57, pass num_beams=4."
+            )
         ids = self.generate(inputs, options)
         return {"output_ids": ids.unflatten(0, (len(inputs["input_ids"]), -1))}
 
