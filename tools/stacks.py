@@ -158,6 +158,7 @@ _BOUNDARIES = [
     *_around("old-model-generation", "4.37.2 4.38.0 4.45.2 4.46.0"),
     *_around("old-model-helpers", "4.47.1 4.48.0"),
     *_around("cache-crop", "5.19.0 5.20.0"),
+    *_around("layoutlm-tokenizer", "4.57.6 5.0.0"),
     *_around("old-pipelines", "4.57.6 5.0.0"),
     *_around("old-tuple-caches", "4.47.1 4.48.0"),
     *_around("old-tokenizer-classes", "4.33.3 4.34.0"),

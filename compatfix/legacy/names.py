@@ -326,6 +326,7 @@ _OF_LIBRARIES = (
         "your own copy of it",
     ),
     *_restored(_UTILS, "is_torch_bf16_cpu_available", "5.0.0", "helpers:always", "True"),
+    *_restored("transformers.data.datasets", "", "5.20.0", "", "the datasets library"),
     *_restored("transformers.data.datasets.language_modeling", "", "5.0.0", "", "the datasets library"),
     *_restored(
         "transformers.data.datasets.language_modeling",
