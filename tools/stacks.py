@@ -218,7 +218,7 @@ def _env(name: str, transformers: str, tests: str, more: str = "", base: tuple[s
 
 
 _TRL_OF_2024 = "accelerate==1.1.1 peft==0.13.2 datasets==3.1.0"
-_TRL_NEWEST = "trl==1.20.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
+_TRL_NEWEST = "trl==1.21.0 peft==0.22.0 datasets==5.2.0 sentence-transformers==6.3.0"
 _ON_4_46 = (
     "probes accumulation loss_function fail_safe lifecycle models pretrained doctor_runs epochs own_models portable "
     "every_fix version_4"

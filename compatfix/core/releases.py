@@ -29,4 +29,4 @@ _LISTS = {
 RELEASES = {package: versions.split() for package, versions in _LISTS.items()}
 
 OLDEST_SUPPORTED = {"transformers": "4.38.0", "accelerate": "0.20.3"}
-NEWEST_TESTED = {"trl": "1.20.0", **{package: versions[-1] for package, versions in RELEASES.items()}}
+NEWEST_TESTED = {"trl": "1.21.0", **{package: versions[-1] for package, versions in RELEASES.items()}}

@@ -30,7 +30,7 @@ FIX = Fix(
     ),
     remedy="Checkpointing is off while the model generates, as from 5.24.",
     upstream="https://github.com/huggingface/trl/issues/3683",
-    affects=({"transformers": Span("4.44.0", "5.24.0")},),
+    affects=({"transformers": Span("4.53.0", "5.24.0")},),
     hooks=(gate.before("transformers.generation.utils:GenerationMixin.generate", _without_checkpointing),),
     changes_numbers=True,
     errors=["Caching is incompatible with gradient checkpointing"],

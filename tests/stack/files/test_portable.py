@@ -215,8 +215,8 @@ def test_rope_parameters_in_code(how):
 
 
 @pytest.mark.on(transformers=("4.46.0", "4.51.0"))
-def test_a_release_that_computes_yarn_wrongly_says_so(said):
-    compatfix.apply(strict=True)
+def test_a_release_that_computes_yarn_wrongly_says_so_if_the_fix_is_excluded(said):
+    compatfix.apply(strict=True, exclude=["yarn-length"])
     model = models.llama(rope_scaling={**YARN, "original_max_position_embeddings": 16})
     type(model).from_pretrained(folders.saved(model))
     assert said("YaRN ignores original_max_position_embeddings")

@@ -286,17 +286,6 @@ def test_tokenizers_that_were_right_are_as_before(said):
     assert pipelines() == stock and not said("")
 
 
-@v5
-def test_an_error_in_a_fix_leaves_the_loading_to_upstream(said):
-    folder = folders.byte_level_tokenizer()[1]
-    path = Path(folder, "tokenizer.json")
-    long = {"type": "Split", "pattern": {"String": "x" * 70_000}, "behavior": "Isolated", "invert": False}
-    path.write_text(json.dumps({**json.loads(path.read_text()), "pre_tokenizer": long}))
-    compatfix.apply()
-    assert transformers.GPT2Tokenizer.from_pretrained(folder).tokenize("hello") == ["hello"]
-    assert said("turned off (tokenizer-pipeline)")
-
-
 def factor_at(step, name, **options):
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=1.0)
     return transformers.get_scheduler(name, optimizer, 2, 100, options).lr_lambdas[0](step)

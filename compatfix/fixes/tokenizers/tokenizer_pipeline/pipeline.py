@@ -94,6 +94,10 @@ def _follow_options(outline: Json, built: Json, wishes: Wishes) -> Json:
     for step in _of_kind("BertNormalizer", outline["normalizer"]):
         for option, field in _FIELDS.items():
             step[field] = decided[option] = options.get(option, step.get(field))
+    cased = not _of_kind("BertNormalizer", outline["normalizer"]) and not _of_kind("Lowercase", outline["normalizer"])
+    if cased and wishes.called.get("do_lower_case") and _of_kind("BertNormalizer", built["normalizer"]):
+        steps = [*_steps(outline["normalizer"]), {"type": "Lowercase"}]
+        outline["normalizer"] = {"type": "Sequence", "normalizers": steps}
     own, filed = (_steps(parts["pre_tokenizer"]) for parts in (built, outline))
     is_same_kind = [step["type"] for step in own] == [step["type"] for step in filed]
     prefix = wishes.called.get("add_prefix_space")
