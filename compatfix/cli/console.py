@@ -1,16 +1,40 @@
-"""The input and output of a script that `try` runs several times."""
+"""The input and output of a recorded script, which `try` runs several times."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import subprocess
+import sys
 import threading
+import time
 from contextlib import suppress
 from typing import IO
 
+from compatfix.comparing import INTERRUPTED
+
 _CHUNK, _KEPT = 2**16, 20_000  # bytes that are read at once, and that are kept of the output
 _PATIENCE = 2.0  # seconds, for a process that outlives the script and holds its output open
+
+
+def call(command: list[str], env: dict[str, str]) -> int:
+    """As `subprocess.call`, but the first Ctrl-C ends only the command."""
+    child = subprocess.Popen(command, env=env)
+    try:
+        return _wait(child)
+    finally:
+        child.kill()
+
+
+def _wait(child: subprocess.Popen[bytes]) -> int:
+    try:
+        return child.wait()
+    except KeyboardInterrupt:
+        print("\nThe calls so far are kept. Press Ctrl-C again to give up.", file=sys.stderr, flush=True)
+        time.sleep(_PATIENCE)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(5 * _PATIENCE)
+        return INTERRUPTED[0]
 
 
 class Console:
@@ -36,7 +60,7 @@ class Console:
         if child.stdin:
             threading.Thread(target=self._feed, args=(child.stdin,), daemon=True).start()
         try:
-            return child.wait()
+            return _wait(child)
         finally:
             child.kill()
             showing.join(_PATIENCE)

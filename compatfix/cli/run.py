@@ -13,14 +13,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compatfix.comparing import NAME, RECORD, capturing, diverting
+from compatfix.cli import console
+from compatfix.comparing import RECORD, capturing, diverting
+from compatfix.comparing.calls import journal
 from compatfix.core import catalogue, declarations, settings
 from compatfix.core.declarations import SCRATCH
 from compatfix.errors import CompatfixError
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _FLAGS = {"--loss": declarations.LOSS, "--shifts-labels": declarations.SHIFTS, "--check": declarations.CHECK}
-NO_STEP = "took no step with Trainer, or with an optimizer that an Accelerator prepared"
+NOTHING = "took no optimizer step, and called no model, tokenizer or pipeline of transformers"
 _USAGE = (
     "compatfix run [--loss mean|scaled] [--shifts-labels yes|no] [--check]\n"
     "         [--record FILE.json] [--unpatched]\n"
@@ -37,9 +39,9 @@ def register(commands: Any) -> None:
         description="Runs a script, a module or a launcher such as torchrun with the fixes applied in every Python "
         "process that it starts. On several nodes, use it on each. --loss and --shifts-labels declare how a custom "
         "loss is scaled, as trainer.loss_is_scaled_for_ga and trainer.loss_shifts_labels do. --check runs "
-        "compatfix.check() when the script calls train(), prints the verdict and stops. --record trains the "
-        "first steps, writes their private record for `compatfix diff`, and stops. --unpatched turns every fix "
-        "off.",
+        "compatfix.check() when the script calls train(), prints the verdict and stops. --record writes a private "
+        "record of the calls to models and tokenizers for `compatfix diff`, and stops a training after three steps. "
+        "--unpatched turns every fix off.",
     )
 
 
@@ -93,16 +95,16 @@ def record(
     unpatched: bool,
     variables: dict[str, str],
     packages: str = "",
-    call: Callable[..., int] = subprocess.call,
+    call: Callable[..., int] = console.call,
 ) -> int | None:
-    """Run the command for its first steps, and give its status: None if it ended well but took no step."""
+    """Run the command, and give its status: None if it ended well, but left nothing to record."""
     with tempfile.TemporaryDirectory(prefix="compatfix-") as scratch:
         environment = _environment({**variables, **capturing.environment(scratch)}, unpatched, packages)
         try:
             status = call(command, env=environment)
-            if status == 0 and Path(scratch, NAME).is_file():
-                shutil.copyfile(Path(scratch, NAME), file)
-                return 0
+            if recorded := journal.collect(Path(scratch), status):
+                file.write_text(json.dumps(recorded, indent=1) + "\n", encoding="ascii")
+                return status
         except OSError as error:
             raise CompatfixError(f"{error.filename}: {error.strerror}") from error
         finally:
@@ -117,7 +119,7 @@ def _recorded(command: list[str], file: Path, unpatched: bool, variables: dict[s
         raise CompatfixError(f"--record takes a .json file in a folder that exists, not {str(file)!r}")
     status = record(command, file, unpatched, variables)
     if status is None:
-        raise CompatfixError(f"the command {NO_STEP}, so {file} was not written")
+        raise CompatfixError(f"the command {NOTHING}, so {file} was not written")
     return status if status >= 0 else 128 - status
 
 

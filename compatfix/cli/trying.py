@@ -15,25 +15,29 @@ from packaging.version import Version
 from compatfix.cli import diff, explain, overlay, run
 from compatfix.cli.console import Console
 from compatfix.cli.overlay import Pin
+from compatfix.comparing import reading
+from compatfix.comparing.answers import Answer, compare
 from compatfix.core import versions
 from compatfix.core.fix import CLASH
 from compatfix.core.terminal import printable, show
 from compatfix.doctor import diagnosis
 from compatfix.errors import CompatfixError
 
-_USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- SCRIPT.py [ARGS...]"
+_USAGE = "compatfix try REQUIREMENT... [--bisect] [--unpatched] -- (SCRIPT.py | COMMAND) [ARGS...]"
 
 
 class Outcome(NamedTuple):
     """With one set of releases: the comparison, or the end of the output if the script crashed."""
 
-    answer: diff.Answer | None
+    answer: Answer | None
     crash: str = ""
 
     @property
     def word(self) -> str:
         """For a line of progress."""
-        return "crashes" if self.answer is None else "differs" if self.answer.found else "the same"
+        if self.answer is None or (self.answer.found and self.answer.error and self.answer.found.stage == "crash"):
+            return "crashes"
+        return "differs" if self.answer.found else "the same"
 
 
 def register(commands: Any) -> None:
@@ -41,11 +45,11 @@ def register(commands: Any) -> None:
     commands.add_parser(
         "try",
         usage=_USAGE,
-        help="say whether a script trains the same model with other releases, before they are installed",
-        description="Records the script's first steps here, and again with these requirements, which uv installs in a "
+        help="say whether a program gives the same results with other releases, before they are installed",
+        description="Records the program here, and again with these requirements, which uv installs in a "
         "temporary folder, and prints the diff. --bisect finds the first release of the first requirement's "
         "package that differs. --unpatched turns every fix off in both.",
-        epilog="Exit status: 0 if the steps are the same; 1 if they differ, or it crashes there; 2 for bad usage.",
+        epilog="Exit status: 0 if the runs are the same; 1 if they differ, or it crashes there; 2 for bad usage.",
     )
 
 
@@ -79,16 +83,20 @@ class Trial:
         """What the others are compared with."""
         _progress("Recording the script in this environment.")
         if self._record(self._here):
-            raise CompatfixError(f"in this environment the script crashed or {run.NO_STEP}")
+            raise CompatfixError(f"in this environment the script crashed or {run.NOTHING}")
+        if error := reading.read(self._here).get("error"):
+            raise CompatfixError(f"in this environment the script crashed, with {error}")
 
     def require_repeatable(self) -> None:
         """No release is to be blamed for a script that differs from itself."""
         _progress("The runs differ. Recording the script here again, to see whether it is deterministic.")
         again = self.under([]).answer
         if again and again.found:
+            why = "".join(f"; {cause.text}" for cause in again.causes if cause.kind == "randomness")
             raise CompatfixError(
                 f"two runs of the script in this environment differ, first in the {again.found.stage}: "
-                f"{again.found.what}. Call transformers.set_seed before it makes its data and its model"
+                f"{f'{again.found.place}: '.removeprefix(': ')}{again.found.what}{why}. "
+                "Call transformers.set_seed before it makes its data and its model"
             )
 
     def pins(self, requirements: list[str]) -> list[Pin]:
@@ -98,10 +106,12 @@ class Trial:
     def under(self, pins: list[Pin]) -> Outcome:
         """Record it with these laid over the environment."""
         file = self._folder / f"{next(self._numbers)}.json"
-        with tempfile.TemporaryDirectory(dir=self._folder) as packages:
+        with tempfile.TemporaryDirectory(
+            "-packages", dir=self._folder
+        ) as packages:  # so it is not taken for the program
             overlay.install(pins, packages)
             crash = self._record(file, packages)
-        return Outcome(None, crash) if crash else Outcome(diff.compare(self._here, file))
+        return Outcome(None, crash) if crash else Outcome(compare(self._here, file))
 
 
 def _clashes(pins: list[Pin], asked: list[Requirement], unpatched: bool) -> list[str]:
@@ -145,8 +155,10 @@ def launch(words: list[str]) -> int:
             outcome = _bisect(trial, asked[0].name, list(map(str, asked[1:])), ends, outcome)
     if outcome.answer:
         diff.as_text(outcome.answer)
+        for clash in clashes if outcome.answer.error else ():
+            show(clash, hanging=2)
     else:
-        show("The script crashes with those packages, before its first steps are done:", colour="red")
+        show("The script crashes with those packages, before its first call:", colour="red")
         for line in outcome.crash.strip().splitlines()[-3:]:
             show(line, 2, hanging=2)
         for clash in clashes:
@@ -178,7 +190,7 @@ def _bisect(trial: Trial, package: str, others: list[str], ends: tuple[Version, 
             outcome: Outcome | None = trial.under(trial.pins([f"{package}=={release}", *others]))
         except CompatfixError:
             outcome = None
-        if outcome is None or (outcome.answer is None and last.answer):
+        if outcome is None or (outcome.word == "crashes" and last.word != "crashes"):
             passed.append(release)
         elif outcome.word == "the same":
             waiting, same = waiting[place:], release

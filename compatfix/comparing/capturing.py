@@ -1,24 +1,21 @@
-"""Under `compatfix run --record`: the run ends with its trace, and leaves the user's folder and trackers alone."""
+"""Under `compatfix run --record`: the run is followed, and leaves the user's folder and trackers alone."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import wrapt
 
 from compatfix.comparing import diverting, trackers
+from compatfix.comparing.progress import progress
 from compatfix.core import order
 from compatfix.core.declarations import SCRATCH
 from compatfix.core.fix import Hook
 from compatfix.core.patching import Patcher
-
-_has_tracer = False
 
 
 def scratch() -> Path | None:
@@ -29,30 +26,6 @@ def scratch() -> Path | None:
 def environment(folder: str) -> dict[str, str]:
     """For the command."""
     return {SCRATCH: folder, "COMPATFIX_RECORD": "1", **trackers.environment(folder)}
-
-
-def note_tracer() -> None:
-    """A loop is being traced, and will end the process itself."""
-    global _has_tracer
-    _has_tracer = True
-
-
-def end() -> NoReturn:
-    """At once. SystemExit would run the script's `finally`, which often saves over the model of a real run."""
-    import multiprocessing
-
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    for child in multiprocessing.active_children():
-        child.terminate()
-    os._exit(0)
-
-
-def _stepped(*_: object) -> None:
-    """A loop that cannot be traced would train to its end, and save."""
-    if not _has_tracer:
-        end()
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
@@ -92,13 +65,24 @@ def _patch_arguments(patcher: Patcher, training_args: Any) -> None:
 
 
 def _patch_accelerate(patcher: Patcher, module: Any) -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    register_optimizer_step_post_hook(_stepped)
     patcher.wrap(module.Accelerator, "init_trackers", _nothing)
 
 
+def _optimizer_made(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    stock(*args, **kwargs)
+    if not progress.has_optimizer:
+        from compatfix.comparing import plain_loop
+
+        progress.has_optimizer = True
+        plain_loop.start()
+
+
+def _patch_optimizer(patcher: Patcher, module: Any) -> None:
+    patcher.wrap(module.Optimizer, "__init__", _optimizer_made)
+
+
 _HOOKS = (
+    Hook("torch.optim.optimizer", _patch_optimizer),
     Hook("transformers.trainer", _patch_trainer),
     Hook("transformers.training_args", _patch_arguments),
     Hook("accelerate.accelerator", _patch_accelerate),
@@ -109,5 +93,8 @@ _HOOKS = (
 
 def guard() -> None:
     """As the recorded process starts. These patches belong to no fix, so no `revert()` or `exclude=` takes them off."""
-    for hook in _HOOKS:
+    from compatfix.comparing.calls import following
+
+    following.note_crashes()
+    for hook in (*_HOOKS, *following.HOOKS):
         wrapt.register_post_import_hook(partial(hook.patch, Patcher(order.RECORDING)), hook.module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from compatfix.comparing import reach
@@ -18,6 +18,7 @@ _RESTORING = {
     "adapter": "{}={!r}",
     "tokenizer": "tokenizer.{} = {!r}",
 }
+_SHOWS_LATER = (("loss", "gradient"), ("outputs", "generation"))
 _PRECISION = ("dtype", "mixed_precision", "bf16", "fp16", "tf32")
 _OF_THE_RUN = {"dtype": "model.to(torch.{})", "seed": "transformers.set_seed({}), before the model is made"}
 _SET_BY_ARGUMENTS = {"lr": "learning_rate", "betas": "adam_beta", "eps": "adam_epsilon", "class": "optim"}
@@ -40,7 +41,7 @@ def of(part: Part, other: Part, found: Difference | None) -> list[Cause]:
     if found is None:
         later = (cause for cause, stage in _settings(part, other) if stage == "update" or cause.name in _PRECISION)
         return [cause for cause in later if cause.kind == "setting"]
-    causes = list(_faults(part, other, found))
+    causes = list(faults(part, other, found))
     for cause, stage in _settings(part, other):
         if stage == found.stage or (stage and _carries_over(cause.name, stage, found)):
             causes.append(cause._replace(rank=DIRECT if stage == found.stage else POSSIBLE))
@@ -49,19 +50,19 @@ def of(part: Part, other: Part, found: Difference | None) -> list[Cause]:
     explained = any(cause.rank < POSSIBLE for cause in causes)
     causes = [*_tokens(part, other, found, explained), *causes, *_dropout(part, other, found, explained)]
     causes += () if explained else _by_shape(part, other, found)
-    faults = [cause for cause in causes if cause.kind == "known fault"]
-    if any(cause.rank == SEEN for cause in faults):  # then one that only could have acted explains nothing
-        causes = [cause for cause in causes if cause not in faults or cause.rank == SEEN]
+    known = [cause for cause in causes if cause.kind == "known fault"]
+    if any(cause.rank == SEEN for cause in known):  # then one that only could have acted explains nothing
+        causes = [cause for cause in causes if cause not in known or cause.rank == SEEN]
     if not any(cause.rank < POSSIBLE for cause in causes):
         causes += _fields(part, other, found)
-        causes += _versions(part, other)
+        causes += versions_of(part, other, _used(part, other))
     return sorted(causes, key=lambda cause: (cause.rank, cause.kind != "setting"))
 
 
 def unseen(part: Part, other: Part) -> list[Cause]:
     """For runs whose values are not known: the settings that differ and can matter, and bugs that only one has."""
-    faults = (cause for stage in STAGES for cause in _faults(part, other, Difference(stage, 1, "")))
-    seen = {cause.name: cause for cause in faults if cause.rank == SEEN}
+    known = (cause for stage in STAGES for cause in faults(part, other, Difference(stage, 1, "")))
+    seen = {cause.name: cause for cause in known if cause.rank == SEEN}
     settings = [cause for cause, stage in _settings(part, other) if stage or cause.kind == "setting"]
     return [*seen.values(), *settings]
 
@@ -130,10 +131,19 @@ def _tokens(one: Part, other: Part, found: Difference, explained: bool) -> Itera
             yield Cause("change of the data", token, a, b, f"only {side} has {token}: {counts}")
 
 
-def _faults(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
-    for fix in (catalogue.load(fix_id) for fix_id in reach.FAULTS):
-        stage, sides = reach.FAULTS[fix.id], (one, other)
-        if stage != found.stage and (stage, found.stage) != ("loss", "gradient"):
+def _used(*parts: Part) -> list[str]:
+    """The packages that ran the loop or the model. transformers imports some only because they are installed."""
+    idle = {"peft"} if not any(part["settings"]["adapter"] for part in parts) else set()
+    idle |= {"accelerate"} if all(part.get("loop") == "torch" for part in parts) else set()
+    return [name for part in parts for name in part.get("imported") or part["packages"] if name not in idle]
+
+
+def faults(one: Part, other: Part, found: Difference, stages: Mapping[str, str] = reach.FAULTS) -> Iterator[Cause]:
+    """The known bugs, of those with these `stages`, that only one run has."""
+    used = ("transformers", "torch") if found.place else _used(one, other)
+    for fix in (catalogue.load(fix_id) for fix_id in stages):
+        stage, sides = stages[fix.id], (one, other)
+        if (stage != found.stage and (stage, found.stage) not in _SHOWS_LATER) or not set(fix.packages) & {*used}:
             continue
         has = [bool(fix.affected(part["packages"])) and fix.id not in part["applied"] for part in sides]
         mended = [fix.id in part["mended"] for part in sides]
@@ -211,7 +221,8 @@ def _fields(one: Part, other: Part, found: Difference) -> Iterator[Cause]:
         )
 
 
-def _versions(part: Part, other: Part) -> Iterator[Cause]:
+def versions_of(part: Part, other: Part, used: Collection[str]) -> Iterator[Cause]:
+    """Those of the `used` packages that differ."""
     for name, a in part["packages"].items():
-        if (b := other["packages"].get(name, a)) != a:
+        if (b := other["packages"].get(name, a)) != a and name in used:
             yield Cause("version", name, a, b, f"{name} is {a} in A and {b} in B", f"{name}=={a}", POSSIBLE)

@@ -29,6 +29,7 @@ class Difference(NamedTuple):
     ratio: float | None = None
     redrawn: bool = False
     scaled: bool = False
+    place: str = ""  # the file and line, if it is in a call
 
 
 class Precision(NamedTuple):
@@ -120,6 +121,13 @@ def _apart(one: list[float], other: list[float]) -> float:
     return max(abs(one[0] - other[0]), math.dist(one[1:5], other[1:5]) / 2)
 
 
+def relative_gap(ours: str, theirs: str) -> float:
+    """The distance between the values behind two sketches, as a part of their size."""
+    a, b = _numbers(ours), _numbers(theirs)
+    gap = _apart(a, b)
+    return gap / max(a[0], b[0]) if 0 < gap < math.inf else gap
+
+
 def _exceeds(gap: float, slack: float) -> bool:
     """The slack is NaN where the values are."""
     return bool(gap) and not gap <= slack
@@ -160,8 +168,8 @@ def _shared_ending(one: str, other: str) -> int:
 
 
 def _differences(part: Part, other: Part, allowed: Precision) -> Iterator[Difference | None]:
-    pairs, *left = _paired(_groups(part), _groups(other))
-    yield _weights(pairs, left)
+    pairs = _paired(_groups(part), _groups(other))[0]
+    yield of_weights(part, other)
     for number, (ours, theirs) in enumerate(zip(part["steps"], other["steps"]), 1):
         growth = 1 + 2 * (number - 1)  # of rounding error, as the steps build on each other
         yield _data(number, ours, theirs)
@@ -177,7 +185,9 @@ def _only_one_has(names: list[str]) -> Difference:
     return Difference("weights", 0, f"only one run has {listed(names, 3)}", tuple(names))
 
 
-def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Difference | None:
+def of_weights(ours: Part, theirs: Part, tolerance: float = 1e-5) -> Difference | None:
+    """For two traces, or two calls that loaded a model."""
+    pairs, *left = _paired(_groups(ours), _groups(theirs))
     # Tensors that a release has only fused or split hold as many values, and show in the loss if they differ.
     if sum(one.size for one in left[0]) != sum(one.size for one in left[1]):
         return _only_one_has([one.name for side in left for one in side])
@@ -187,7 +197,7 @@ def _weights(pairs: list[tuple[_Group, _Group]], left: list[list[_Group]]) -> Di
     gaps = {
         one.name: _apart(one.weights, other.weights) / (one.weights[0] or other.weights[0] or 1) for one, other in pairs
     }
-    names = sorted((name for name, gap in gaps.items() if not gap <= 1e-5), key=lambda name: -gaps[name])
+    names = sorted((name for name, gap in gaps.items() if not gap <= tolerance), key=lambda name: -gaps[name])
     if not names:
         return None
     redrawn = gaps[names[0]] > 0.3 and all(

@@ -48,6 +48,14 @@ FAULTS = {
     }.items()
     for fix_id in fix_ids.split()
 }
+FAULTS_OF_CALLS = {
+    **dict.fromkeys(("tokenizer-pipeline", "tokenizer-vocabulary", "whisper-language"), "data"),
+    **dict.fromkeys(("rope-settings", "yarn-length", "own-model-buffers", "attention-maps"), "outputs"),
+    **dict.fromkeys(
+        ("generation-config-overridden", "pipeline-max-length", "generate-while-checkpointing"), "generation"
+    ),
+    **dict.fromkeys(("wrapped-keys", "renamed-modules", "own-model-init", "own-model-parameters"), "weights"),
+}
 
 
 def of_setting(kind: str, name: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from compatfix.comparing import NAME, SCHEMA
 from compatfix.errors import CompatfixError
@@ -39,8 +39,17 @@ def _is_part(part: object) -> bool:
     return all(isinstance(one, list) and all(isinstance(text, str) for text in one) for one in lists)
 
 
-def traced(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The file, and its part with a trace, of a record, a checkpoint or a run's folder. Each error names the file."""
+class Run(NamedTuple):
+    """A record, and its `part` that has a trace if it `is_traced`, or else its last."""
+
+    file: Path
+    record: dict[str, Any]
+    part: dict[str, Any]
+    is_traced: bool
+
+
+def run_at(path: Path) -> Run:
+    """Of a record, a checkpoint or a run's folder. Each error names the file."""
     file = path
     try:
         file = _in_folder(path) if path.is_dir() else path
@@ -52,12 +61,12 @@ def traced(path: Path) -> tuple[Path, dict[str, Any]]:
     part = next(
         (one for one in record["parts"] if isinstance(one.get("trace"), dict) and one["trace"].get("steps")), None
     )
-    if part is None:
+    if part is None and not record.get("calls"):
         raise CompatfixError(
             f"{file} has no trace of the first steps, which a run has from compatfix 1.3 once it takes one. It was "
             f"written by {str(record.get('compatfix'))[:20]}. Record the script with `compatfix run --record`"
         )
-    return file, part
+    return Run(file, record, part or record["parts"][-1], part is not None)
 
 
 def _in_folder(folder: Path) -> Path:

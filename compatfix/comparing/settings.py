@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-import torch
 
 from compatfix.core import functions, models
 from compatfix.training.runs.loop import Loop, innermost
@@ -41,13 +40,12 @@ _MOST = 160  # entries of one kind
 
 def of(loop: Loop) -> dict[str, Any]:
     """By kind, each a flat table. `defaults` has those of the arguments that are not at theirs."""
+    import torch
+
     model, accelerator, optimizer = models.unwrap(loop.model), loop.accelerator, innermost(loop.optimizer)
     arguments, defaults = _arguments(loop.arguments)
     config, adapters = getattr(model, "config", None), getattr(loop.model, "peft_config", None)
     tokenizer, collator = loop.tokenizer, loop.collator
-    sizes: dict[str, int] = {}
-    for weight in loop.model.parameters():
-        sizes[str(weight.dtype)] = sizes.get(str(weight.dtype), 0) + weight.numel()
     group = {**optimizer.param_groups[0]}
     group.pop("initial_lr", None)
     group["lr"] = list(dict.fromkeys(one.get("initial_lr", one.get("lr")) for one in optimizer.param_groups))[:8]
@@ -55,7 +53,7 @@ def of(loop: Loop) -> dict[str, Any]:
     return {
         "arguments": arguments,
         "defaults": defaults,
-        "config": _table({**_members(config), "_attn_implementation": getattr(config, "_attn_implementation", None)}),
+        "config": of_config(config),
         "adapter": _table(_members(next(iter(adapters.values()), None))) if isinstance(adapters, dict) else {},
         "optimizer": {"class": _library_class(optimizer), **_table(group)},
         "tokenizer": {} if tokenizer is None else _tokenizer(tokenizer),
@@ -64,7 +62,7 @@ def of(loop: Loop) -> dict[str, Any]:
             **(_table(_members(collator)) if _is_librarys(collator) else {}),
         },
         "run": {
-            "dtype": max(sizes, key=sizes.__getitem__, default="").removeprefix("torch."),
+            "dtype": dtype_of(loop.model),
             "mixed_precision": str(accelerator.mixed_precision),
             "device": accelerator.device.type,
             "tf32": accelerator.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32,
@@ -72,19 +70,52 @@ def of(loop: Loop) -> dict[str, Any]:
             "gradient_accumulation_steps": loop.accumulation,
             "batch_size": _plain("", getattr(loop.loader, "total_batch_size", None)),
             "trainable_values": sum(one.numel() for one in loop.model.parameters() if one.requires_grad),
-            "seed": torch.initial_seed() if torch.initial_seed() < 2**32 else None,  # a larger one was never set
+            "seed": seed(),
         },
     }
+
+
+def dtype_of(model: Any) -> str:
+    """That of most of its values."""
+    sizes = Counter[str]()
+    for weight in model.parameters():
+        sizes[str(weight.dtype)] += weight.numel()
+    return max(sizes, key=sizes.__getitem__, default="").removeprefix("torch.")
+
+
+def is_coarse(model: Any) -> bool:
+    """Whether it now computes in less than float32, whatever its dtype: under autocast, or with TF32."""
+    import torch
+
+    with_tf32 = next(model.parameters()).is_cuda and torch.backends.cuda.matmul.allow_tf32
+    return bool(with_tf32 or torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled())
+
+
+def seed() -> int | None:
+    """None if the program has set none: torch then takes a larger one."""
+    import torch
+
+    return torch.initial_seed() if torch.initial_seed() < 2**32 else None
+
+
+def of_config(config: Any) -> dict[str, Any]:
+    """A model's."""
+    return _table({**_members(config), "_attn_implementation": getattr(config, "_attn_implementation", None)})
+
+
+def of_tokenizer(tokenizer: Any) -> dict[str, Any]:
+    """Its special tokens and options."""
+    return _table({name: getattr(tokenizer, name, None) for name in _OF_TOKENIZER})
 
 
 def library_keys(loop: Loop) -> dict[str, set[str]]:
     """For each kind that can hold keys of the user's own, those that a library's class defines."""
     config, adapters = getattr(models.unwrap(loop.model), "config", None), getattr(loop.model, "peft_config", None)
-    of_config = _defined(config) | {f"{table}.{name}" for table in _NESTED[:2] for name in _OF_ROPE}
+    config_keys = _defined(config) | {f"{table}.{name}" for table in _NESTED[:2] for name in _OF_ROPE}
     for table in ("text_config", "vision_config"):
-        of_config |= {f"{table}.{name}" for name in _defined(getattr(config, table, None))}
+        config_keys |= {f"{table}.{name}" for name in _defined(getattr(config, table, None))}
     return {
-        "config": of_config | {"_attn_implementation", *_OF_EVERY_CONFIG},
+        "config": config_keys | {"_attn_implementation", *_OF_EVERY_CONFIG},
         "adapter": _defined(next(iter(adapters.values()), None)) if isinstance(adapters, dict) else set(),
         "collator": _defined(loop.collator) | {"class"},
         "optimizer": set(_OF_OPTIMIZER),
@@ -113,9 +144,8 @@ def _members(thing: object) -> dict[str, Any]:
 
 
 def _tokenizer(tokenizer: Any) -> dict[str, Any]:
-    members = {name: getattr(tokenizer, name, None) for name in _OF_TOKENIZER}
     length = len(tokenizer) if hasattr(tokenizer, "__len__") else None
-    return {"class": _library_class(tokenizer), "length": length, **_table(members)}
+    return {"class": _library_class(tokenizer), "length": length, **of_tokenizer(tokenizer)}
 
 
 def _arguments(arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:

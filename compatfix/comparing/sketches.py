@@ -73,6 +73,19 @@ def of(values: Tensor, along: Tensor | None = None) -> str:
     return " ".join(f"{float(number):.7g}" for number in numbers)
 
 
+def of_weights(groups: dict[str, list[Tensor]], with_values: bool = True) -> dict[str, Any]:
+    """The `sizes` of the groups, each with that of its sample, and the sketches of the `weights`."""
+    samples = [sample(group if with_values else []) for group in groups.values()]
+    sizes = {name: f"{size(group)} {len(values)}" for (name, group), values in zip(groups.items(), samples)}
+    return {"sizes": sizes, **({"weights": list(map(of, samples))} if with_values else {})}
+
+
+def random_state() -> str:
+    """A hash of torch's generators. Reading it draws nothing."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:8]
+
+
 def of_update(before: Tensor, after: Tensor, gradient: Tensor) -> str:
     """Adam makes a whole step of a gradient that is only rounding error, so values with such a one count less."""
     noise = 1e-4 * gradient.square().mean() + 1e-300

@@ -61,31 +61,19 @@ class Tracer(Listener):
         with self._guarded():
             if "sizes" not in self.trace and not self._failed:
                 self.trace["first_step"], self.settings = self._loop.step, settings.of(self._loop)
-                self._note_weights()
-            random = self._random_state()
+                self.trace.update(sketches.of_weights(self._groups(), self._with_values))
+            random = sketches.random_state() if self._with_values else None
         yield
         with self._guarded():
-            if random != (after := self._random_state()):
-                self._step["random"] = after
+            self.drew(random)
             self._note_batch()
         if self._micro_batches > _LONGEST or self._failed:
             self._tell(done=True)
 
-    def _note_weights(self) -> None:
-        groups = self._groups()
-        samples = [sketches.sample(group if self._with_values else []) for group in groups.values()]
-        sizes = (f"{sketches.size(one)} {len(values)}" for one, values in zip(groups.values(), samples))
-        self.trace["sizes"] = dict(zip(groups, sizes))
-        if self._with_values:
-            self.trace["weights"] = list(map(sketches.of, samples))
-
-    def _random_state(self) -> str | None:
-        """Reading it draws nothing."""
-        if not self._with_values:
-            return None
-        device = self._loop.accelerator.device
-        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-        return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:8]
+    def drew(self, before: str | None) -> None:
+        """Note it if random numbers were drawn since the generators had that state."""
+        if before and before != (after := sketches.random_state()):
+            self._step["random"] = after
 
     def forward(self, inputs: Mapping[str, Any]) -> None:
         """What the model is given counts. The batch keeps its labels, which an override may have taken out."""

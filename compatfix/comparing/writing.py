@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -92,7 +93,9 @@ def write_private(loop: Loop, history: History, folder: Path) -> None:
     """The whole record, for `run --record` and `try`."""
     with _reporting_failure():
         if loop.saves:
-            _replace(folder, {"private": True, **_record(history.parts(loop))})
+            imported = [name for name in versions.PACKAGES if name in sys.modules]
+            parts = [{**part, "imported": imported} for part in history.parts(loop)]
+            _replace(folder, {"private": True, **_record(parts)})
 
 
 def _replace(folder: Path, record: dict[str, Any]) -> None:

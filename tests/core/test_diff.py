@@ -159,7 +159,7 @@ def test_doctor_gives_a_line_for_each_run_of_a_sweep(command, tmp_path):
         (["try", "--", "-c", "1"], "name a release"),
         (["try", "trl=1", "--", "-c", "1"], "not a requirement"),
         (["run", "--record", "train.py", "-c", "1"], "takes a .json file"),
-        (["run", "--record", "a.json", "-c", "1"], "took no step"),
+        (["run", "--record", "a.json", "-c", "1"], "took no optimizer step"),
         (["run", "--unpatched=no", "-c", "1"], "takes no value"),
     ],
 )

@@ -41,7 +41,7 @@ FIX = Fix(
     ),
     remedy="The factor and original_max_position_embeddings are both used, as from 4.56.",
     upstream="https://github.com/huggingface/transformers/compare/v4.55.4...v4.56.0",
-    affects=({"transformers": Span("4.43.0", "4.56.0")},),
+    affects=({"transformers": Span("4.43.2", "4.56.0")},),
     hooks=(Hook("transformers.modeling_rope_utils", _patch),),
     changes_numbers=True,
     only_if="the config has YaRN with original_max_position_embeddings",

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from compatfix.comparing import RECORD, capturing, writing
+from compatfix.comparing.progress import progress
 from compatfix.core import gate
 from compatfix.core.calls import Call
 from compatfix.core.fix import SERVICE, TRAINING, Fix, source
@@ -34,13 +35,12 @@ def _trace(loop: Loop, history: writing.History) -> Callable[[], None]:
 
     def stepped(traced: dict[str, Any], done: bool) -> None:
         history.traced = traced
-        if folder := capturing.scratch():
+        if (folder := capturing.scratch()) and not progress.is_done:
             writing.write_private(loop, history, folder)
             if done:
-                capturing.end()
+                progress.finish()
 
-    if capturing.scratch():
-        capturing.note_tracer()
+    progress.has_tracer = True
     return Tracer(loop, stepped, with_values=bool(capturing.scratch())).stop
 
 

@@ -100,7 +100,8 @@ def before_step(sample: StepSample, weights: dict[str, Tensor], optimizer: Any, 
     for name in (*_spread(graded, _TENSORS), *_spread(sample.unheld, _TENSORS // 4)):
         if name not in sample.values and _readable(weights[name]) and _readable(weights[name].grad):
             sample.values[name] = Values(on_host(weights[name]), on_host(weights[name].grad), weights[name].numel())
-    if graded and not any(values.gradient.any() for values in sample.values.values()):  # only then are they read whole
+    # They are read whole only if the sample is all zeros. DeepSpeed fills its shards with zeros where no gradient is.
+    if named and graded and not any(values.gradient.any() for values in sample.values.values()):
         gradients = [weights[name].grad for name in graded]
         sample.is_zero = all(
             _readable(gradient) and not hasattr(gradient, "to_local") and not gradient.any() for gradient in gradients

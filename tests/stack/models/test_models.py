@@ -5,7 +5,6 @@ import io
 import json
 import pickle
 import tempfile
-from pathlib import Path
 
 import pytest
 import tokenizers

@@ -68,8 +68,8 @@ model.save_pretrained("final")
 @pytest.mark.on(transformers=("5.27.1",))
 @pytest.mark.parametrize(
     ("script", "status"),
-    [(SAVING.format(""), 0), (SAVING.format(" + [{}] * 99"), 1), (UNPREPARED, 2)],
-    ids=["finally", "finally after a crash", "a loop that has no trace"],
+    [(SAVING.format(""), 0), (SAVING.format(" + [{}] * 99"), 1), (UNPREPARED, 0)],
+    ids=["finally", "finally after a crash", "an optimizer that is not prepared"],
 )
 def test_the_model_of_a_real_run_is_not_saved_over(script, status, tmp_path):
     (tmp_path / "final").mkdir()

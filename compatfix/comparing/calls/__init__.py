@@ -1,0 +1,13 @@
+"""The calls that cross between a program and the libraries, as `run --record` notes them and `diff` compares them.
+
+`following` wraps them in the recorded process, and the `journal` carries them out of it. `matching` and `causes` read
+them, and need no torch.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+EACH_PLACE = 16  # calls that are kept
+Entry = dict[str, Any]  # one call; docs/run-record.md has its keys
+Leaves = dict[str, dict[str, Any]]  # the summary of a value: its parts by their paths
