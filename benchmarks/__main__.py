@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-GROUPS = ("startup", "commands", "calls", "resume", "predicting", "steps", "precision")
+GROUPS = ("startup", "commands", "calls", "resume", "predicting", "steps", "precision", "recording", "migrating")
 
 
 def main() -> int:

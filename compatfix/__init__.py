@@ -20,7 +20,7 @@ from compatfix.errors import (
 from compatfix.report import FixStatus, Report
 from compatfix.verdict import Verdict
 
-__version__ = "1.4.0"
+__version__ = "1.5.0"
 __all__ = [
     "BrokenInvariantError",
     "CompatfixError",

@@ -237,7 +237,7 @@ _NEWEST = RELEASES["transformers"][-1]
 # The slowest first, so that parallel runs end together.
 ENVIRONMENTS = [
     _env("newest-suite", _NEWEST, SUITE, "tensorboard lomo-optim uv lightning libcst pillow"),
-    _env("examples", _NEWEST, "tests/examples"),
+    _env("examples", _NEWEST, "tests/examples", "uv libcst"),
     _env("upstream", _NEWEST, "", f"peft==0.22.0 pip {' '.join(NEEDS)}")._replace(command=_UPSTREAM),
     # An earlier release gets the tests of what it does in its own way.
     _env("hf4460", "4.46.0", _files(_ON_4_46), "torch==2.5.0 setuptools"),
