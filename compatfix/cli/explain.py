@@ -59,6 +59,8 @@ def show_known(text: str) -> bool:
         rows, fixes = search.by_error(text)
     for row in rows:
         _show_name(row)
+    for meaning in (meanings := search.changed_meanings(text)):
+        show(f"{meaning} `compatfix migrate` makes this change.", hanging=2)
     fixes = [fix for fix in fixes if fix.id not in {row.fix_id for row in rows}]
     if len(fixes) == 1 and not rows:
         _show_record(fixes[0])
@@ -66,7 +68,7 @@ def show_known(text: str) -> bool:
     for fix in fixes:
         show(f"{fix.id} [{fix.severity}]", colour="bold")
         show(f"{fix.summary} Affected: {fix.releases()}. This environment: {_here(fix)}.", indent=2)
-    return bool(rows or fixes)
+    return bool(rows or fixes or meanings)
 
 
 def _here(fix: Fix) -> str:

@@ -6,7 +6,8 @@ import re
 
 from compatfix.core import catalogue
 from compatfix.core.fix import SEVERITIES, Fix
-from compatfix.legacy import lookup, signatures
+from compatfix.core.releases import NEWEST_TESTED
+from compatfix.legacy import lookup, meanings, signatures
 from compatfix.legacy.lookup import Vanished
 
 MAX_TEXT = 20_000  # characters, from the end: a traceback ends with its error
@@ -18,6 +19,30 @@ _MEMBER = re.compile(r"(?:module ([\w.]+)|(\w+)(?: object)?) has no attribute (\
 _MODULE = re.compile(r"No module named ([\w.]+)")
 _POSITIONAL = re.compile(r"\b(\w+)\(\) takes (?:from \d+ to )?\d+ positional")
 _FLAGS = re.compile(r"(?:not used by the HfArgumentParser|unrecognized arguments): (.{0,2000})")
+# A call that means something else fails only where its result is used: a pattern of that error, the release, the cause.
+_MEANINGS = (
+    (
+        r"unsupported ScalarType BFloat16|same dtype, but got (Float and BFloat16|BFloat16 and Float)",
+        meanings.CHECKPOINTS_DTYPE["from_pretrained"],
+        'a model takes its checkpoint\'s dtype. Pass dtype="float32"',
+    ),
+    (
+        r"BaseModelOutputWithPooling( object has no attribute|$| and )|(must be|expected) Tensor.{0,80}OutputWithPooling",
+        meanings.FEATURES_ARE_AN_OUTPUT,
+        "get_image_features and get_text_features return an output object. Take its .pooler_output",
+    ),
+    (
+        r"BatchEncoding( object has no attribute| and )|KeyError: shape|not BatchEncoding",
+        meanings.CHAT_GIVES_A_DICT,
+        "apply_chat_template returns a dict. Pass return_dict=False",
+    ),
+)
+
+
+def changed_meanings(text: str) -> list[str]:
+    """A sentence for each changed default or result that could lead to this error."""
+    text = _bare(text[-MAX_TEXT:])
+    return [f"From transformers {since}, {cause}." for pattern, since, cause in _MEANINGS if re.search(pattern, text)]
 
 
 def _bare(text: str) -> str:
@@ -66,6 +91,8 @@ def by_error(text: str) -> tuple[list[Vanished], list[Fix]]:
         rows += _rows_named(owner) if gained else _narrowed(_keywords(name), f"{owner}(")
     for name, module in _IMPORT.findall(text):
         ours = [row for row in _rows_named(name) if row.package == module.partition(".")[0]]
+        of_family = lookup.imported(f"{module}.{name}", NEWEST_TESTED)
+        ours = ours or ([of_family._replace(name=f"{module}.{name}")] if of_family else [])
         rows += _narrowed(ours, f"{module}.{name}")
     for module, owner, name in _MEMBER.findall(text):
         if module:

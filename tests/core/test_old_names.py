@@ -65,6 +65,21 @@ def test_the_tables_import_nothing_heavy_and_apply_does_not_load_them():
     assert run("-c", f"{code}; import compatfix.legacy.lookup; assert 'torch' not in sys.modules").returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("TypeError: Got unsupported ScalarType BFloat16", 'dtype="float32"'),
+        ("AttributeError: 'BaseModelOutputWithPooling' object has no attribute 'norm'", ".pooler_output"),
+        ("TypeError: embedding(): argument 'indices' (position 2) must be Tensor, not BatchEncoding", "return_dict"),
+        ("cannot import name 'BERT_INPUTS_DOCSTRING' from 'transformers.models.bert.modeling_bert'", "auto_docstring"),
+        ("KeyError: 'translation'", "old-pipelines"),
+    ],
+)
+def test_explain_knows_the_errors_of_code_for_transformers_4(command, error, advice):
+    status, out, _ = command("explain", error)
+    assert status == 0 and advice in out
+
+
 def test_explain_takes_a_name_or_a_keyword():
     assert "torch.optim.AdamW" in run("-m", "compatfix", "explain", "AdamW").stdout
     assert "SFTConfig(max_seq_length=)" in run("-m", "compatfix", "explain", "max_seq_length").stdout

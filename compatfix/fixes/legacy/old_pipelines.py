@@ -101,6 +101,7 @@ FIX = Fix(
     ),
     kind=OLD_CODE,
     errors=[
+        "KeyError: translation",
         *(
             f"{start} {task}"
             for start in ("Unknown task", "The task")
