@@ -50,7 +50,9 @@ LENGTH_IS_OF_NEW_TOKENS, PIPELINES_SAMPLE, NO_MAPS_UNDER_SDPA, LAYERS_GIVE_A_TEN
     "4.53.0",
     "4.54.0",
 )
-FAST_IMAGE_PROCESSORS = "5.0.0"
+FAST_IMAGE_PROCESSORS = ALL_SCORES_IGNORED = FEATURE_EXTRACTORS_ARE_FOR_AUDIO = "5.0.0"
+PILLOW_HAS_ITS_OWN_CLASSES = "5.4.0"
+PIPELINES_HEED_MAX_LENGTH = "5.20.0"  # again, as before PIPELINES_SAMPLE
 REMOVED_TASKS = {
     **dict.fromkeys(("summarization", "translation", "text2text-generation", "image-to-text"), "5.0.0"),
     **dict.fromkeys(("question-answering", "visual-question-answering", "image-to-image"), "5.3.0"),

@@ -90,6 +90,8 @@ def test_what_is_rewritten(migrate, old, new):
         ("def f(model):\n    return model.get_image_features(x)", "add .pooler_output"),
         ("tokenizer.batch_decode(out[0])", "one sequence"),
         ("layer.register_forward_hook(lambda m, i, output: output[0])", "output[0] in this hook"),
+        ("hf.AutoFeatureExtractor.from_pretrained(n)", "for audio only"),
+        ("hf.ViTImageProcessor.from_pretrained(n)", "use ViTImageProcessorPil"),
         ("hf.pipeline('summarization', dtype=d)", "apply() restores it"),
         ("p = hf.pipeline('sentiment-analysis', return_all_scores=True, dtype=d)\np(t)[0][1]", "sorted by score"),
         ("from transformers import AdamW\nmake(AdamW)", "weight_decay=0.0"),
@@ -107,6 +109,19 @@ def test_what_is_left_is_listed_by_doctor_too(migrate, command, code, cause):
     )
     status, out, _ = command("doctor", "job.py", "--from", "4.47.1", "--json")
     assert status == 1 and {change["line"] for change in json.loads(out)["changes"]} <= {3, 4} != set()
+
+
+def test_a_length_that_the_old_pipeline_ignored_is_listed(migrate):
+    code = f"{START}p = hf.pipeline('text-generation', dtype=d)\np(t, max_length=30)\n"
+    listed = ["ignored max_length" in migrate(code, origin=old)[2] for old in ("4.51.3", "4.57.6", "5.20.0")]
+    assert listed == [False, True, False]
+    assert migrate(code.replace("=30", "=30, max_new_tokens=9"), origin="4.57.6")[0] == 0
+
+
+def test_feature_extractors_for_audio_stay_and_those_for_images_are_listed(migrate):
+    assert migrate(f"{START}hf.AutoFeatureExtractor.from_pretrained(n)(x, sampling_rate=r)")[0] == 0
+    assert migrate(f"{START}hf.WhisperFeatureExtractor.from_pretrained(n)")[0] == 0
+    assert "ViTImageProcessorPil" in migrate(f"{START}hf.ViTFeatureExtractor.from_pretrained(n)")[2]
 
 
 def test_old_pins_give_trls_old_defaults(migrate, tmp_path):

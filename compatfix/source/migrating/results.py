@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 
 from compatfix.core.versions import Span
-from compatfix.legacy import meanings
+from compatfix.legacy import meanings, names
 from compatfix.legacy.restored.pipelines import TASKS
 from compatfix.source.migrating.changes import CallEdit, Proposal, constant, is_open, keywords, literal
 from compatfix.source.migrating.context import File
@@ -15,6 +15,7 @@ from compatfix.source.names import TOKENIZER, Class, dotted
 
 _MODEL = re.compile(r"AutoModel\w*|\w+(Model|For[A-Z]\w*|LMHead\w*|WithProjection)")
 _LENGTHS = {"max_length", "max_new_tokens", "generation_config"}
+_GENERATING = ("text-generation", "text2text-generation", "summarization", "translation")
 _IN_ANY_ORDER = ("sorted", "max", "min", "sum", "set", "dict", "len")
 Rule = Callable[[ast.Call, File], Iterator[Proposal]]
 
@@ -195,8 +196,8 @@ def pipelines(call: ast.Call, file: File) -> Iterator[Proposal]:
             {**given, **keywords(use)}.get("do_sample") for use in file.calls_of(file.variable_of(call)) or [call]
         ]
         if not all(
-            names & _LENGTHS and "do_sample" in names and (constant(samples) is False or "temperature" in names)
-            for names, samples in zip(settings, is_greedy)
+            named & _LENGTHS and "do_sample" in named and (constant(samples) is False or "temperature" in named)
+            for named, samples in zip(settings, is_greedy)
         ):
             yield (
                 "this pipeline now samples 256 tokens at a temperature of 0.7. Pass do_sample, temperature "
@@ -205,15 +206,43 @@ def pipelines(call: ast.Call, file: File) -> Iterator[Proposal]:
             )
 
 
+def pipeline_length(call: ast.Call, file: File) -> Iterator[Proposal]:
+    """Some releases let the pipeline's default of 256 new tokens win over `max_length`."""
+    was_ignored = file.crosses(meanings.PIPELINES_HEED_MAX_LENGTH) and not file.crosses(meanings.PIPELINES_SAMPLE)
+    given, made = keywords(call), file.names.values.get(dotted(call.func), [call.func])
+    if was_ignored and given.keys() & _LENGTHS == {"max_length"}:
+        pipes = [pipe for pipe in made if isinstance(pipe, ast.Call) and _is_pipeline(pipe, file)]
+        if any(_task(pipe).startswith(_GENERATING) and "max_new_tokens" not in keywords(pipe) for pipe in pipes):
+            yield (
+                "this pipeline ignored max_length, and now heeds it. For the old length, pass max_new_tokens=256.",
+                None,
+            )
+
+
 def image_processors(call: ast.Call, file: File) -> Iterator[Proposal]:
     """The default now resizes with torchvision, whose pixels differ a little from Pillow's."""
     cls = file.names.upstream_path(getattr(call.func, "value", None)).rpartition(".")[2]
-    if (
-        _method(call) == "from_pretrained"
-        and cls == "AutoImageProcessor"
-        and file.crosses(meanings.FAST_IMAGE_PROCESSORS)
-    ):
-        yield from _adding(call, file, "use_fast", False, "images are now resized by torchvision", ("backend",))
+    why = "images are now resized by torchvision"
+    if _method(call) != "from_pretrained":
+        return
+    if cls == "AutoImageProcessor":
+        if file.crosses(meanings.FAST_IMAGE_PROCESSORS):
+            yield from _adding(call, file, "use_fast", False, why, ("backend",))
+    elif cls == "AutoFeatureExtractor":
+        is_for_audio = any(
+            "sampling_rate" in (getattr(node, "arg", ""), getattr(node, "attr", "")) for node in file.nodes
+        )
+        if not is_for_audio and file.crosses(meanings.FEATURE_EXTRACTORS_ARE_FOR_AUDIO):
+            yield f"{cls} is now for audio only. For images, use AutoImageProcessor with use_fast=False.", None
+    elif file.crosses(meanings.PILLOW_HAS_ITS_OWN_CLASSES) and (new := _image_processor(cls)):
+        yield f"{why}, if it is installed. For the old pixels, use {new}Pil.", None
+
+
+def _image_processor(cls: str) -> str:
+    """Today's name of a model's own class for images, which may have been a feature extractor."""
+    targets = (row.target for row in names.history(f"transformers:{cls}"))
+    new = next(targets, cls).rpartition(":")[2]
+    return new if new.endswith("ImageProcessor") and new != "BaseImageProcessor" else ""
 
 
 def unproved(call: ast.Call, file: File) -> Iterator[Proposal]:
@@ -286,4 +315,4 @@ def _takes_first_output(hook: ast.AST | None, file: File) -> bool:
     return False
 
 
-RULES: tuple[Rule, ...] = (dtype, defaults, chat, features, pipelines, image_processors, unproved)
+RULES: tuple[Rule, ...] = (dtype, defaults, chat, features, pipelines, pipeline_length, image_processors, unproved)
