@@ -68,7 +68,7 @@ def as_text(answer: Answer) -> None:
         compared = [calls] * bool(answer.calls) + [steps] * bool(answer.steps)
         show(f"The same for {' and '.join(compared)}.", colour="green")
     elif found.stage == "crash":
-        show(f"Different: {found.what}", colour="red", hanging=2)
+        show(f"Different{found.place and f' at {found.place}'}: {found.what}", colour="red", hanging=2)
     elif found.place:
         show(f"Different, first in the {found.stage}:", colour="red")
         show(f"{found.place}: {found.what}.", 2, hanging=2)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compatfix.comparing import INTERRUPTED, causes, comparing, reading
+from compatfix.comparing.calls import CRASH, matching
 from compatfix.comparing.calls import causes as causes_of_calls
-from compatfix.comparing.calls import matching
 from compatfix.comparing.causes import Cause
 from compatfix.comparing.comparing import Difference
 from compatfix.comparing.reading import Run
@@ -43,18 +43,20 @@ def compare(*paths: Path) -> Answer:
     try:
         answer = _with_calls(ours, theirs, traced)
         crashes = [_crash(run) for run in runs]
+        places = [str(call["place"]) for run in runs for call in run.record.get("calls", []) if call["what"] == CRASH]
     except _DAMAGE as error:
         raise CompatfixError(f"the calls in {paths[0]} or {paths[1]} are damaged ({_short(error)})") from None
     if bool(crashes[0]) != bool(crashes[1]):
         crash = crashes[1] or crashes[0]
-        found = Difference("crash", 0, f"{'B' if crashes[1] else 'A'} ends with {crash}")
+        found = Difference("crash", 0, f"{'B' if crashes[1] else 'A'} ends with {crash}", place="".join(places[-1:]))
         return answer._replace(found=answer.found or found, error=crash, causes=answer.causes * bool(answer.found))
     if all(crashes):
         answer = answer._replace(
             remarks=(f"both runs fail, A with {crashes[0]} and B with {crashes[1]}", *answer.remarks)
         )
     if not (answer.found or answer.steps or answer.calls):
-        raise CompatfixError(f"{paths[0]} and {paths[1]} have no call and no step in common")
+        why = f": {answer.remarks[0]}" if all(crashes) else ""
+        raise CompatfixError(f"{paths[0]} and {paths[1]} have no call and no step in common{why}")
     return answer
 
 
@@ -93,7 +95,7 @@ def _of_traces(*runs: Run) -> Answer:
 def _with_calls(ours: Run, theirs: Run, traced: Answer) -> Answer:
     """The trace's difference comes before the calls that follow it, and explains those that were given other inputs."""
     runs = ours, theirs
-    calls = [run.record.get("calls", []) for run in runs]
+    calls = [[call for call in run.record.get("calls", []) if call["what"] != CRASH] for run in runs]
     pairs = matching.paired(*calls)
     alone = len(calls[0]) + len(calls[1]) - 2 * len(pairs)
     pairs = [pair for pair in pairs if not traced.found or pair[0]["step"] < max(traced.found.step, 1)]

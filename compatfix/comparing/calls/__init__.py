@@ -9,5 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 EACH_PLACE = 16  # calls that are kept
+CRASH = "crash"  # the `what` and `stage` of a last entry, which is no call: the error that ended the program
 Entry = dict[str, Any]  # one call; docs/run-record.md has its keys
 Leaves = dict[str, dict[str, Any]]  # the summary of a value: its parts by their paths

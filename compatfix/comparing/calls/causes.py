@@ -35,10 +35,31 @@ def of(parts: tuple[Part, Part], outcome: matching.Outcome) -> list[Cause]:
     listed += _settings(loads[-1]) if loads and found.stage in ("outputs", "generation") else ()
     if not any(cause.rank == SEEN for cause in listed):
         faults = list(causes.faults(*parts, found, reach.FAULTS_OF_CALLS))
-        listed += [fault for fault in faults if fault.rank == SEEN] or faults
+        fits, is_explained = _fitting(pair, found, loads), any(cause.rank < POSSIBLE for cause in listed)
+        listed += [fault for fault in faults if fault.rank == SEEN] or [
+            fault._replace(rank=DIRECT) if fits.get(fault.name) else fault
+            for fault in faults
+            if fits.get(fault.name, not is_explained)
+        ]
     if not any(cause.rank < POSSIBLE for cause in listed):
         listed += causes.versions_of(*parts, ("transformers", "torch"))
     return sorted(listed, key=lambda cause: cause.rank)
+
+
+def _fitting(pair: Pair, found: Difference, loads: list[Pair]) -> dict[str, bool]:
+    """The known bugs whose condition the records show to be met, or not to be."""
+    models = [call for load in (*loads, pair) for call in load if "weights" in call]
+    is_limited = all(call["by_pipeline"] and ".max_length" in call.get("given", ()) for call in pair)
+    lengths = {call.get("settings", {}).get("max_new_tokens") for call in pair}
+    fits = {
+        "pipeline-max-length": is_limited and len(lengths) > 1,
+        "attention-maps": any(name.startswith(".attentions") for name in found.names),
+    }
+    if models and not any(call.get("is_own", True) for call in models):
+        fits |= dict.fromkeys(("own-model-buffers", "own-model-init", "own-model-parameters"), False)
+    if models and not any("rope_" in name for call in models for name in call["settings"]):
+        fits |= dict.fromkeys(("rope-settings", "yarn-length"), False)
+    return fits
 
 
 def _changed_default(parts: tuple[Part, Part], pair: Pair, found: Difference) -> Iterator[Cause]:
@@ -70,10 +91,20 @@ def _changed_default(parts: tuple[Part, Part], pair: Pair, found: Difference) ->
     elif what == "tokenizer.batch_decode" and found.names == ("",):
         text = "batch_decode began to take one sequence as one text"
         yield from changed(what, meanings.BATCH_DECODE_IS_DECODE, text, "[tokenizer.decode(token) for token in ids]")
+    elif what == "pipeline()" and found.names == ("[0]",) and _has_all_labels(ours) != _has_all_labels(pair[1]):
+        text = "pipelines began to ignore return_all_scores"
+        line = "compatfix.apply(), or pipeline(..., top_k=None), which sorts the labels by score"
+        if _has_all_labels(ours) != Span(meanings.ALL_SCORES_IGNORED).covers(parts[0]["packages"].get("transformers")):
+            yield from changed("return_all_scores", meanings.ALL_SCORES_IGNORED, text, line, "return_all_scores=False")
     elif found.names == (".pixel_values",) and matching.other_input(pair) is None:
         text = "image processors began to resize with torchvision by default"
-        slow, fast = (f"from_pretrained(..., use_fast={value})" for value in (False, True))
+        loader = "" if "settings" in ours else "AutoImageProcessor."  # ViTImageProcessor and its like ignore use_fast
+        slow, fast = (f"{loader}from_pretrained(..., use_fast={value})" for value in (False, True))
         yield from changed("use_fast", meanings.FAST_IMAGE_PROCESSORS, text, slow, fast)
+
+
+def _has_all_labels(call: Entry) -> bool:
+    return "[0][0].label" in call["result"]
 
 
 def _randomness(pair: Pair, found: Difference) -> Iterator[Cause]:

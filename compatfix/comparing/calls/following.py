@@ -137,7 +137,9 @@ def _weights(model: Any) -> Entry:
     from compatfix.comparing import sketches
 
     described = {"dtype": settings.dtype_of(model), "settings": settings.of_config(model.config)}
-    return {**described, **sketches.of_weights(sketches.grouped(model.named_parameters()))}
+    parts = (type(part) for part in model.modules() if hasattr(part, "_init_weights"))
+    is_own = any(not part.__module__.startswith("transformers.") for part in parts)
+    return {**described, "is_own": is_own, **sketches.of_weights(sketches.grouped(model.named_parameters()))}
 
 
 def _returned(what: str, owner: Any, result: Any, kwargs: Mapping[str, Any]) -> Entry:
@@ -225,7 +227,8 @@ def note_crashes() -> None:
     def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if isinstance(error, Exception):
             with suppress(OSError):
-                _journal.note(error="".join(traceback.format_exception_only(kind, error))[-2000:].strip())
+                text = "".join(traceback.format_exception_only(kind, error))[-2000:].strip()
+                _journal.add_crash(text, places.of_crash(trace))
         stock(kind, error, trace)
 
     sys.excepthook = excepthook

@@ -11,7 +11,7 @@ from typing import Any
 
 import compatfix
 from compatfix.comparing import NAME, SCHEMA
-from compatfix.comparing.calls import Entry
+from compatfix.comparing.calls import CRASH, Entry
 from compatfix.core import versions
 from compatfix.core.state import process
 
@@ -28,6 +28,17 @@ class Journal:
 
     def add(self, call: Entry) -> None:
         """With the releases and the fixes in force, if those have changed."""
+        self._note_state()
+        self._size += self.note(call=call)
+        self.is_full = self._size > _BYTES
+
+    def add_crash(self, error: str, place: str) -> None:
+        """Once transformers is imported, that is worth a record even before the first call."""
+        if versions.loaded("transformers"):
+            self._note_state()
+        self.note(error=error, place=place)
+
+    def _note_state(self) -> None:
         state = {
             "packages": {name: version for name in versions.PACKAGES if (version := versions.loaded(name))},
             "applied": sorted(process.applied),
@@ -36,8 +47,6 @@ class Journal:
         if state != self._state:
             self._state = state
             self.note(state=state)
-        self._size += self.note(call=call)
-        self.is_full = self._size > _BYTES
 
     def note(self, **line: object) -> int:
         """Append one line, and give its length."""
@@ -47,15 +56,17 @@ class Journal:
 
 def collect(folder: Path, status: int) -> dict[str, Any] | None:
     """The record of a command that has ended: its trace if it trained, and the calls of all its processes."""
-    calls, state, error, size = [], dict[str, Any](), "", 0
+    calls, state, error, place, size = [], dict[str, Any](), "", "", 0
     for file in sorted(folder.glob("calls-*.jsonl")):
         for text in file.read_text(encoding="ascii").splitlines():
             with suppress(ValueError):  # the process was killed as it wrote
                 line = json.loads(text)
-                state, error = line.get("state", state), line.get("error", error)
+                state, error, place = line.get("state", state), line.get("error", error), line.get("place", place)
                 if "call" in line and size <= _BYTES:
                     calls.append(line["call"])
                     size += len(text) + 1
+    if status and error and state:
+        calls.append({"place": place, "what": CRASH, "stage": CRASH})
     if (folder / NAME).is_file():
         record: dict[str, Any] = json.loads((folder / NAME).read_bytes())
     elif calls:

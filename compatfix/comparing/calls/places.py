@@ -6,7 +6,8 @@ import inspect
 import linecache
 import os
 import sysconfig
-from types import FrameType
+import traceback
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 _STANDARD, _START = sysconfig.get_path("stdlib") + os.sep, os.getcwd() + os.sep
@@ -50,6 +51,12 @@ def _owner(frame: FrameType) -> int:
         return OTHER
     is_launcher = os.path.dirname(file) == sysconfig.get_path("scripts")
     return LIBRARY if is_launcher or file.startswith(_STANDARD) else OWN
+
+
+def of_crash(trace: TracebackType | None) -> str:
+    """The program's innermost line in a traceback, if it has one."""
+    own = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(trace) if _owner(frame) == OWN]
+    return str(Place(*own[-1], None, None, False)) if own else ""
 
 
 def here() -> Place | None:
