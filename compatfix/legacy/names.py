@@ -153,6 +153,7 @@ def _models(names: str) -> str:
 
 
 _CACHES, _GENERATION, _ONNX = "transformers.cache_utils", "transformers.generation.utils", "transformers.onnx"
+_SQUAD = "transformers.data.processors.squad"
 _PARALLEL, _SLOW = "transformers.utils.model_parallel_utils", "transformers.tokenization_utils"
 _MASKING, _NO_EXPORT = "the functions of transformers.masking_utils", "the classes of the optimum package"
 _model, _tokenizer = partial(_of, "PreTrainedModel"), partial(_of, "PreTrainedTokenizerBase")
@@ -348,7 +349,20 @@ _OF_LIBRARIES = (
     *_gone(
         _TOP, "ConstrainedBeamSearchScorer DisjunctiveConstraint PhrasalConstraint", "5.0.0", "generate(num_beams=...)"
     ),
-    *_gone(_TOP, "SquadExample SquadFeatures squad_convert_examples_to_features", "5.20.0", "the datasets library"),
+    *_restored(f"{_TOP} {_SQUAD}", "SquadExample SquadFeatures", "5.20.0", "squad", "the datasets library"),
+    *_restored(
+        _SQUAD,
+        "squad_convert_example_to_features squad_convert_example_to_features_init",
+        "5.20.0",
+        "squad",
+        "the tokenizer's return_overflowing_tokens",
+    ),
+    *_gone(
+        f"{_TOP} {_SQUAD}",
+        "squad_convert_examples_to_features SquadV1Processor SquadV2Processor",
+        "5.20.0",
+        "the datasets library",
+    ),
     *_gone(_TOP, "TransfoXLConfig TransfoXLModel TransfoXLLMHeadModel TransfoXLTokenizer", "5.0.0", "another model"),
     *_gone("transformers.pipelines", "infer_framework_load_model", "5.0.0", "an AutoModel class"),
     *_gone(_UTILS, "download_url", "5.0.0", "huggingface_hub.hf_hub_download"),
@@ -358,7 +372,7 @@ _OF_LIBRARIES = (
     *_gone(f"{_ONNX}.utils", "get_preprocessor", "5.0.0", "AutoProcessor"),
     *_gone("transformers.agents", "", "4.52.0", "the smolagents package"),
     *_gone("transformers.convert_graph_to_onnx transformers.utils.fx", "", "5.0.0", "torch.export"),
-    *_gone("transformers.data.processors transformers.data.processors.squad", "", "5.20.0", "the datasets library"),
+    *_restored(f"transformers.data.processors {_SQUAD}", "", "5.20.0", "", "the datasets library"),
 )
 _ARCHITECTURE = r"transformers\.models\.\w+\.modeling_\w+:"
 _EMPTY = "compatfix.legacy.restored.helpers:"

@@ -1,6 +1,7 @@
 """Calls that transformers 5 refuses or ignores. Run as a script on 4.57.6, it writes their results beside itself."""
 
 import json
+import zlib
 from collections import UserList
 from pathlib import Path
 
@@ -107,7 +108,27 @@ def maps_and_caches():
     return output.attentions[0][:, :, 1:].tolist(), config.rope_theta, output.past_key_values.get_seq_length()
 
 
-CASES = (summaries, translations, texts, answers, captions, scores, framing, tokens, maps_and_caches)
+def squad_features():
+    from transformers.data.processors.squad import (
+        SquadExample,
+        squad_convert_example_to_features,
+        squad_convert_example_to_features_init,
+    )
+
+    context, found = (
+        " In the cold winter\tof (1895-1896) the unmistakable ice came, and the river stood still for weeks.",
+        [],
+    )
+    for name in (SQUAD, "FacebookAI/roberta-base"):
+        squad_convert_example_to_features_init(transformers.AutoTokenizer.from_pretrained(name, use_fast=False))
+        for answer, is_training, stride in (("1895", True, 9), ("river stood", True, 9), ("ice", False, 20)):
+            example = SquadExample("0", "When did it come?", context, answer, context.index(answer), None)
+            features = squad_convert_example_to_features(example, 24, stride, 4, "max_length", is_training)
+            found.append(zlib.crc32(repr([sorted(vars(window).items()) for window in features]).encode()))
+    return found
+
+
+CASES = (summaries, translations, texts, answers, captions, scores, framing, tokens, maps_and_caches, squad_features)
 
 if __name__ == "__main__":
     Path(__file__).with_suffix(".json").write_text(json.dumps({case.__name__: case() for case in CASES}) + "\n")
