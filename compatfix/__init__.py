@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,6 +73,8 @@ def status() -> Report:
     """The state of every fix in this process."""
     from compatfix.core import activation
 
+    if waiting := sys.modules.get("_compatfix_inherit"):
+        waiting.wake()
     return activation.status()
 
 

@@ -49,8 +49,20 @@ def is_unguarded_import() -> bool:
         "LOAD_METHOD",
     ):
         return False
-    tried = _tried_lines(frame.f_code.co_filename)
-    return tried is not None and not any(first <= frame.f_lineno <= last for first, last in tried)
+    if _tries(frame.f_code.co_filename) is None or _around(frame):
+        return False
+    while frame := frame.f_back:  # a module or a helper may be optional as a whole
+        for handlers in () if _is_machinery(frame) else _around(frame):
+            is_importing = _operation(frame.f_code, frame.f_lasti) == "IMPORT_NAME"
+            if any(is_importing or "ImportError" in caught or "ModuleNotFound" in caught for caught in handlers):
+                return False
+    return True
+
+
+def _around(frame: FrameType) -> list[list[str]]:
+    """For each `try` that the frame is in: what those of its handlers catch that do not end by raising."""
+    tries = _tries(frame.f_code.co_filename) or ()
+    return [handlers for first, last, handlers in tries if first <= (frame.f_lineno or 0) <= last]
 
 
 def _is_machinery(frame: FrameType) -> bool:
@@ -60,16 +72,22 @@ def _is_machinery(frame: FrameType) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _tried_lines(file: str) -> list[tuple[int, int]] | None:
+def _tries(file: str) -> list[tuple[int, int, list[str]]] | None:
     """None for code without source, as on a command line."""
     import ast
     import linecache
+
+    def caught(block: ast.Try | ast.With) -> list[str]:
+        if isinstance(block, ast.With):
+            return [ast.dump(block.items[0])]
+        falling_back = (handler for handler in block.handlers if not isinstance(handler.body[-1], ast.Raise))
+        return [ast.dump(handler.type) if handler.type else "" for handler in falling_back]
 
     with suppress(SyntaxError, ValueError):
         if source := "".join(linecache.getlines(file)):
             blocks = [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.Try, ast.With))]
             return [
-                (block.body[0].lineno, block.body[-1].end_lineno or 0)
+                (block.body[0].lineno, block.body[-1].end_lineno or 0, caught(block))
                 for block in blocks
                 if (block.handlers if isinstance(block, ast.Try) else "suppress" in ast.dump(block.items[0]))
             ]

@@ -60,12 +60,15 @@ def of_project() -> dict[str, Any]:
 
 
 def choose(
-    only: Iterable[str] | None = None, exclude: Iterable[str] | None = None, strict: bool | None = None
+    only: Iterable[str] | None = None,
+    exclude: Iterable[str] | None = None,
+    strict: bool | None = None,
+    reads_file: bool = True,
 ) -> Choice:
     """Each setting that is given replaces the file's. A fix that `only` names is not excluded by the file."""
     if os.environ.get("COMPATFIX_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
         return Choice(None, dict.fromkeys(catalogue.INDEX, "by COMPATFIX_DISABLE"), False)
-    project, variable = of_project(), os.environ.get("COMPATFIX_EXCLUDE")
+    project, variable = of_project() if reads_file else {}, os.environ.get("COMPATFIX_EXCLUDE")
     named = None if only is None else catalogue.ids(only)
     filed = set(project.get("exclude", ())) if exclude is None and not variable else set()
     excluded = dict.fromkeys(sorted(filed - catalogue.with_requirements(named or ())), IN_PROJECT)
@@ -88,5 +91,5 @@ def inherited() -> Choice:
     if INHERIT not in os.environ:
         return choose()
     only, excluded, strict = json.loads(os.environ[INHERIT])
-    own = choose(only, excluded, strict)
+    own = choose(only, excluded, strict, reads_file=False)
     return own._replace(excluded={**own.excluded, **excluded})

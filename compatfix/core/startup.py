@@ -11,7 +11,7 @@ from compatfix.core.state import process
 
 
 def inherit() -> None:
-    """compatfix.pth calls this. It must not fail: any Python of this environment may come here."""
+    """`run` and `_compatfix_inherit` call this. It must not fail: any Python of this environment may come here."""
     try:
         activation.apply(settings.inherited(), is_implicit=True)
     except Exception as error:

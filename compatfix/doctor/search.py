@@ -27,7 +27,8 @@ _MEANINGS = (
         'a model takes its checkpoint\'s dtype. Pass dtype="float32"',
     ),
     (
-        r"BaseModelOutputWithPooling( object has no attribute|$| and )|(must be|expected) Tensor.{0,80}OutputWithPooling",
+        r"BaseModelOutputWithPooling( object has no attribute|$| and )|(must be|expected) "
+        r"Tensor.{0,80}OutputWithPooling",
         meanings.FEATURES_ARE_AN_OUTPUT,
         "get_image_features and get_text_features return an output object. Take its .pooler_output",
     ),

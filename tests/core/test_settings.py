@@ -10,7 +10,10 @@ import pytest
 import compatfix
 from compatfix.core import settings
 
-CHOICE = "from compatfix.core.state import process; print(sorted(process.wanted), bool(process.strict))"
+CHOICE = (
+    "import compatfix; compatfix.status(); from compatfix.core.state import process; "
+    "print(sorted(process.wanted), bool(process.strict))"
+)
 
 
 @pytest.fixture
@@ -60,11 +63,12 @@ def test_a_child_process_inherits_the_choice_until_revert():
     untouched = "import sys; print('compatfix' in sys.modules)"
     assert python("-c", untouched) == "False"
     compatfix.apply(only=["data-seed"])
-    assert python("-c", CHOICE) == "['data-seed'] False"
+    assert python("-c", CHOICE) == "['data-seed'] False" and python("-c", untouched) == "False"
+    assert python("-c", f"import importlib.util; importlib.util.find_spec('peft'); {untouched}") == "True"
     compatfix.revert()
     assert python("-c", untouched) == "False" and settings.INHERIT not in os.environ
 
 
 def test_a_damaged_variable_stops_no_python(monkeypatch):
     monkeypatch.setenv(settings.INHERIT, json.dumps([["a-later-fix"], {}, False]))
-    assert python("-c", "print(1)") == "1"
+    assert python("-c", "import compatfix; compatfix.status(); print(1)") == "1"

@@ -57,6 +57,11 @@ def _patch(patcher: Patcher, module: ModuleType) -> None:
         stock(config, name, value)
         _names(config).add(name)
 
+    def derive(stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        _names(config := stock(*args, **kwargs)).clear()  # a model's config has a value for each setting
+        return config
+
+    patcher.wrap(module.GenerationConfig, "from_model_config", derive)
     patcher.wrap(module.GenerationConfig, "__init__", init)
     patcher.wrap(module.GenerationConfig, "__setattr__", assign)
 

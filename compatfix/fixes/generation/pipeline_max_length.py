@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from weakref import WeakSet
+
 from compatfix.core import gate
 from compatfix.core.calls import CONTRADICTS, Call, Edit
 from compatfix.core.fix import Fix
@@ -9,6 +12,12 @@ from compatfix.core.patching import Shadow
 from compatfix.core.versions import Span
 
 _ID = "pipeline-max-length"
+_chose: WeakSet[object] = WeakSet()  # the pipelines that were made with a length, which may equal the default
+
+
+def _note_choice(call: Call) -> None:
+    if call.kwargs.get("max_new_tokens") or call.kwargs.get("generation_config"):
+        _chose.add(call.instance)
 
 
 def _drop_default(call: Call) -> Edit | None:
@@ -21,7 +30,9 @@ def _drop_default(call: Call) -> Edit | None:
     ):
         return None
     is_default = config.max_new_tokens == default.max_new_tokens != pipeline.model.generation_config.max_new_tokens
-    if not is_default or config.max_new_tokens is None:
+    if not is_default or config.max_new_tokens is None or pipeline in _chose:
+        return None
+    if options["max_length"] > getattr(pipeline.model.config, "max_position_embeddings", math.inf):
         return None
     # The same keyword cuts the prompt. One that fills it leaves no room, so only that can have been meant.
     prompt = None if pipeline.model.config.is_encoder_decoder else call["model_inputs"].get("input_ids")
@@ -39,7 +50,10 @@ FIX = Fix(
     remedy="The max_length of a call holds, unless the prompt already fills it.",
     upstream="https://github.com/neuml/txtai/issues/912",
     affects=({"transformers": Span("4.52.0", "5.20.0")},),
-    hooks=(gate.before("transformers.pipelines.base:Pipeline.forward", _drop_default, takes=("model_inputs",)),),
+    hooks=(
+        gate.before("transformers.pipelines.base:Pipeline.forward", _drop_default, takes=("model_inputs",)),
+        gate.before("transformers.pipelines.base:Pipeline.__init__", _note_choice),
+    ),
     changes_numbers=True,
     errors=["seem to have been set"],
     only_if="you pass max_length to a pipeline that generates",

@@ -37,7 +37,8 @@ def _attend(
         return stock(module, query, key, value, attention_mask, *args, **kwargs)
     torch, groups = sys.modules["torch"], query.shape[1] // key.shape[1]
     key, value = (tensor.repeat_interleave(groups, dim=1) for tensor in (key, value))
-    scores = query @ key.transpose(-1, -2) * (kwargs.get("scaling") or query.shape[-1] ** -0.5)
+    # In float32, as SDPA has them: float16 would overflow.
+    scores = query.float() @ key.float().transpose(-1, -2) * (kwargs.get("scaling") or query.shape[-1] ** -0.5)
     scores = scores if kwargs.get("position_bias") is None else scores + kwargs["position_bias"]
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if attention_mask is None and is_causal and query.shape[2] > 1:

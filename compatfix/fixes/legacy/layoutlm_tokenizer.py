@@ -5,7 +5,8 @@ needs bounding boxes, and now hears yes for every BERT.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -19,15 +20,29 @@ _ID = "layoutlm-tokenizer"
 _NAME = "LayoutLMTokenizer"
 
 
+@lru_cache(maxsize=16)
+def _may_be_layoutlm(source: str) -> bool:
+    from transformers import PretrainedConfig
+
+    with suppress(OSError, ValueError):
+        config = PretrainedConfig.get_config_dict(source, local_files_only=True)[0] if source else {"model_type": ""}
+        return str(config.get("model_type", "layoutlm")).startswith("layoutlm")
+    return True
+
+
 def _patch(patcher: Patcher, transformers: ModuleType) -> None:
     @cache
     def subclass(bert: type) -> type:
         """A pickle of it loads as a BertTokenizer without compatfix."""
-        from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-        patcher.set(TOKENIZER_MAPPING_NAMES, "layoutlm", _NAME)
+        class Kind(type(bert)):  # type: ignore[misc]
+            def __instancecheck__(cls, tokenizer: Any) -> bool:
+                """AutoTokenizer gives a LayoutLM a BertTokenizer, so the model beside it decides."""
+                is_bert = isinstance(tokenizer, bert) and cls is subclass(bert)
+                return type.__instancecheck__(cls, tokenizer) or (is_bert and _may_be_layoutlm(tokenizer.name_or_path))
+
         messages.helped(_ID, CONTRADICTS)
-        return type(_NAME, (bert,), {"__module__": "transformers"})
+        return Kind(_NAME, (bert,), {"__module__": "transformers"})
 
     def look_up(stock: Callable[..., Any], module: ModuleType, /, name: str) -> Any:
         found = stock(module, name)

@@ -16,6 +16,7 @@ from compatfix.files import loading
 from compatfix.legacy.models import first_use
 
 _ID = "ignored-settings"
+_TIED = ("embed", "shared", "lm_head", "decoder")  # parts of the names that these settings can tie
 _MASKS = ("head_mask", "decoder_head_mask", "cross_attn_head_mask")
 
 
@@ -28,9 +29,10 @@ def _refuse_saved(load: loading.Load) -> None:
         return
     inner = {name: getattr(config, name, None) for name in config.sub_configs}
     parts = {name: {**vars(part), "model_type": part.model_type} for name, part in inner.items() if part is not None}
+    missing = load.weights.missing if load.weights else ()
     for setting in ignored.settings_in({**vars(config), **parts, "model_type": config.model_type}):
         ignoring = Span(setting.since)
-        if "tie_" in setting.key and not (load.weights and load.weights.missing):
+        if "tie_" in setting.key and not any(part in key for key in missing for part in _TIED):
             continue  # the file has each of the tied tensors
         if loaded_in("transformers", ignoring) and not ignoring.covers(config.transformers_version):
             messages.helped(_ID, CONTRADICTS)

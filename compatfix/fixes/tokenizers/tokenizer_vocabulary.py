@@ -7,8 +7,13 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from compatfix.core import functions, gate, messages
 from compatfix.core.calls import CONTRADICTS, Call, Edit, keywords_instead
@@ -19,6 +24,9 @@ from compatfix.errors import NoVocabularyError
 from compatfix.files import loading
 
 _ID = "tokenizer-vocabulary"
+_BACKEND = "transformers.tokenization_utils_tokenizers"
+_refuse_later: ContextVar[Callable[[Any, str], None] | None] = ContextVar("refuse_later", default=None)
+_empty: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # each with its error's message
 _FILES = ("vocab_file", "merges_file")
 
 
@@ -52,10 +60,40 @@ def _refuse_if_empty(load: loading.Load) -> None:
     if not load.notes.get(_ID) and all(re.fullmatch(r"<.*>|\[.*\]|▁", word) for word in words):
         messages.helped(_ID, CONTRADICTS)
         files = ", ".join(sorted({*needed, "tokenizer.json"}))
-        raise NoVocabularyError(
+        error = NoVocabularyError(
             f"{load['pretrained_model_name_or_path']} has none of {files}, so {type(tokenizer).__name__} would know no "
             "word. Save the tokenizer there, or load it from the model that this one was trained from."
         )
+        if (refuse_later := _refuse_later.get()) is None:
+            raise error
+        refuse_later(tokenizer, str(error))
+
+
+def _patch_owner(class_name: str, method: str, patcher: Patcher, module: ModuleType) -> None:
+    """A processor may be loaded for its audio, and TRL's data may have its ids. Their tokenizer raises when used."""
+
+    @cache
+    def watch_encoding() -> None:
+        patcher.wrap(sys.modules[_BACKEND].TokenizersBackend, "_encode_plus", _encode)
+
+    def refuse_later(tokenizer: Any, message: str) -> None:
+        watch_encoding()
+        _empty[tokenizer] = message
+
+    def load(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        token = _refuse_later.set(refuse_later)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _refuse_later.reset(token)
+
+    patcher.wrap(getattr(module, class_name), method, load)
+
+
+def _encode(stock: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tokenizer in _empty:
+        raise NoVocabularyError(_empty[tokenizer])
+    return stock(tokenizer, *args, **kwargs)
 
 
 def _patch(patcher: Patcher, module: ModuleType) -> None:
@@ -85,7 +123,11 @@ FIX = Fix(
     upstream=source("transformers", "5.0.0", "tokenization_utils_tokenizers.py"),
     affects=({"transformers": Span("5.0.0")},),
     hooks=(
-        Hook("transformers.tokenization_utils_tokenizers", _patch),
+        Hook(_BACKEND, _patch),
+        Hook("transformers.processing_utils", partial(_patch_owner, "ProcessorMixin", "from_pretrained")),
+        Hook("transformers.models.auto.processing_auto", partial(_patch_owner, "AutoProcessor", "from_pretrained")),
+        Hook("trl.trainer.sft_trainer", partial(_patch_owner, "SFTTrainer", "__init__")),
+        Hook("trl.trainer.reward_trainer", partial(_patch_owner, "RewardTrainer", "__init__")),
         gate.before("transformers.tokenization_utils_base:PreTrainedTokenizerBase._from_pretrained", _note_files),
         *loading.AFTER.add(_refuse_if_empty, loading.TOKENIZER),
     ),

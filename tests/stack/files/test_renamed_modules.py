@@ -82,6 +82,7 @@ def test_old_attributes_can_be_read_and_are_not_found():
     assert text.text_model.final_layer_norm is text.final_layer_norm and vit.encoder.layer is vit.layers
     assert list(vit.encoder.parameters()) == list(vit.layers.parameters())
     assert not hasattr(text, "text_model") and getattr(vit, "encoder", None) is None
+    assert "text_model" not in dir(text) and "final_layer_norm" in dir(text)
     assert "text_model" not in str(text.state_dict().keys())
 
 

@@ -64,3 +64,14 @@ def test_a_gradient_that_is_always_zero_is_reported():
     compatfix.apply(strict=True)
     with pytest.raises(compatfix.BrokenInvariantError, match="zero-gradient"):
         training.trainer_for(Constant(), data.tokens(8), max_steps=3).train()
+
+
+def test_a_config_that_is_derived_from_the_models_gives_no_setting():
+    def derived():
+        config = transformers.GenerationConfig.from_model_config(models.llama().config)
+        config.update(**LENGTH)
+        return generated(sampling(), config)
+
+    unpatched = derived()
+    compatfix.apply(strict=True)
+    assert derived() == unpatched

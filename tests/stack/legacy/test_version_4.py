@@ -65,13 +65,49 @@ def test_a_migrated_script_gives_its_old_results_without_compatfix(tmp_path):
 def test_a_placeholder_is_only_for_an_import_that_would_fail():
     compatfix.apply()
     import transformers
-    from transformers import SquadExample, TFBertModel
+    from transformers import SquadV2Processor, TFBertModel
 
-    assert not hasattr(transformers, "SquadExample") and not isinstance(object(), TFBertModel)
+    assert not hasattr(transformers, "SquadV2Processor") and not isinstance(object(), TFBertModel)
     with pytest.raises(ImportError, match="datasets library"):
-        SquadExample("a question")
+        SquadV2Processor("a question")
     try:
         from transformers import HybridCache
     except ImportError:
         HybridCache = None
     assert HybridCache is None
+
+
+@newest
+def test_a_module_that_is_optional_as_a_whole_gets_no_placeholder(tmp_path, monkeypatch):
+    (tmp_path / "tf_backend.py").write_text("from transformers import TFBertModel\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    compatfix.apply()
+    try:
+        import tf_backend
+    except ImportError:
+        tf_backend = None
+    assert tf_backend is None
+
+
+@newest
+def test_a_feature_extractor_for_images_is_the_image_processor(tmp_path):
+    import transformers
+
+    transformers.ViTConfig().save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 8}')
+    with pytest.raises(ValueError, match="Unrecognized feature extractor"):
+        transformers.AutoFeatureExtractor.from_pretrained(tmp_path)
+    compatfix.apply(strict=True)
+    assert transformers.AutoFeatureExtractor.from_pretrained(tmp_path).size["height"] == 8
+
+
+@newest
+@pytest.mark.parametrize("model_type", ["bert", "layoutlm"])
+def test_the_model_decides_whether_a_tokenizer_is_layoutlms(model_type, tmp_path):
+    import transformers
+
+    transformers.BertTokenizer(vocab={"[UNK]": 0, "a": 1}).save_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    compatfix.apply(strict=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert isinstance(tokenizer, transformers.LayoutLMTokenizer) == (model_type == "layoutlm")

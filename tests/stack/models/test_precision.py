@@ -300,3 +300,41 @@ def test_ranks_agree_and_shards_learn(kind):
     folder = stored(torch.float16 if "float16" in kind else torch.bfloat16)
     compatfix.apply(strict=True)
     assert ranks.on_two_ranks(run) == pytest.approx(1, abs=0.1)
+
+
+def test_what_an_override_does_to_the_model_around_its_parents_step_holds():
+    class Guarded(torch.optim.AdamW):
+        def step(self, closure=None):
+            model.lm_head.weight.grad.zero_()
+            super().step(closure)
+            model.model.embed_tokens.weight.data.clamp_(min=0)
+
+    compatfix.apply(strict=True)
+    make, model = partial(Guarded, lr=RATE, weight_decay=0), load(stored())
+    head = model.lm_head.weight.clone()
+    by_hand(make, model)
+    assert torch.equal(model.lm_head.weight, head) and model.model.embed_tokens.weight.min() == 0
+    assert compatfix.status()["half-precision-default"].acted
+
+
+def test_an_optimizer_that_cannot_step_on_copies_takes_the_unpatched_step(said):
+    class Projecting(Signs):
+        @torch.no_grad()
+        def step(self, closure=None):
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(torch.eye(len(weight), dtype=torch.bfloat16) @ weight.grad)
+
+    by_hand(Projecting, unpatched := load(stored()))
+    compatfix.apply()
+    by_hand(Projecting, patched := load(stored()))
+    assert torch.equal(flat(patched), flat(unpatched)) and said("cannot step on float32 copies")
+
+
+def test_a_float16_head_is_cast_with_its_model_and_sgd_beside_a_teacher_casts_nothing():
+    compatfix.apply(strict=True)
+    model, head = load(stored(torch.float16)), torch.nn.Linear(2, 2).half()
+    torch.optim.SGD([{"params": model.parameters()}, {"params": head.parameters()}])
+    assert model.dtype == head.weight.dtype == torch.float32
+    teacher, student = (load(stored(torch.float16)) for _ in range(2))
+    torch.optim.SGD(student.parameters())
+    assert student.dtype == teacher.dtype == torch.float16

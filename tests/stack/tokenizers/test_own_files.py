@@ -139,3 +139,13 @@ def test_an_empty_tokenizer_that_was_saved_and_a_model_without_one_still_load():
     compatfix.apply(strict=True)
     assert len(transformers.BertTokenizer.from_pretrained(folders.saved(transformers.BertTokenizer()))) == 5
     assert transformers.AutoModel.from_pretrained(folders.saved(models.bert("Model")))
+
+
+def test_a_processor_without_a_vocabulary_raises_only_for_text():
+    folder = folders.saved(transformers.WhisperConfig())
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    compatfix.apply()
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    assert "input_features" in processor([0.0] * 400, sampling_rate=16000)
+    with pytest.raises(compatfix.NoVocabularyError):
+        processor(text="a word")

@@ -43,6 +43,14 @@ class _Former:
         return parts.get("") or torch.nn.ModuleDict({name: part for name, part in parts.items() if "." not in name})
 
 
+def _listed(model: Module) -> list[str]:
+    """Code that walks `dir` reads each name with `getattr`."""
+    former = {name for cls in type(model).__mro__ for name, member in vars(cls).items() if isinstance(member, _Former)}
+    return [
+        name for name in sys.modules["torch"].nn.Module.__dir__(model) if name not in former or name in model._modules
+    ]
+
+
 def adapt(patcher: Patcher, seen: set[type], model: Module) -> None:
     """After a model's `post_init`, once for each of upstream's classes."""
     cls = type(model)
@@ -51,3 +59,4 @@ def adapt(patcher: Patcher, seen: set[type], model: Module) -> None:
         for name in {path.partition(".")[0] for path in _former_children(model)}:
             if not hasattr(model, name):
                 patcher.set(cls, name, _Former(name))
+                patcher.set(cls, "__dir__", _listed)

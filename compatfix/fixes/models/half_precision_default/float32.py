@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 
 from compatfix.core import messages, models
+from compatfix.core.guard import stand_aside
 from compatfix.core.protocols import Accelerator, Module, Tensor
 from compatfix.core.tensors import is_whole
 from compatfix.errors import HalfPrecisionError
@@ -18,6 +20,7 @@ from compatfix.fixes.models.half_precision_default import marks
 Undo = Callable[[], None]
 _HALVES = (torch.bfloat16, torch.float16)
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
+widened: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # the tensors that were cast, by id
 
 
 def has_master_weights(accelerator: Accelerator) -> bool:
@@ -54,9 +57,9 @@ def _set_dtypes(dtypes: dict[Tensor, object], configs: list[tuple[object, str, o
         setattr(config, name, dtype)
 
 
-def _cast(parts: list[Module], was: str) -> Undo:
+def _cast(parts: list[Module], was: str, beside: Iterable[Tensor] = ()) -> Undo:
     held = (tensor for part in parts for tensor in (*part.parameters(), *part.buffers()))
-    before = {tensor: tensor.dtype for tensor in held if tensor.dtype in _HALVES}
+    before = {tensor: tensor.dtype for tensor in (*held, *beside) if tensor.dtype in _HALVES}
     configs = [inner.config for part in parts for inner in models.pretrained_parts(part)]
     named = [(config, name, vars(config)[name]) for config in configs for name in vars(config).keys() & _DTYPE_KEYS]
     undo = partial(_set_dtypes, before, named)
@@ -66,14 +69,37 @@ def _cast(parts: list[Module], was: str) -> Undo:
         undo()
         advice = 'Load it with dtype="bfloat16", or pass dtype="auto" to go on as it is'
         raise HalfPrecisionError(f"{was}, and the model does not fit its device in float32. {advice}.") from error
+    widened.update((id(tensor), tensor) for tensor in before)
     if before:
         messages.acted(marks.ID, was, 'the model is now trained in float32. Pass dtype="auto" to keep its dtype')
     return undo
 
 
-def cast_if_float16(model: Module, held: Iterable[Tensor] | None = None) -> Undo:
-    """`held` are the optimizer's parameters, if it exists."""
-    return _cast(_trained(model, (torch.float16,), held), "the weights were loaded in float16, which cannot be trained")
+def cast_if_float16(model: Module, held: Iterable[Tensor] | None = None, fails: bool = True) -> Undo:
+    """`held` are the optimizer's parameters, if it exists. Without them, the model's other layers are cast too.
+
+    Unless the training `fails` in float16, a model stays so beside another that does, as their outputs may meet.
+    """
+    parts = _trained(model, (torch.float16,), held)
+    own = {id(weight) for part in parts for weight in part.parameters()}
+    trained = own | set(map(id, held or ()))
+    others = (weight for other in list(marks.alive) for weight in other.parameters() if id(weight) not in trained)
+    if parts and not fails and any(weight.dtype == torch.float16 for weight in others):
+        stand_aside([marks.ID], 'the model learns little in float16, and another is in it too. Pass dtype="float32"')
+        return lambda: None
+    beside = _beside(model.parameters()) if parts and held is None else []
+    return _cast(parts, "the weights were loaded in float16, which cannot be trained", beside)
+
+
+def _beside(weights: Iterable[Tensor]) -> list[Tensor]:
+    """Those in float16 that belong to no loaded model, as a head that was made in `model.dtype`."""
+    loaded = marks.weights(is_unnamed=True) | marks.weights(is_unnamed=False)
+    return [weight for weight in weights if weight.dtype == torch.float16 and id(weight) not in loaded]
+
+
+def cast_beside(held: Iterable[Tensor]) -> None:
+    """For an optimizer of which a model was cast."""
+    _set_dtypes(dict.fromkeys(_beside(held), torch.float32), [])
 
 
 def is_saved_wider(model: Module, folder: str) -> bool:

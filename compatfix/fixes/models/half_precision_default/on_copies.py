@@ -25,14 +25,18 @@ class _Copies:
             vars(copy).update(vars(weight))  # optimizers read marks that scripts put there
             state = optimizer.state.get(weight, {})
             state.update({name: state[name].float() for name, dtype in self.dtypes[weight].items() if dtype == _HALF})
+            for history in (value for value in state.values() if isinstance(value, list)):  # as LBFGS keeps
+                history[:] = [item.float() if getattr(item, "dtype", None) == _HALF else item for item in history]
 
     def __enter__(self) -> None:
         for weight, copy in self.copies.items():
             copy.grad = None if weight.grad is None else weight.grad.float()
         self._swap(self.copies)
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error: object = None, *_: object) -> None:
         self._swap({copy: weight for weight, copy in self.copies.items()})
+        if error:
+            return
         with torch.no_grad():
             for weight, copy in self.copies.items():
                 weight.copy_(rounding.rounded(copy, self.keys[weight]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -52,17 +53,27 @@ def _contents(value: Any, depth: int = 2) -> Iterator[Any]:
 
 
 def _reaches_past_its_groups(optimizer: Any, held: set[int]) -> bool:
-    """Whether it has its own list of the parameters, or an inner optimizer. Copies in its groups would go unused."""
+    """Whether its step sees the model, its own list of the parameters, or an inner optimizer, and so not the copies."""
     groups = {id(part) for group in optimizer.param_groups for part in (group, group["params"])}
-    own = (value for name, value in vars(optimizer).items() if name not in ("state", "param_groups"))
+    own = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
+    outside = inspect.getclosurevars(_update_of(type(optimizer))[1])
+    own += [*outside.nonlocals.values(), *outside.globals.values()]
     reached = (item for value in own if id(value) not in groups for item in _contents(value))
     return any(
-        isinstance(item, torch.optim.Optimizer) or (item if type(item) is int else id(item)) in held for item in reached
+        isinstance(item, (torch.optim.Optimizer, torch.nn.Module)) or (item if type(item) is int else id(item)) in held
+        for item in reached
     )
 
 
+def _update_of(cls: type) -> tuple[Any, Any]:
+    """The class whose `step` makes the update, and that function. An override that calls it only adds to it."""
+    owners = [parent for parent in cls.__mro__ if "step" in vars(parent) and parent is not torch.optim.Optimizer]
+    steps = [(owner, functions.innermost(vars(owner)["step"])) for owner in owners or [torch.optim.Optimizer]]
+    return next((found for found in steps if "step" not in found[1].__code__.co_names), steps[-1])
+
+
 def _is_by_value(optimizer: Any) -> bool:
-    step = functions.innermost(type(optimizer).step)
+    step = _update_of(type(optimizer))[1]
     return any(step is functions.innermost(getattr(torch.optim, name).step) for name in _BY_VALUE)
 
 
@@ -101,19 +112,34 @@ def _keys(optimizer: Any) -> dict[Tensor, tuple[int, ...]]:
     return {weight: (steps, number) for number, weight in enumerate(parameters) if id(weight) in known.chosen}
 
 
+def _say() -> None:
+    messages.acted(
+        ID,
+        "the weights were loaded in bfloat16, which rounds small updates away",
+        'they are now rounded stochastically, and learn as in float32. Pass dtype="auto" to turn that off',
+    )
+
+
 def _step(stock: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     keys = {}
     with fail_safe(ID):
         keys = _keys(optimizer)
     if not keys:
         return stock(optimizer, *args, **kwargs)
-    messages.acted(
-        ID,
-        "the weights were loaded in bfloat16, which rounds small updates away",
-        'they are now rounded stochastically, and learn as in float32. Pass dtype="auto" to turn that off',
-    )
     if not _is_by_value(optimizer):
-        return on_copies.step(stock, optimizer, keys, args, kwargs)
+        is_first = not optimizer.state and not any(map(callable, (*args, *kwargs.values())))
+        try:
+            result = on_copies.step(stock, optimizer, keys, args, kwargs)
+        except (RuntimeError, KeyError):
+            if not is_first:
+                raise
+            optimizer.state.clear()
+            _known[optimizer].chosen.clear()
+            stand_aside([ID], f"{type(optimizer).__name__} cannot step on float32 copies of the weights")
+            return stock(optimizer, *args, **kwargs)
+        _say()
+        return result
+    _say()
     closure = args[0] if args else kwargs.get("closure")
     with torch.enable_grad():
         loss = None if closure is None else closure()
@@ -142,14 +168,17 @@ def install(patcher: Patcher) -> None:
 
     def wrap_step(cls: Any) -> None:
         """Inside torch's wrapper, so that hooks on the step see the optimizer as it is."""
-        owner = next(parent for parent in cls.__mro__ if "step" in vars(parent))
-        if owner not in wrapped and getattr(step := vars(owner)["step"], "hooked", False):
-            wrapped.add(owner)
-            ours = base.profile_hook_step(
-                patcher.switched(step.__wrapped__, torch.compiler.disable(_step), traced=True)
-            )
+        if (owner := _update_of(cls)[0]) in wrapped:
+            return
+        wrapped.add(owner)
+        is_hooked = getattr(step := vars(owner)["step"], "hooked", False)
+        ours: Any = patcher.switched(
+            step.__wrapped__ if is_hooked else step, torch.compiler.disable(_step), traced=True
+        )
+        if is_hooked:
+            ours = base.profile_hook_step(ours)
             ours.hooked = True
-            patcher.set(owner, "step", ours)
+        patcher.set(owner, "step", ours)
 
     def notice(optimizer: Any) -> None:
         with fail_safe(ID):
@@ -158,8 +187,11 @@ def install(patcher: Patcher) -> None:
             if torch.bfloat16 in dtypes:
                 wrap_step(type(optimizer))
             if torch.float16 in dtypes and not process.running and not _keeps_precision(optimizer):  # Trainer decides
+                fails = "betas" in optimizer.defaults  # Adam's moments underflow, and the weights become NaN
                 for model in list(marks.alive):
-                    float32.cast_if_float16(model, parameters)
+                    float32.cast_if_float16(model, parameters, fails)
+                if any(id(weight) in float32.widened for weight in parameters):
+                    float32.cast_beside(parameters)
 
     def noticing(stock: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = stock(optimizer, *args, **kwargs)

@@ -104,6 +104,12 @@ def _follow_options(outline: Json, built: Json, wishes: Wishes) -> Json:
     if prefix is None and is_same_kind:  # a class for words that are split already needs the space
         prefix = any(step.get("add_prefix_space") for step in own if step["type"] == "ByteLevel") or None
         prefix = prefix or wishes.configured.get("add_prefix_space")
+    if (
+        prefix is None
+        and wishes.configured.get("add_prefix_space") is False
+        and _of_kind("Prepend", outline["normalizer"])
+    ):
+        prefix = False
     if prefix is not None:
         _set_prefix(outline, prefix)
     elif filed and filed[-1]["type"] == "ByteLevel":
