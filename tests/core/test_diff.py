@@ -214,3 +214,9 @@ for asking in ("print(input('Name? '))", "pass", "import sys; print(len(sys.stdi
 def test_try_knows_which_installed_packages_a_moved_dependency_would_break():
     assert "pytest" in overlay._ruling_out([overlay.Pin("pluggy", "0.1")])
     assert "pytest" not in overlay._ruling_out([overlay.Pin("pluggy", importlib.metadata.version("pluggy"))])
+
+
+def test_a_record_with_calls_is_compared_with_its_like_and_with_an_older_one(command):
+    with_calls = RECORDS / "1.5.0-private.json"
+    assert command("diff", with_calls, with_calls)[:2] == (0, "The same for 2 calls and the first 3 steps.\n")
+    assert json.loads(command("diff", SAMPLE, with_calls, "--json")[1])["stage"] == "weights"
