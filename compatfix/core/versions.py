@@ -101,9 +101,14 @@ def from_metadata(package: str) -> str | None:
     return next((one for one in found if one != UNREADABLE), UNREADABLE if found else None)
 
 
+_as_installed = cache(from_metadata)
+
+
 def loaded(package: str) -> str | None:
     """The version of the code that is imported, which a checkout on the path can make differ from the metadata."""
     version = getattr(sys.modules.get(package), "__version__", None)
+    if version == "unknown":  # TRL 0.22.0 looks for a file that its wheel lacks
+        return _as_installed(package)
     return str(version) if isinstance(version, str) else None
 
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from compatfix.files.formats import architectures
+
 
 @pytest.mark.parametrize(
     ("config", "same_model", "text"),
@@ -20,3 +22,7 @@ def test_a_model_of_transformers_4_on_5(command, tmp_path, config, same_model, t
     status, out, _ = command("doctor", tmp_path / "model", "-r", tmp_path / "pins.txt", "--json")
     loading = json.loads(out)["loading"]
     assert (loading["same_model"], status) == (same_model, int(same_model is False)) and text in json.dumps(loading)
+
+
+def test_the_text_part_of_a_composite_model_is_as_old_as_the_whole():
+    assert architectures.is_shared("emu3_text_model") and not architectures.is_shared("gemma4_text")
