@@ -19,5 +19,10 @@ def logits(length: int) -> Any:
 def probe() -> Finding:
     if importlib.util.find_spec("transformers.modeling_rope_utils") is None:
         return Finding(False, "this release has no YaRN")
-    gap = float((logits(64) - logits(4096)).abs().max())
+    try:
+        gap = float((logits(64) - logits(4096)).abs().max())
+    except KeyError as error:
+        if "original_max_position_embeddings" not in str(error):
+            raise
+        return Finding(False, "this release refuses the setting")
     return Finding(gap > 1e-5, f"the logits differ by {gap:.2g}")
