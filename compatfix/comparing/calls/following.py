@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import threading
@@ -197,6 +198,11 @@ def _module_call(base: Any) -> Stock:
     return __call__
 
 
+def _is_method(member: object) -> bool:
+    """A user's subclass may have anything under such a name."""
+    return isinstance(member, classmethod) or inspect.isfunction(member)
+
+
 def _patch(target: str, patcher: Patcher, module: ModuleType) -> None:
     base, (label, by_stage) = getattr(module, target.partition(":")[2]), _FOLLOWED[target]
 
@@ -204,7 +210,8 @@ def _patch(target: str, patcher: Patcher, module: ModuleType) -> None:
         for stage, names in by_stage.items():
             for name in vars(cls).keys() & names.split():
                 what = f"{label}()" if name == "__call__" else f"{label}.{name}"
-                patcher.wrap(cls, name, partial(_follow, what, stage))
+                if _is_method(vars(cls)[name]):  # `forward` calls those for features, perhaps under torch.compile
+                    patcher.wrap(cls, name, partial(_follow, what, stage), traced=name.endswith("_features"))
         for subclass in cls.__subclasses__():
             wrap(subclass)
 

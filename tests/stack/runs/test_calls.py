@@ -39,6 +39,8 @@ if "crash" in options:
 transformers.pipeline("text-generation", model, tokenizer=tokenizer)("hello", max_new_tokens=4, do_sample=False)
 """
 TIE = f"""{START}\
+class WithoutIt(transformers.LlamaForCausalLM):
+    generate = None
 class Tie(transformers.LogitsProcessor):
     def __call__(self, ids, scores):
         scores[:, 7], scores[:, 8] = 50, 50 + float(os.environ["OPTIONS"])
