@@ -56,6 +56,24 @@ def test_a_pipeline_whose_prompt_fills_max_length_goes_on_as_before():
     ) == unpatched
 
 
+@pytest.mark.parametrize("length", [12, 20])  # 20 is also the global default
+@pytest.mark.parametrize("of_task", [None, {"text-generation": {"do_sample": True, "max_length": 30}}])
+def test_what_a_pipeline_was_made_with_holds(of_task, length):
+    names = ["input_ids", "attention_mask"]
+    core = folders.byte_level_tokenizer()[0]
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<unk>", model_input_names=names)
+    model = models.llama(vocab_size=len(tokenizer), eos_token_id=None, use_cache=True).eval()
+    greedy = model.generate(**tokenizer("a", return_tensors="pt"), max_length=length, do_sample=False)[0].tolist()
+    model.config.task_specific_params = of_task
+    compatfix.apply(strict=True)
+    generator = transformers.pipeline("text-generation", model, tokenizer=tokenizer, do_sample=False, max_length=length)
+    assert generator("a", return_tensors=True)[0]["generated_token_ids"] == greedy
+    assert generator("a", return_tensors=True, max_length=8)[0]["generated_token_ids"] == greedy[:8]
+    if hasattr(generator, "generation_config"):
+        generator.generation_config.max_length = 10
+        assert generator("a", return_tensors=True)[0]["generated_token_ids"] == greedy[:10]
+
+
 def test_a_gradient_that_is_always_zero_is_reported():
     class Constant(models.Plain):
         def forward(self, input_ids, labels):
