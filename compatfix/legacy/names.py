@@ -357,6 +357,7 @@ _OF_LIBRARIES = (
         "squad",
         "the tokenizer's return_overflowing_tokens",
     ),
+    *_moved(_SQUAD, "whitespace_tokenize", "5.20.0", f"{_BERT}_legacy"),
     *_gone(
         f"{_TOP} {_SQUAD}",
         "squad_convert_examples_to_features SquadV1Processor SquadV2Processor",
