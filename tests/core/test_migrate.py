@@ -124,6 +124,14 @@ def test_feature_extractors_for_audio_stay_and_those_for_images_are_listed(migra
     assert "ViTImageProcessorPil" in migrate(f"{START}hf.ViTFeatureExtractor.from_pretrained(n)")[2]
 
 
+def test_processors_and_pipelines_that_resize_images_are_listed(migrate):
+    processor = f"{START}p = hf.AutoProcessor.from_pretrained(n)\n"
+    assert "torchvision" in migrate(f"{processor}p(text=t, images=i)")[2]
+    assert "torchvision" in migrate(f"{START}hf.pipeline('image-classification', dtype=d)")[2]
+    assert migrate(f"{processor}p(audio=a)")[0] == 0
+    assert migrate(f"{START}hf.pipeline('image-classification', dtype=d, image_processor=p)")[0] == 0
+
+
 def test_old_pins_give_trls_old_defaults(migrate, tmp_path):
     (tmp_path / "old.txt").write_text("transformers==4.49.0\ntrl==0.15.2\n")
     status, content, _ = migrate("from trl import GRPOConfig\nGRPOConfig(beta=0.1, fp16=True)\n", origin="old.txt")
