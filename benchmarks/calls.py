@@ -61,7 +61,10 @@ def _models() -> Calls:
     yield "make an 80-layer Llama", partial(hf.AutoModelForCausalLM.from_config, config)
     (model := hf.AutoModelForCausalLM.from_config(config)).save_pretrained("deep")
     yield from _files(hf.AutoModelForCausalLM, "deep", "that Llama")
-    yield "cast it", model.float
+    yield "load its state dict", partial(model.load_state_dict, copy.deepcopy(model.state_dict()))
+    vision = hf.ViTModel(hf.ViTConfig(num_hidden_layers=4))
+    yield "load a ViT's state dict", partial(vision.load_state_dict, copy.deepcopy(vision.state_dict()))
+    yield "cast the Llama", model.float
     yield "copy it", partial(copy.deepcopy, model)
     yield "resize it", lambda: model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
     yield "generate with it", partial(model.generate, torch.ones(1, 4, dtype=torch.long), max_new_tokens=8)
