@@ -421,7 +421,7 @@ _EXPERIMENTAL = {
     "ORPO": ("orpo", ""),
     "CPO": ("cpo", ""),
     "GKD": ("gkd", ""),
-    "OnlineDPO": ("online_dpo", ""),
+    "OnlineDPO": ("online_dpo", "1.21.0"),
     "PPO": ("ppo", "1.13.0"),
     "BCO": ("bco", "1.14.0"),
     "XPO": ("xpo", "1.14.0"),
