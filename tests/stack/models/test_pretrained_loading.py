@@ -27,7 +27,7 @@ def test_adding_tokens_to_flan_t5_keeps_the_earlier_tokens_logits_also_after_sav
             assert torch.allclose(after[..., : before.shape[-1]], before, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["google/flan-t5-small", "distilbert/distilgpt2"])
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "distilbert/distilgpt2"])
 def test_a_tokenizer_whose_class_fits_its_file_is_as_before(name):
     stock = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str()
     compatfix.apply(strict=True)

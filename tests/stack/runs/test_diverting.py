@@ -135,4 +135,5 @@ def test_a_script_loads_what_it_saved_and_the_users_files_stay(script, tmp_path)
 
 @pytest.mark.on(wandb=(), mlflow_skinny=(), comet_ml=())
 def test_a_tracker_that_the_script_starts_itself_is_off(tmp_path):
-    assert "took no step" in recorded(TRACKERS, tmp_path).stderr
+    messages = recorded(TRACKERS, tmp_path).stderr
+    assert "was not written" in messages and "Traceback" not in messages
