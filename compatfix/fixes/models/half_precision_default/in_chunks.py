@@ -76,22 +76,23 @@ def _chunks(weights: list[_Weight]) -> Iterator[list[_Piece]]:
 
 def _step_chunk(step: Callable[[list[Tensor], Any], None], pieces: list[_Piece]) -> None:
     sizes, names = [piece.values.stop - piece.values.start for piece in pieces], pieces[0].names
-    originals = {name: [piece.weight.flat[name][piece.values] for piece in pieces] for name in names}
-    wide = {name: originals[name][0].new_empty(sum(sizes), dtype=torch.float32) for name in names}
-    copies = {name: list(wide[name].split(sizes)) for name in names}
-    for name in names:
-        torch._foreach_copy_(copies[name], originals[name])
+    written = [name for name in names if name != _GRADIENT]
+    originals = [piece.weight.flat[name][piece.values] for name in (*written, _GRADIENT) for piece in pieces]
+    wide = originals[0].new_empty(sum(sizes) * len(names), dtype=torch.float32)
+    parts, count = wide.split(sizes * len(names)), len(pieces)
+    torch._foreach_copy_(parts, originals)
+    copies = {name: list(parts[at * count : (at + 1) * count]) for at, name in enumerate((*written, _GRADIENT))}
     states: dict[Tensor, dict[str, Any]] = defaultdict(dict)
     for at, (piece, copy) in enumerate(zip(pieces, copies[_WEIGHT])):
         copy.grad = copies[_GRADIENT][at]
         states[copy] = {
             name: held.clone() if torch.is_tensor(held) else held for name, held in piece.weight.counters.items()
         }
-        states[copy].update({name: copies[name][at] for name in names if name not in (_WEIGHT, _GRADIENT)})
+        states[copy].update({name: copies[name][at] for name in written if name != _WEIGHT})
     step(copies[_WEIGHT], states)
-    for name in (name for name in names if name != _GRADIENT):
-        rounding.round_(wide[name], copies[name], [_key(piece, name) for piece in pieces])
-        torch._foreach_copy_(originals[name], copies[name])
+    keys = [_key(piece, name) for name in written for piece in pieces]
+    rounding.round_(wide[: sum(sizes) * len(written)], parts[:-count], keys)
+    torch._foreach_copy_(originals[:-count], parts[:-count])
     for piece, copy in zip(pieces, copies[_WEIGHT]):
         for name, value in states[copy].items():
             if name not in names and torch.is_tensor(value) and value.ndim:

@@ -20,7 +20,7 @@ _LARGEST_NAN = 0x7FFF0000  # from above this, the noise would carry into the sig
 
 def chunk_size(device: Any) -> int:
     """The values that are held in float32 at once: what stays in a CPU's cache, or keeps a GPU busy."""
-    return 1 << 17 if device.type == "cpu" else 1 << 23
+    return 1 << 18 if device.type == "cpu" else 1 << 23
 
 
 @cache
