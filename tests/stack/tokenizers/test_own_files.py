@@ -92,6 +92,17 @@ def test_published_tokenizers_follow_their_files_also_after_saving(name, tmp_pat
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids == wanted
 
 
+@pytest.mark.parametrize(("kind", "name"), [("bytes", "GPT2"), ("pieces", "Bert"), ("unigram", "T5")])
+def test_an_early_file_that_names_no_type_of_model_is_followed(kind, name):
+    core, folder = trained(kind)
+    saved = json.loads((file := Path(folder, "tokenizer.json")).read_bytes())
+    del saved["model"]["type"]
+    file.write_text(json.dumps(saved))
+    compatfix.apply(strict=True)
+    tokenizer = getattr(transformers, f"{name}Tokenizer").from_pretrained(folder)
+    assert tokenizer(CORPUS).input_ids == [core.encode(text).ids for text in CORPUS]
+
+
 def cased_bert(folder, **configured):
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece({"[UNK]": 0, "river": 1, "River": 2}, unk_token="[UNK]"))
     core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(lowercase=False), pre_tokenizers.BertPreTokenizer()

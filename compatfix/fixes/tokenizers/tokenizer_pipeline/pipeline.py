@@ -25,6 +25,12 @@ _FIELDS = {
 # Puts a space before a text that has none, and does nothing else.
 _PREFIX = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
 Json = dict[str, Any]
+# Early files, such as GPT-2's and BERT's, name no type of model. An option that only one type has tells it.
+_UNTYPED: dict[str, Json] = {
+    "dropout": {"type": "BPE", "fuse_unk": False, "byte_fallback": False, "ignore_merges": False},
+    "max_input_chars_per_word": {"type": "WordPiece"},
+    "unk_id": {"type": "Unigram"},
+}
 
 
 class Wishes(NamedTuple):
@@ -47,11 +53,20 @@ def _outline(path: str) -> Json:
             break
         else:
             holder[key[1]], at = decoder.raw_decode(text, key.end())
-    if not outline.keys() >= {*_PARTS, "model"} or "type" not in holder:
-        outline = json.loads(Tokenizer.from_file(path).to_str())
-    elif holder["type"] == "Unigram":
-        holder["byte_fallback"] = bool(re.search(r'"byte_fallback"\s*:\s*true', text[-100:]))
+    untyped = next((model for option, model in _UNTYPED.items() if option in holder), None)
+    if not outline.keys() >= {*_PARTS, "model"} or not ("type" in holder or untyped):
+        return dict(json.loads(Tokenizer.from_file(path).to_str()))
+    if untyped and "type" not in holder:
+        parts = _without_model(outline)
+        outline = {name: _described(getattr(parts, name)) for name in _PARTS} | {"model": {**untyped, **holder}}
+    if outline["model"]["type"] == "Unigram":
+        outline["model"]["byte_fallback"] = bool(re.search(r'"byte_fallback"\s*:\s*true', text[-100:]))
     return outline
+
+
+def _without_model(outline: Json) -> Any:
+    empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    return Tokenizer.from_str(json.dumps({**{name: outline[name] for name in _PARTS}, "model": empty}))
 
 
 def _described(part: Any) -> Json | None:
@@ -162,8 +177,7 @@ def restored(tokenizer: Any, path: str, vocabulary: Any, wishes: Wishes) -> tupl
     outline = _outline(path)
     decided = _follow_options(outline, built, wishes)
     has_model = _has_the_model(backend, outline["model"], vocabulary)
-    empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
-    filed = Tokenizer.from_str(json.dumps({**{name: outline[name] for name in _PARTS}, "model": empty}))
+    filed = _without_model(outline)
     is_alike = has_model and bool(_of_kind("ByteLevel", built["pre_tokenizer"])) == bool(
         _of_kind("ByteLevel", outline["pre_tokenizer"])
     )
