@@ -46,6 +46,17 @@ def own(module: Module, start: str = "") -> Iterator[Held]:
             yield Held(start + name, module, name, tensor)
 
 
+def modules(model: Module) -> list[Module]:
+    """Those of `model.modules()`, breadth first. That makes each one's name, and takes three times as long."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def held(model: Module) -> Iterator[Held]:
     """Each tensor under each module that holds it."""
     for prefix, module in model.named_modules():
