@@ -6,6 +6,8 @@ import importlib
 import os
 import sys
 
+import compatfix
+
 GROUPS = ("startup", "commands", "calls", "resume", "predicting", "steps", "precision", "recording", "migrating")
 
 
@@ -18,6 +20,7 @@ def main() -> int:
     print("| measure | result | target |\n| --- | --- | --- |")
     missed = False
     for group in sys.argv[1:] or GROUPS:
+        compatfix.revert()  # or its unpatched processes would inherit the fixes of the group before
         for name, result, target, met in importlib.import_module(f"{__package__}.{group}").figures():
             print(f"| {name} | {result} | {target}{'' if met else ': MISSED'} |", flush=True)
             missed |= not met
