@@ -74,11 +74,24 @@ def _chunks(weights: list[_Weight]) -> Iterator[list[_Piece]]:
     yield from (pieces for pieces, _ in chunks.values())
 
 
-def _step_chunk(step: Callable[[list[Tensor], Any], None], pieces: list[_Piece]) -> None:
+class _Scratch:
+    """One float32 buffer a device for a whole step. With one a chunk, the counters that stay would fragment the heap."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Any, Tensor] = {}
+
+    def take(self, device: Any, size: int) -> Tensor:
+        """Its values are left from the last use."""
+        if device not in self._buffers or len(self._buffers[device]) < size:
+            self._buffers[device] = torch.empty(size, dtype=torch.float32, device=device)
+        return self._buffers[device][:size]
+
+
+def _step_chunk(step: Callable[[list[Tensor], Any], None], pieces: list[_Piece], scratch: _Scratch) -> None:
     sizes, names = [piece.values.stop - piece.values.start for piece in pieces], pieces[0].names
     written = [name for name in names if name != _GRADIENT]
     originals = [piece.weight.flat[name][piece.values] for name in (*written, _GRADIENT) for piece in pieces]
-    wide = originals[0].new_empty(sum(sizes) * len(names), dtype=torch.float32)
+    wide = scratch.take(originals[0].device, sum(sizes) * len(names))
     parts, count = wide.split(sizes * len(names)), len(pieces)
     torch._foreach_copy_(parts, originals)
     copies = {name: list(parts[at * count : (at + 1) * count]) for at, name in enumerate((*written, _GRADIENT))}
@@ -117,7 +130,7 @@ def step(stock: Callable[[Any], Any], optimizer: Any, keys: dict[Tensor, Key]) -
     def step_copies(options: dict[str, Any], copies: list[Tensor], states: Any) -> None:
         step_with([{**options, "params": copies}], states)
 
-    groups = optimizer.param_groups
+    groups, scratch = optimizer.param_groups, _Scratch()
     rest = [{**group, "params": [weight for weight in group["params"] if weight not in keys]} for group in groups]
     step_with([group for group in rest if group["params"]], optimizer.state)
     with torch.no_grad():
@@ -128,7 +141,7 @@ def step(stock: Callable[[Any], Any], optimizer: Any, keys: dict[Tensor, Key]) -
             on_cpu = all(weight.device.type == "cpu" for weight in chosen)
             options = {**group, "fused": True, "foreach": None} if can_fuse and on_cpu and _FUSES_ON_CPU else group
             for pieces in _chunks(weights):
-                _step_chunk(partial(step_copies, options), pieces)
+                _step_chunk(partial(step_copies, options), pieces, scratch)
             for weight in weights:
                 weight.finish()
                 if weight.state:  # plain SGD has none
