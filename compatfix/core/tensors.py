@@ -46,7 +46,7 @@ def own(module: Module, start: str = "") -> Iterator[Held]:
             yield Held(start + name, module, name, tensor)
 
 
-def modules(model: Module) -> list[Module]:
+def modules_of(model: Module) -> list[Module]:
     """Those of `model.modules()`, breadth first. That makes each one's name, and takes three times as long."""
     found, seen = [model], {id(model), id(None)}
     for module in found:

@@ -20,7 +20,7 @@ _ID = "merge-tied-head"
 
 def _tied(tuner: Module, layer_class: type, for_good: bool) -> Iterator[tuple[Module, list[tensors.Held]]]:
     """Each adapted layer whose weight is shared, with the other places that hold it."""
-    modules = tensors.modules(tuner)
+    modules = tensors.modules_of(tuner)
     # The copy that `modules_to_save` keeps aside is not in use, and trainable tokens are meant for both layers.
     idle = {module.original_module for module in modules if "original_module" in module._modules}
     users: dict[int, list[tensors.Held]] = {}

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from compatfix.core import messages
 from compatfix.core.protocols import Module, Tensor
-from compatfix.core.tensors import Held, Sample, held, is_whole, listed
+from compatfix.core.tensors import Held, Sample, held, is_whole, listed, modules_of
 from compatfix.files.loading import Load
 from compatfix.files.loading.stored import Stored
 
@@ -46,7 +46,7 @@ _histories: WeakKeyDictionary[Module, _History] = WeakKeyDictionary()
 
 
 def _history(module: Module) -> _History:
-    return _histories.setdefault(module, _History())
+    return _histories.get(module) or _histories.setdefault(module, _History())
 
 
 def _is_quantized(module: Module) -> bool:
@@ -99,7 +99,7 @@ def base_tensors(model: Module, adapters: Iterable[str]) -> Iterator[Held]:
 
 def adapted_layers(model: Module) -> dict[Module, Module]:
     """By each layer that has an adapter, PEFT's layer around it."""
-    layers = [one for one in model.modules() if "base_layer" in one._modules and hasattr(one, "merged_adapters")]
+    layers = [one for one in modules_of(model) if "base_layer" in one._modules and hasattr(one, "merged_adapters")]
     return {inner: layer for layer in reversed(layers) for inner in layer.base_layer.modules()}
 
 
@@ -135,8 +135,8 @@ def before_adapter(model: Module) -> None:
             history.samples.pop(one.name, None)  # any merge was undone, but for rounding
         elif _has_changed(one, one.tensor, layers.get(one.module)):
             history.changed.add(one.name)
-    for part in (module for module in model.modules() if module in _loaded):
-        loading, inside = _loaded[part], set(part.modules())
+    for part in (module for module in modules_of(model) if module in _loaded):
+        loading, inside = _loaded[part], set(modules_of(part))
         ours = [one for one in tensors if one.module in inside]
         new = [one for one in ours if one.module not in loading.modules and _history(one.module).samples is None]
         # Where much of a model is new, it was converted, as by a library of kernels, and will be again.
@@ -150,7 +150,8 @@ def before_adapter(model: Module) -> None:
 def after_adapter(model: Module, adapters: Iterable[str]) -> None:
     """Sample the tensors. What an adapter's initialization has done to them, as PiSSA's does, loading does again."""
     layers = adapted_layers(model)
-    for history in map(_history, model.modules()):
+    holders = (module for module in modules_of(model) if module._parameters or module._buffers or module._modules)
+    for history in map(_history, holders):  # an adapter brings many empty containers
         history.samples = history.samples or {}
     for one in base_tensors(model, adapters):
         history, layer = _history(one.module), layers.get(one.module)
