@@ -75,7 +75,7 @@ def _chunks(weights: list[_Weight]) -> Iterator[list[_Piece]]:
 
 
 class _Scratch:
-    """One float32 buffer a device for a whole step. With one a chunk, the counters that stay would fragment the heap."""
+    """One float32 buffer a device for a whole step. With one a chunk, step counters would fragment the heap."""
 
     def __init__(self) -> None:
         self._buffers: dict[Any, Tensor] = {}
