@@ -45,9 +45,10 @@ def _keep_arguments(call: Call) -> Edit | None:
         for name in given.keys() & of_task.keys() - options.keys()
         if getattr(config, name) == of_task[name] != given[name]
     }
-    if options.get("max_length") or "max_length" in given:
+    length = options.get("max_length") or ("max_length" in given and restored.get("max_length", config.max_length))
+    if length:
         is_default = config.max_new_tokens == default.max_new_tokens != pipeline.model.generation_config.max_new_tokens
-        if not (room := _room(call, options.get("max_length") or restored.get("max_length") or config.max_length)):
+        if not (room := _room(call, length)):
             restored.pop("max_length", None)
         elif is_default and config.max_new_tokens and "max_new_tokens" not in {**given, **options}:
             # In a config, generate takes a max_length of 20 for the default, and adds the prompt's length.
