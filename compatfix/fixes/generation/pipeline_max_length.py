@@ -15,11 +15,12 @@ from compatfix.core.patching import Shadow
 from compatfix.core.versions import Span
 
 _ID = "pipeline-max-length"
+_SET_THE_LENGTH = {"max_new_tokens", "generation_config"}  # perhaps to the same number as the default
 _made_with: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()  # each pipeline's generation arguments
 
 
 def _note_arguments(call: Call) -> None:
-    settings = getattr(getattr(call.instance, "generation_config", None), "__dict__", ())
+    settings = {"generation_config", *getattr(getattr(call.instance, "generation_config", None), "__dict__", ())}
     if given := {name: value for name, value in call.kwargs.items() if name in settings and value is not None}:
         _made_with[call.instance] = given
 
@@ -50,7 +51,7 @@ def _keep_arguments(call: Call) -> Edit | None:
         is_default = config.max_new_tokens == default.max_new_tokens != pipeline.model.generation_config.max_new_tokens
         if not (room := _room(call, length)):
             restored.pop("max_length", None)
-        elif is_default and config.max_new_tokens and "max_new_tokens" not in {**given, **options}:
+        elif is_default and config.max_new_tokens and _SET_THE_LENGTH.isdisjoint({**given, **options}):
             # In a config, generate takes a max_length of 20 for the default, and adds the prompt's length.
             restored["max_new_tokens"] = None if options.get("max_length") else room
     if not restored:

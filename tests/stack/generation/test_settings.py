@@ -74,6 +74,23 @@ def test_what_a_pipeline_was_made_with_holds(of_task, length):
         assert generator("a", return_tensors=True)[0]["generated_token_ids"] == greedy[:10]
 
 
+@pytest.mark.on(transformers=("5.19.0",))
+def test_the_length_in_a_config_that_a_pipeline_was_made_with_is_no_default():
+    names = ["input_ids", "attention_mask"]
+    core = folders.byte_level_tokenizer()[0]
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<unk>", model_input_names=names)
+    model = models.llama(vocab_size=len(tokenizer), eos_token_id=None, use_cache=True).eval()
+
+    def tokens():
+        config = transformers.GenerationConfig(max_new_tokens=256, do_sample=False)
+        generator = transformers.pipeline("text-generation", model, tokenizer=tokenizer, generation_config=config)
+        return generator("a", return_tensors=True, max_length=8)
+
+    unpatched = tokens()
+    compatfix.apply(strict=True)
+    assert tokens() == unpatched
+
+
 def test_a_gradient_that_is_always_zero_is_reported():
     class Constant(models.Plain):
         def forward(self, input_ids, labels):
