@@ -128,6 +128,7 @@ def test_processors_and_pipelines_that_resize_images_are_listed(migrate):
     processor = f"{START}p = hf.AutoProcessor.from_pretrained(n)\n"
     assert "torchvision" in migrate(f"{processor}p(text=t, images=i)")[2]
     assert "torchvision" in migrate(f"{START}hf.pipeline('image-classification', dtype=d)")[2]
+    assert "torchvision" in migrate(f"{START}hf.pipeline('image-classification', dtype=d, use_fast=False)")[2]
     assert migrate(f"{processor}p(audio=a)")[0] == 0
     assert migrate(f"{START}hf.pipeline('image-classification', dtype=d, image_processor=p)")[0] == 0
 

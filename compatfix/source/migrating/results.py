@@ -17,7 +17,6 @@ _MODEL = re.compile(r"AutoModel\w*|\w+(Model|For[A-Z]\w*|LMHead\w*|WithProjectio
 _LENGTHS = {"max_length", "max_new_tokens", "generation_config"}
 _GENERATING = ("text-generation", "text2text-generation", "summarization", "translation")
 _IMAGE_TASK = re.compile("image|object-detection|depth-estimation|mask-generation")
-_CHOOSING_PIXELS = ("use_fast", "backend", "image_processor", "processor")
 _IN_ANY_ORDER = ("sorted", "max", "min", "sum", "set", "dict", "len")
 Rule = Callable[[ast.Call, File], Iterator[Proposal]]
 
@@ -225,13 +224,18 @@ def image_processors(call: ast.Call, file: File) -> Iterator[Proposal]:
     """The default now resizes with torchvision, whose pixels differ a little from Pillow's."""
     cls = file.names.upstream_path(getattr(call.func, "value", None)).rpartition(".")[2]
     why = "images are now resized by torchvision"
-    is_default = file.crosses(meanings.FAST_IMAGE_PROCESSORS) and keywords(call).keys().isdisjoint(_CHOOSING_PIXELS)
-    if is_default and _is_pipeline(call, file) and _IMAGE_TASK.search(_task(call)):
+
+    def has_new_default(*choosing: str) -> bool:
+        return keywords(call).keys().isdisjoint(choosing) and file.crosses(meanings.FAST_IMAGE_PROCESSORS)
+
+    # A pipeline's use_fast is for its tokenizer.
+    if _is_pipeline(call, file) and _IMAGE_TASK.search(_task(call)) and has_new_default("image_processor", "processor"):
         yield f"{why}, if it is installed. For the old pixels, pass an image_processor with use_fast=False.", None
     if _method(call) != "from_pretrained":
         return
     if cls.endswith("Processor") and not cls.endswith("ImageProcessor"):
-        if is_default and any("images" in keywords(use) for use in file.calls_of(file.variable_of(call))):
+        takes_images = any("images" in keywords(use) for use in file.calls_of(file.variable_of(call)))
+        if takes_images and has_new_default("use_fast", "backend"):
             yield f"{why}, if it is installed. For the old pixels, replace its image_processor by the Pil class.", None
     elif cls == "AutoImageProcessor":
         if file.crosses(meanings.FAST_IMAGE_PROCESSORS):
